@@ -1,0 +1,35 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+
+.PHONY: demo test test-slow test-tf215 lint bench docs
+
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable '.[dev]' $(PINS)
+	touch $@
+
+demo: $(VENV)/installed
+	$(BIN)/run_pretraining --mesh_shape all:8 --layout num_heads:all
+
+test: $(VENV)/installed
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+test-slow: $(VENV)/installed
+	$(BIN)/pytest -m slow
+
+# The oldest supported versions. TensorFlow 2.15 needs PYTHON to be 3.11.
+test-tf215:
+	$(MAKE) test VENV=.venv-tf215 PINS="tensorflow==2.15.1 'tokenizers==0.22.*'"
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+bench: $(VENV)/installed
+	$(BIN)/python benchmarks/step.py
+
+docs: $(VENV)/installed
+	$(BIN)/python -m mtf_bert.cli.reference > docs/settings.md

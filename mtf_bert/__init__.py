@@ -1,0 +1,37 @@
+"""BERT split over many devices with Mesh-TensorFlow.
+
+The names below are the public surface. Each loads on first use, so importing this package loads no TensorFlow.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "BertConfig": "config.bert",
+    "BertModel": "model.bert",
+    "UserError": "messages",
+    "create_optimizer": "optim.update",
+    "pretrain": "jobs.pretraining",
+    "register_layout": "layout.registry",
+}
+__all__ = ["BertConfig", "BertModel", "UserError", "create_optimizer", "pretrain", "register_layout"]
+
+if TYPE_CHECKING:
+    from mtf_bert.config.bert import BertConfig
+    from mtf_bert.jobs.pretraining import pretrain
+    from mtf_bert.layout.registry import register_layout
+    from mtf_bert.messages import UserError
+    from mtf_bert.model.bert import BertModel
+    from mtf_bert.optim.update import create_optimizer
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

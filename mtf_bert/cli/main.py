@@ -1,0 +1,74 @@
+"""Entry points."""
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+
+from mtf_bert import __version__
+from mtf_bert.cli.commands import SCRIPTS, SUBCOMMANDS, Command
+from mtf_bert.cli.flags import help_text, parse_flags
+from mtf_bert.messages import UserError, quote, suggest
+
+_INTERRUPTED = 130
+
+
+def _invoke(name: str, command: Command, arguments: Sequence[str]) -> None:
+    usage = " ".join([name, *command.words, "[flags]"])
+    if {"-h", "--help"} & set(arguments):
+        print(help_text(usage, command.summary, command.settings))
+        return
+    given, words = parse_flags(command.settings, arguments)
+    if len(words) != len(command.words):
+        problem = (
+            f"unexpected {quote(words[len(command.words)])}" if words[len(command.words) :] else "too few arguments"
+        )
+        raise UserError(f"{problem}. Usage: {usage}, where each flag is --name value.")
+    if str(given.get("verbose_logging")).lower() == "true":
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "0")
+    command.run(*words, **given)
+
+
+def _dispatch(arguments: Sequence[str]) -> None:
+    if not arguments or arguments[0] in ("-h", "--help"):
+        print("usage: mtf-bert COMMAND [flags]\n")
+        print("\n".join(f"  {name:<11}{command.summary}" for name, command in SUBCOMMANDS.items()))
+        print(f"\nEach has its own --help. Also installed: {', '.join(SCRIPTS)}.")
+    elif arguments[0] == "--version":
+        print(f"mtf-bert {__version__}")
+    elif command := (SUBCOMMANDS | SCRIPTS).get(arguments[0]):
+        _invoke(f"mtf-bert {arguments[0]}", command, arguments[1:])
+    else:
+        raise UserError(f"unknown command {quote(arguments[0])}.{suggest(arguments[0], SUBCOMMANDS)} See --help.")
+
+
+def _exit_code(action: Callable[[], None]) -> int:
+    try:
+        action()
+    except UserError as error:
+        message, code = str(error), error.exit_code
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except OSError as error:
+        message, code = f"{error.filename}: {error.strerror}." if error.filename else f"{error}.", 1
+    except KeyboardInterrupt:
+        message, code = "interrupted.", _INTERRUPTED
+    else:
+        return 0
+    print("error: " + message.replace("\n", "\n       "), file=sys.stderr)
+    return code
+
+
+def mtf_bert(arguments: Sequence[str] | None = None) -> int:
+    return _exit_code(lambda: _dispatch(sys.argv[1:] if arguments is None else arguments))
+
+
+def _script(name: str) -> Callable[[], int]:
+    return lambda: _exit_code(lambda: _invoke(name, SCRIPTS[name], sys.argv[1:]))
+
+
+run_pretraining = _script("run_pretraining")
+build_pretraining_dataset = _script("build_pretraining_dataset")
+
+if __name__ == "__main__":
+    sys.exit(mtf_bert())

@@ -1,0 +1,47 @@
+"""Settings that TensorFlow reads from the environment as it loads. A value that the user has set always wins."""
+
+import contextlib
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+
+_DEFAULTS = {
+    "TF_CPP_MIN_LOG_LEVEL": "3",
+    # oneDNN multiplies attention's many small matrices about three times as fast as Eigen does.
+    "TF_ENABLE_ONEDNN_OPTS": "1",
+    # Keeps large buffers between steps; malloc would map and fault them in again each time.
+    "TF_CPU_ALLOCATOR_USE_BFC": "true",
+    "TF_CPU_BFC_MEM_LIMIT_IN_MB": str(1 << 24),  # that allocator otherwise stops at 64 GB
+}
+
+
+def set_defaults() -> None:
+    for name, value in _DEFAULTS.items():
+        os.environ.setdefault(name, value)
+
+
+def wants_quiet() -> bool:
+    return os.environ.get("TF_CPP_MIN_LOG_LEVEL") == "3"
+
+
+@contextlib.contextmanager
+def held_stderr() -> Iterator[None]:
+    """Hold back what native code prints before its log level applies. A failure lets it through."""
+    if not wants_quiet():
+        yield
+        return
+    sys.stderr.flush()
+    with tempfile.TemporaryFile() as held:
+        original = os.dup(2)
+        os.dup2(held.fileno(), 2)
+        try:
+            yield
+        except Exception:
+            held.seek(0)
+            os.write(original, held.read())
+            raise
+        finally:
+            sys.stderr.flush()
+            os.dup2(original, 2)
+            os.close(original)

@@ -1,0 +1,128 @@
+"""The shape of a BERT, in upstream's, Google's or Hugging Face's spelling."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from mtf_bert.config.declare import declared, parse_values, setting, spellings
+from mtf_bert.config.foreign_keys import without_foreign_keys
+from mtf_bert.config.presets import PRESETS
+from mtf_bert.messages import UserError, quote, suggest
+from mtf_bert.storage import files
+from mtf_bert.storage.structured import read_json
+
+ACTIVATIONS = ("gelu", "gelu_tanh", "relu", "tanh", "linear")
+LAYER_KINDS = ("attention", "feedforward")
+_MAX_WIDTH = 1 << 20
+
+
+def _size(default: int | None, help: str, *aliases: str, at_most: int = _MAX_WIDTH) -> Any:
+    return setting(default, help, aliases=aliases, at_least=1, at_most=at_most)
+
+
+def _dropout(default: float, help: str, *aliases: str) -> Any:
+    return setting(default, help, aliases=aliases, at_least=0, below=1)
+
+
+@dataclasses.dataclass(init=False, slots=True)
+class BertConfig:
+    """Takes keys in any spelling: `BertConfig(30522, d_model=256)` equals `BertConfig(30522, hidden_size=256)`."""
+
+    vocab_size: int = _size(30522, "Rows of the word embedding table.", at_most=1 << 24)
+    d_model: int = _size(768, "Width of the hidden states.", "hidden_size")
+    position_signal: str = setting(
+        "embedding", "How the model learns of order.", choices=("embedding", "relative_attention_bias")
+    )
+    max_position_embeddings: int = _size(512, "Longest sequence, with position embeddings.")
+    num_blocks: int = _size(12, "Number of blocks.", "num_hidden_layers", at_most=1024)
+    block_layers: tuple[str, ...] = setting(("attention", "feedforward"), "Layers of a block.", choices=LAYER_KINDS)
+    layer_output_dropout_prob: float = _dropout(0.1, "Dropout on embeddings and layers.", "hidden_dropout_prob")
+    residual_structure: str = setting(
+        "original", "Normalise after each residual sum, or before each layer (direct).", choices=("original", "direct")
+    )
+    use_bias: bool = setting(True, "Without biases, layer norm does not subtract the mean either.")
+    attention_num_heads: int = _size(12, "Attention heads.", "num_attention_heads")
+    attention_head_size: int | None = _size(None, "Width of a head. Default: d_model over the number of heads.")
+    attention_probs_dropout_prob: float = _dropout(0.1, "Dropout on attention weights.")
+    feedforward_intermediate_size: int = _size(3072, "Width inside a feed-forward layer.", "intermediate_size")
+    feedforward_intermediate_act: str = setting(
+        "gelu", "Its activation. gelu is the exact form.", aliases=("hidden_act",), choices=ACTIVATIONS
+    )
+    feedforward_intermediate_dropout_prob: float = _dropout(0.0, "Dropout after that activation.")
+    moe_num_experts: int = _size(32, "Experts in a moe layer.")
+    moe_intermediate_size: int = _size(6144, "Width inside an expert.")
+    type_vocab_size: int = _size(16, "Number of token types (segments).")
+    initializer_range: float = setting(
+        0.02, "Deviation of new weights; 0 scales it by each layer's inputs.", at_least=0
+    )
+    layer_norm_eps: float = setting(1e-12, "Added to the variance in layer norm.", above=0)
+
+    def __init__(self, *values: Any, **keys: Any) -> None:
+        self._fill({**dict(zip(declared(BertConfig), values, strict=False)), **keys}, "BertConfig")
+
+    def _fill(self, keys: Mapping[str, Any], source: str) -> None:
+        values = parse_values(BertConfig, without_foreign_keys(keys, source), source=source)
+        for name, each in declared(BertConfig).items():
+            setattr(self, name, values.get(name, each.default))
+        if self.attention_head_size is None and self.d_model % self.attention_num_heads:
+            raise UserError(
+                f"{source}: a hidden size of {self.d_model} does not divide into {self.attention_num_heads} heads. "
+                "Change one, or set attention_head_size."
+            )
+
+    def __getattr__(self, name: str) -> Any:
+        each = spellings(BertConfig).get(name)
+        if each is None or each.name == name:
+            raise AttributeError(f"BertConfig has no attribute {name!r}")
+        return getattr(self, each.name)
+
+    @classmethod
+    def from_dict(cls, keys: Mapping[str, Any], source: str = "BertConfig") -> "BertConfig":
+        config = cls.__new__(cls)
+        config._fill(keys, source)
+        return config
+
+    @classmethod
+    def from_json_file(cls, json_file: str | os.PathLike[str]) -> "BertConfig":
+        return cls.from_dict(read_json(os.fspath(json_file)), os.fspath(json_file))
+
+    @classmethod
+    def preset(cls, name: str, **changes: Any) -> "BertConfig":
+        """A named size, such as `tiny`, `base` or `5b`."""
+        if name not in PRESETS:
+            raise UserError(f"{quote(name)} is not a preset.{suggest(name, PRESETS)} Presets: {', '.join(PRESETS)}.")
+        return cls(**PRESETS[name]).replace(**changes)
+
+    def replace(self, **changes: Any) -> "BertConfig":
+        """A checked copy, with `changes` in any spelling."""
+        known = spellings(BertConfig)
+        return BertConfig(**self.to_dict() | {known[k].name if k in known else k: v for k, v in changes.items()})
+
+    def to_dict(self) -> dict[str, Any]:
+        keys = {name: getattr(self, name) for name in declared(BertConfig)}
+        layers = self.block_layers
+        return keys | {"block_layers": layers if isinstance(layers, str) else ",".join(layers)}
+
+    def to_json_string(self) -> str:
+        return json.dumps(self.to_dict(), indent=2, sort_keys=True) + "\n"
+
+    @property
+    def head_size(self) -> int:
+        return self.attention_head_size or self.d_model // self.attention_num_heads
+
+
+def read_config(name_or_path: str) -> tuple[BertConfig, bool]:
+    """The config in a file or preset, and whether it fixes the size of the vocabulary."""
+    if files.exists(name_or_path):
+        keys = read_json(name_or_path)
+        has_size = any(key.strip().lower() == "vocab_size" and value is not None for key, value in keys.items())
+        return BertConfig.from_dict(keys, name_or_path), has_size
+    name = name_or_path.lower().removeprefix("bert-")
+    if name not in PRESETS:
+        raise UserError(
+            f"--bert_config_file {name_or_path} is neither a file nor a preset.{suggest(name, PRESETS)}\n"
+            f"Presets: {', '.join(PRESETS)}."
+        )
+    return BertConfig.preset(name), False

@@ -1,0 +1,154 @@
+"""A setting is declared once, as a dataclass field. Its flag, YAML key, checks and line in the docs follow."""
+
+import dataclasses
+import functools
+import math
+import os
+import types
+import typing
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+from mtf_bert.messages import UserError, quote, suggest
+from mtf_bert.storage import files
+from mtf_bert.storage.structured import read_yaml
+
+T = TypeVar("T")
+
+BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    help: str
+    at_least: float | None = None
+    above: float | None = None
+    at_most: float | None = None
+    below: float | None = None
+    choices: Sequence[str] = ()
+    aliases: Sequence[str] = ()
+    is_path: bool = False
+    # Whether a run folder's value is the default when the run goes on.
+    remembered: bool = True
+    name: str = ""
+    kind: Any = str
+    default: Any = None
+
+    def parse(self, value: Any, label: str) -> Any:
+        """`value`, given as text or as itself, checked and in this setting's type."""
+        if self.kind is tuple:
+            return self._parse_list(value, label)
+        parsed = _PARSERS[self.kind](os.fspath(value) if isinstance(value, os.PathLike) else value)
+        if parsed is None or (self.is_path and not parsed):
+            raise UserError(
+                f"{label} must be {'a path' if self.is_path else _KIND_NAMES[self.kind]}, not {quote(value)}."
+            )
+        if self.choices:
+            parsed = parsed.strip().lower().replace("-", "_")
+            if parsed not in self.choices:
+                raise UserError(
+                    f"{label} must be one of {', '.join(self.choices)}, not {quote(value)}."
+                    f"{suggest(parsed, self.choices)}"
+                )
+        for words, bound, holds in (
+            ("at least", self.at_least, lambda bound: parsed >= bound),
+            ("above", self.above, lambda bound: parsed > bound),
+            ("at most", self.at_most, lambda bound: parsed <= bound),
+            ("below", self.below, lambda bound: parsed < bound),
+        ):
+            if bound is not None and not holds(bound):
+                raise UserError(f"{label} must be {words} {bound:,}, not {quote(value)}.")
+        return files.absolute(parsed) if self.is_path else parsed
+
+    def _parse_list(self, value: Any, label: str) -> tuple[str, ...]:
+        one = dataclasses.replace(self, kind=str)
+        items: list[Any] = []
+        for item in value if isinstance(value, list | tuple) else [value]:
+            is_several = isinstance(item, str) and not (self.is_path and os.path.exists(item))
+            items += [part.strip() for part in item.split(",") if part.strip()] if is_several else [item]
+        if not items:
+            raise UserError(f"{label} is empty. Give it a value, or leave it out.")
+        return tuple(one.parse(item, label) for item in items)
+
+
+def _parse_float(value: Any) -> float | None:
+    try:
+        number = float(value)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return number if math.isfinite(number) and not isinstance(value, bool) else None
+
+
+def _parse_int(value: Any) -> int | None:
+    number = _parse_float(value)
+    return int(number) if number is not None and number.is_integer() and abs(number) < 2**53 else None
+
+
+def _parse_bool(value: Any) -> bool | None:
+    return BOOLEANS.get(str(value).strip().lower()) if isinstance(value, str | int) else None
+
+
+_PARSERS: dict[type, Any] = {
+    int: _parse_int,
+    float: _parse_float,
+    bool: _parse_bool,
+    str: lambda value: value if isinstance(value, str) and "\0" not in value else None,
+}
+_KIND_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+
+
+def setting(default: Any, help: str, **rules: Any) -> Any:
+    return dataclasses.field(default=default, metadata={"setting": Setting(help, **rules)})
+
+
+@functools.cache
+def declared(cls: Any) -> dict[str, Setting]:
+    """The settings of a dataclass, by name."""
+    hints = typing.get_type_hints(cls)
+    found = {}
+    for field in dataclasses.fields(cls):
+        hint = hints[field.name]
+        hint = typing.get_args(hint)[0] if isinstance(hint, types.UnionType) else hint
+        found[field.name] = dataclasses.replace(
+            field.metadata["setting"], name=field.name, kind=typing.get_origin(hint) or hint, default=field.default
+        )
+    return found
+
+
+def spellings(cls: Any) -> dict[str, Setting]:
+    """The settings of a dataclass, under their names and their aliases."""
+    return {name: each for each in declared(cls).values() for name in (each.name, *each.aliases)}
+
+
+def parse_values(cls: Any, given: Mapping[str, Any], *, source: str | None = None) -> dict[str, Any]:
+    """Checked values under their proper names. `source` names the file or the object that they came from."""
+    known = spellings(cls)
+    values: dict[str, Any] = {}
+    spelt: dict[str, str] = {}
+    for key, value in given.items():
+        each = known.get(str(key).strip().lower().replace("-", "_"))
+        if each is None:
+            place = f"{source}: " if source else ""
+            raise UserError(f"{place}unknown key {quote(key)}.{suggest(str(key), known)}")
+        if value is None:
+            continue
+        parsed = each.parse(value, f"{source}: {key}" if source else f"--{key}")
+        if values.setdefault(each.name, parsed) != parsed:
+            raise UserError(
+                f"{source or 'settings'}: {spelt[each.name]} is {values[each.name]} and {key} is {parsed}, "
+                "but they are the same setting. Keep one."
+            )
+        spelt[each.name] = key
+    return values
+
+
+def chosen_values(cls: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    """What the user chose: `given`, over the YAML file that its `config` names."""
+    given = dict(given)
+    path = given.pop("config", None)
+    from_file = parse_values(cls, read_yaml(os.fspath(path)), source=os.fspath(path)) if path else {}
+    return from_file | parse_values(cls, given)
+
+
+def make_settings(cls: type[T], given: Mapping[str, Any]) -> T:
+    return cls(**chosen_values(cls, given))

@@ -1,0 +1,29 @@
+"""Named model sizes."""
+
+from typing import Any
+
+
+def _sized(blocks: int, width: int, heads: int, **other: Any) -> dict[str, Any]:
+    return {
+        "num_blocks": blocks,
+        "d_model": width,
+        "attention_num_heads": heads,
+        "feedforward_intermediate_size": 4 * width,
+        "type_vocab_size": 2,
+        **other,
+    }
+
+
+PRESETS = {
+    "starter": _sized(2, 128, 8),  # BERT-Tiny with heads enough for a mesh of eight
+    "tiny": _sized(2, 128, 2),
+    "mini": _sized(4, 256, 4),
+    "small": _sized(4, 512, 8),
+    "medium": _sized(8, 512, 8),
+    "base": _sized(12, 768, 12),
+    "large": _sized(24, 1024, 16),
+    # Past BERT-large, training is stable only with layer norm before each layer.
+    "1b": _sized(24, 2048, 32, residual_structure="direct"),
+    "4b": _sized(48, 2560, 40, residual_structure="direct"),
+    "5b": _sized(24, 4096, 64, residual_structure="direct"),
+}

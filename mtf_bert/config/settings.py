@@ -1,0 +1,159 @@
+"""The settings of each command. None means that the default depends on the source or the task, as the help says."""
+
+from dataclasses import dataclass
+
+from mtf_bert.config.declare import setting
+
+MAX_SEQ_LENGTH = 1 << 16
+MAX_BATCH_SIZE = 1 << 20
+MAX_STEPS = 2**31 - 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextSettings:
+    do_lower_case: bool | None = setting(
+        None, "Lower-case the text. Default: as the source does, or as the vocabulary looks.", aliases=("lower_case",)
+    )
+    strip_accents: bool | None = setting(None, "Remove accents. Default: when lower-casing.")
+    encoding: str | None = setting(None, "Encoding of text files that are not Unicode, such as cp1252.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CorpusSettings(TextSettings):
+    corpus: tuple[str, ...] = setting(
+        (), "Text or JSON Lines: files, folders or patterns.", aliases=("corpus_dir",), is_path=True
+    )
+    text_field: str = setting("text", "The field that holds the text, in JSON Lines.")
+    blanks_separate_docs: bool | None = setting(
+        None, "A blank line ends a document. Default: yes, except in hard-wrapped prose, where a file is a document."
+    )
+    drop_duplicates: bool = setting(False, "Keep only the first of documents with the same words.")
+    min_document_chars: int = setting(0, "Drop shorter documents.", at_least=0, at_most=100_000)
+
+
+@dataclass(frozen=True, kw_only=True)
+class VocabSettings(CorpusSettings):
+    vocab_size: int = setting(30522, "Number of tokens. A small corpus may yield fewer.", at_least=16, at_most=1 << 24)
+    output: str = setting("vocab.txt", "The file to write.", is_path=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecordSettings(CorpusSettings):
+    held_out_fraction: float | None = setting(
+        None,
+        "Share of the text kept, as whole documents, for evaluation. "
+        "Default: none in build_pretraining_dataset; 0.05, up to 10 MB, in run_pretraining.",
+        at_least=0,
+        at_most=0.5,
+    )
+    num_processes: int | None = setting(
+        None, "Processes that tokenize. Default: one a core.", at_least=1, at_most=1024, remembered=False
+    )
+    num_out_files: int | None = setting(
+        None, "Record files for training. Default: one for each 256 MB of text.", at_least=1, at_most=99_999
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuildSettings(RecordSettings):
+    vocab_file: str | None = setting(None, "WordPiece vocabulary, one token a line.", is_path=True)
+    output_dir: str | None = setting(None, "Folder for the records.", is_path=True)
+    max_seq_length: int = setting(
+        128, "Tokens in an example, with [CLS] and [SEP].", at_least=5, at_most=MAX_SEQ_LENGTH
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class MeshSettings:
+    """Where a model runs. A run folder remembers none of this: any run can go on with any mesh."""
+
+    mesh_shape: str | None = setting(
+        None, "Axes of the mesh, such as all:8 or b:4,m:2. Default: one axis over all devices.", remembered=False
+    )
+    layout: str | None = setting(
+        None,
+        "Rules such as num_heads:all, a name from `mtf-bert layouts`, or a TOML file. "
+        "Default: data_parallel on one axis, two_dimensional on two.",
+        remembered=False,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings(MeshSettings, TextSettings):
+    """What all training commands share."""
+
+    output_dir: str | None = setting(
+        None, "The run folder; a run there resumes. Default: a new folder here.", is_path=True, remembered=False
+    )
+    bert_config_file: str | None = setting(
+        None, "A model config, or a preset such as base. Default: the source's, or starter.", remembered=False
+    )
+    init_checkpoint: str | None = setting(None, "Source of the first weights.")
+    vocab_file: str | None = setting(
+        None, "WordPiece vocabulary. Default: the source's or the records'.", is_path=True, remembered=False
+    )
+    max_seq_length: int | None = setting(
+        None, "Tokens in an example. Default: the records' own, or 128.", at_least=5, at_most=MAX_SEQ_LENGTH
+    )
+    train_batch_size: int = setting(32, "Examples a step, over the whole mesh.", at_least=1, at_most=MAX_BATCH_SIZE)
+    eval_batch_size: int | None = setting(
+        None, "Examples an evaluation step. Default: train_batch_size.", at_least=1, at_most=MAX_BATCH_SIZE
+    )
+    learning_rate: float | None = setting(
+        None, "Peak learning rate. Default: by the model's width, and lower from trained weights.", at_least=0
+    )
+    optimizer: str = setting("adam", "adam is AdamW.", choices=("adam",))
+    weight_decay_rate: float = setting(0.01, "Decoupled decay of all but biases and layer norms.", at_least=0)
+    clip_gradients: bool = setting(True, "Scale gradients down to a global norm of 1.")
+    max_optimized_variable_size: int | None = setting(None, "Train only variables with no more values.", at_least=1)
+    seed: int = setting(0, "Decides the first weights, the batches, the masks and dropout.", at_least=0, below=2**31)
+    log_every_steps: int = setting(10, "Steps between lines of metrics.jsonl.", at_least=1)
+    save_checkpoints_steps: int = setting(1000, "Steps between checkpoints.", at_least=1)
+    keep_checkpoint_max: int = setting(10, "Newest checkpoints to keep; 0 keeps all.", at_least=0)
+    keep_checkpoint_every_n_hours: float = setting(2.0, "Also keep one checkpoint for each such period.", above=0)
+    verbose_logging: bool = setting(False, "Show TensorFlow's own log.", remembered=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PretrainSettings(RecordSettings, RunSettings):
+    input_train_files: tuple[str, ...] = setting(
+        (), "A folder from build_pretraining_dataset, or records in Google's format.", is_path=True
+    )
+    input_eval_files: tuple[str, ...] = setting((), "The same, for evaluation.", is_path=True)
+    vocab_size: int | None = setting(
+        None,
+        "Size of the vocabulary trained on --corpus when there is none. Default: the config file's, or 8,192.",
+        at_least=16,
+        at_most=1 << 24,
+        remembered=False,
+    )
+    mode: str | None = setting(
+        None,
+        "Default: train_and_eval when there is data for evaluation.",
+        choices=("train", "eval", "train_and_eval"),
+        remembered=False,
+    )
+    objective: str = setting("mlm", "mlm is masked language modelling.", choices=("mlm",))
+    next_sentence: bool = setting(True, "Also learn whether the second segment follows the first.")
+    masking_strategy: str = setting("uniform", "Mask single tokens or whole words.", choices=("uniform", "whole_word"))
+    mask_prob: float = setting(0.15, "Share of tokens to predict.", above=0, at_most=1)
+    max_predictions_per_seq: int | None = setting(
+        None, "Most tokens to predict in an example. Default: mask_prob of max_seq_length.", at_least=1
+    )
+    num_train_steps: int | None = setting(
+        None,
+        "The step at which training ends. Default: 10,000; 300 with no input.",
+        at_least=0,
+        at_most=MAX_STEPS,
+    )
+    num_warmup_steps: int | None = setting(
+        None,
+        "Steps over which the rate rises. Default: a tenth of the run, up to 10,000.",
+        at_least=0,
+        at_most=MAX_STEPS,
+    )
+    steps_per_eval: int = setting(1000, "Training steps between evaluations.", at_least=1)
+    max_eval_steps: int = setting(100, "Most batches in an evaluation; 0 takes all.", at_least=0)
+    shuffle_size: int = setting(65536, "Examples mixed at once, drawn in short runs from the whole corpus.", at_least=1)
+    input_threads: int = setting(4, "Parallel reads of record files.", at_least=1, at_most=1024, remembered=False)
+    single_pass: bool = setting(False, "Stop when every example has been seen once.")

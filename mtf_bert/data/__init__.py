@@ -1,0 +1,1 @@
+"""From a corpus to records (no TensorFlow), and from records to batches (`stream`, `masking`, `pretraining`)."""

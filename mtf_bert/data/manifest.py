@@ -1,0 +1,55 @@
+"""A folder of records that the builder wrote, as its manifest describes it."""
+
+from typing import Any
+
+from mtf_bert.data.records import RecordSet
+from mtf_bert.messages import UserError
+from mtf_bert.storage import files
+from mtf_bert.storage.structured import read_versioned, write_json
+from mtf_bert.text.corpus import MANIFEST
+from mtf_bert.text.vocabulary import Vocabulary, read_tokens
+
+FORMAT = "mtf-bert records"
+FORMAT_VERSION = 1
+
+
+class RecordFolder:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.manifest = read_versioned(files.join(path, MANIFEST), FORMAT, FORMAT_VERSION)
+        self.max_seq_length: int = self.manifest["max_seq_length"]
+        self.parts: dict[str, dict[str, Any]] = self.manifest["parts"]
+
+    @classmethod
+    def find(cls, path: str) -> "RecordFolder | None":
+        return cls(path) if files.exists(files.join(path, MANIFEST)) else None
+
+    @classmethod
+    def finish(cls, path: str, **manifest: Any) -> "RecordFolder":
+        """Written last: a folder without it is not finished."""
+        write_json(files.join(path, MANIFEST), {"format": FORMAT, "format_version": FORMAT_VERSION, **manifest})
+        return cls(path)
+
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary.of(read_tokens(files.join(self.path, self.manifest["vocabulary"])), **self.manifest["casing"])
+
+    def own_names(self) -> set[str]:
+        listed = (name for part in self.parts.values() for name in (part["index"], *part["files"]))
+        return {name for name in (self.manifest["vocabulary"], *listed) if "/" not in name and "\\" not in name}
+
+    def first_damaged(self) -> str | None:
+        sizes = {name: size for part in self.parts.values() for name, size in part["files"].items()}
+        for name in sorted(self.own_names()):
+            path = files.join(self.path, name)
+            if not files.exists(path) or (name in sizes and files.size(path) != sizes[name]):
+                return path
+        return None
+
+    def records(self, part: str) -> RecordSet:
+        if damaged := self.first_damaged():
+            raise UserError(
+                f"{damaged} is missing, or is not the size that its manifest gives. Copy or build it again."
+            )
+        described = self.parts[part]
+        paths = tuple(files.join(self.path, name) for name in described["files"])
+        return RecordSet(paths, files.join(self.path, described["index"]), described["examples"])

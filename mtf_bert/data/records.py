@@ -1,0 +1,63 @@
+"""A set of record files and its index, which lets training start anywhere and draw from everywhere.
+
+The index lists blocks: short runs of consecutive records, each as three little-endian int64s (file, offset, count).
+"""
+
+import array
+import hashlib
+import json
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from mtf_bert.data.tfrecord import record_offsets
+from mtf_bert.storage import files
+
+_SMALLEST_BLOCK = 32
+_BYTES_FOR_EACH_BLOCK_RECORD = 512 << 20  # keeps an index to about a million blocks
+
+
+@dataclass(frozen=True)
+class RecordSet:
+    paths: tuple[str, ...]
+    index_path: str
+    count: int
+
+
+def fingerprint(paths: Sequence[str], *settings: Any) -> str:
+    """Changes when a file or a setting does."""
+    state = [[path, *files.size_and_time(path)] for path in paths], settings
+    return hashlib.sha256(json.dumps(state, sort_keys=True).encode()).hexdigest()[:10]
+
+
+class Index:
+    def __init__(self, total_bytes: int) -> None:
+        self._block_size = max(_SMALLEST_BLOCK, total_bytes // _BYTES_FOR_EACH_BLOCK_RECORD)
+        self._rows = array.array("q")
+        self.count = 0
+
+    def add(self, file_number: int, offset: int) -> None:
+        if not self._rows or self._rows[-3] != file_number or self._rows[-1] == self._block_size:
+            self._rows.extend((file_number, offset, 0))
+        self._rows[-1] += 1
+        self.count += 1
+
+    def write(self, path: str) -> None:
+        files.write(path, np.frombuffer(self._rows, np.int64).astype("<i8").tobytes())
+
+
+def index_files(paths: Sequence[str], folder: str) -> RecordSet:
+    """Index record files that come without one, such as Google's. The index is kept in `folder` for next time."""
+    index_path = files.join(folder, f"{fingerprint(paths)}.index")
+    if not files.exists(index_path):
+        index = Index(sum(map(files.size, paths)))
+        for number, path in enumerate(tqdm(paths, "indexing", unit="file", delay=2, file=sys.stderr)):
+            for offset in record_offsets(path):
+                index.add(number, offset)
+        files.make_folder(folder)
+        index.write(index_path)
+    return RecordSet(tuple(paths), index_path, int(np.frombuffer(files.read(index_path), "<i8")[2::3].sum()))

@@ -1,0 +1,110 @@
+"""The order in which records are read, as a `tf.data` graph with no Python in it.
+
+Each epoch permutes the index's blocks and cuts them into windows; each window is read whole and shuffled. So the
+examples at any position follow from the seed alone, and starting there costs one window.
+"""
+
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from mtf_bert.compat import tf
+from mtf_bert.data.records import RecordSet
+
+Features = dict[str, tf.Tensor]
+IS_REAL = "is_real"
+"""The feature that is 0 for rows that only fill up the last batch."""
+
+_FOREVER = 2**40
+_READ_BUFFER_BYTES = 1 << 15
+
+
+def random_key(seed: int, purpose: str, number: Any) -> tf.Tensor:
+    """A seed for stateless random operations."""
+    return tf.stack([tf.constant(seed << 32 | zlib.crc32(purpose.encode()), tf.int64), tf.cast(number, tf.int64)])
+
+
+def permutation(size: Any, key: tf.Tensor) -> tf.Tensor:
+    return tf.argsort(tf.random.stateless_uniform([size], key, dtype=tf.float64), stable=True)
+
+
+@dataclass(frozen=True)
+class Order:
+    seed: int
+    shuffle_size: int
+    threads: int = 4
+    single_pass: bool = False
+
+
+def _windows(records: RecordSet, order: Order, epoch: tf.Tensor) -> tf.data.Dataset:
+    """For each window of an epoch: its position in the whole stream, and its blocks."""
+    blocks = tf.reshape(tf.io.decode_raw(tf.io.read_file(records.index_path), tf.int64), [-1, 3])
+    total = tf.shape(blocks, out_type=tf.int64)[0]
+    blocks = tf.gather(blocks, permutation(total, random_key(order.seed, "blocks", epoch)))
+    count = tf.minimum(tf.constant(-(-records.count // order.shuffle_size), tf.int64), total)
+    edges = tf.range(count + 1) * total // count
+    positions = epoch * records.count + tf.gather(tf.cumsum(blocks[:, 2], exclusive=True), edges[:-1])
+    return tf.data.Dataset.range(count).map(lambda i: (positions[i], blocks[edges[i] : edges[i + 1]]))
+
+
+def _read(records: RecordSet, blocks: tf.Tensor, threads: int) -> tf.Tensor:
+    paths = tf.constant(records.paths)
+
+    def read_block(block: tf.Tensor) -> tf.data.Dataset:
+        source = tf.raw_ops.TFRecordDatasetV2(
+            filenames=paths[block[0]], compression_type="", buffer_size=_READ_BUFFER_BYTES, byte_offsets=block[1]
+        )
+        return tf.data.experimental.from_variant(source, tf.TensorSpec([], tf.string)).take(block[2]).batch(block[2])
+
+    # A map keeps the order whatever the number of threads; an interleave would not.
+    read = tf.data.Dataset.from_tensor_slices(blocks).map(lambda block: read_block(block).get_single_element(), threads)
+    return read.unbatch().batch(tf.reduce_sum(blocks[:, 2])).get_single_element()
+
+
+def batches(
+    records: RecordSet,
+    order: Order,
+    batch_size: int,
+    first_step: int,
+    parse: Callable[[Features, tf.Tensor], Features],
+    prepare_window: Callable[[tf.Tensor, tf.Tensor], Features] = lambda window, _: {"record": window},
+) -> tf.data.Dataset:
+    """Batches from `first_step` on.
+
+    Args:
+        parse: makes a batch's features from its rows and its step.
+        prepare_window: makes rows from a shuffled window of records and its position.
+    """
+    start = first_step * batch_size
+
+    def load(position: tf.Tensor, blocks: tf.Tensor) -> Features:
+        window = _read(records, blocks, order.threads)
+        window = tf.gather(window, permutation(tf.size(window), random_key(order.seed, "window", position)))
+        consumed = tf.maximum(start - position, 0)
+        return {name: rows[consumed:] for name, rows in prepare_window(window, position).items()}
+
+    def finish(step: tf.Tensor, rows: Features) -> Features:
+        real = tf.shape(next(iter(rows.values())))[0]
+        filled = tf.minimum(tf.range(batch_size), real - 1)
+        features = parse({name: tf.gather(values, filled) for name, values in rows.items()}, step)
+        features[IS_REAL] = tf.cast(tf.range(batch_size) < real, tf.float32)
+        return {name: tf.ensure_shape(x, [batch_size, *x.shape.as_list()[1:]]) for name, x in features.items()}
+
+    dataset = (
+        tf.data.Dataset.range(start // records.count, 1 if order.single_pass else _FOREVER)
+        .flat_map(lambda epoch: _windows(records, order, epoch))
+        .filter(lambda position, blocks: position + tf.reduce_sum(blocks[:, 2]) > start)
+        .map(load)
+        .prefetch(1)
+        .unbatch()
+        .batch(batch_size)
+        .enumerate(first_step)
+        .map(finish, order.threads)
+        .prefetch(2)
+    )
+    options = tf.data.Options()
+    options.deterministic = True
+    options.autotune.enabled = False
+    options.experimental_optimization.apply_default_optimizations = False
+    return dataset.with_options(options)

@@ -1,0 +1,93 @@
+"""TFRecord files of `tf.train.Example`, without TensorFlow, which takes seconds and hundreds of MB to load."""
+
+import functools
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, BinaryIO
+
+import google_crc32c
+from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory, text_format
+
+from mtf_bert.messages import UserError
+from mtf_bert.storage import files
+
+_HEADER = struct.Struct("<QI")
+_CHECKSUM = struct.Struct("<I")
+
+# The wire format of tf.train.Example, in a pool of our own so that it can't clash with TensorFlow's.
+_SCHEMA = """
+name: "example.proto" syntax: "proto3"
+message_type { name: "Floats" field { name: "value" number: 1 label: LABEL_REPEATED type: TYPE_FLOAT } }
+message_type { name: "Ints" field { name: "value" number: 1 label: LABEL_REPEATED type: TYPE_INT64 } }
+message_type { name: "Feature"
+  field { name: "floats" number: 2 type_name: "Floats" } field { name: "ints" number: 3 type_name: "Ints" } }
+message_type { name: "Entry"
+  field { name: "key" number: 1 type: TYPE_STRING } field { name: "value" number: 2 type_name: "Feature" } }
+message_type { name: "Features" field { name: "entries" number: 1 label: LABEL_REPEATED type_name: "Entry" } }
+message_type { name: "Example" field { name: "features" number: 1 type_name: "Features" } }
+"""
+
+
+@functools.cache
+def _example_class() -> Any:
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto()))
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
+
+
+def _checksum(data: bytes) -> int:
+    crc = google_crc32c.value(data)
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+
+
+def encode_record(features: Mapping[str, Sequence[Any]]) -> bytes:
+    """One example, framed as it stands in a file."""
+    example = _example_class()()
+    for name, values in features.items():
+        feature = example.features.entries.add(key=name).value
+        (feature.floats if values and isinstance(values[0], float) else feature.ints).value.extend(values)
+    data = example.SerializeToString()
+    length = struct.pack("<Q", len(data))
+    return b"".join((length, _CHECKSUM.pack(_checksum(length)), data, _CHECKSUM.pack(_checksum(data))))
+
+
+def _damaged(path: str, number: int) -> UserError:
+    if number == 1:
+        return UserError(
+            f"{path} is not an uncompressed TFRecord file. For text, use --corpus; for gzip, decompress it first."
+        )
+    return UserError(f"{path} is damaged or cut short at record {number:,}. Copy or build it again.")
+
+
+def _frames(file: BinaryIO, path: str) -> Iterator[tuple[int, int]]:
+    """Offset and length of each record, with the file at the start of its data."""
+    size, offset, number = files.size(path), 0, 0
+    while offset < size:
+        number += 1
+        file.seek(offset)
+        header = file.read(_HEADER.size)
+        length, checksum = _HEADER.unpack(header.ljust(_HEADER.size, b"\0"))
+        end = offset + _HEADER.size + length + _CHECKSUM.size
+        if checksum != _checksum(header[:8]) or end > size:
+            raise _damaged(path, number)
+        yield offset, length
+        offset = end
+
+
+def record_offsets(path: str) -> Iterator[int]:
+    with files.open_read(path) as file:
+        for offset, _ in _frames(file, path):
+            yield offset
+
+
+def read_examples(path: str) -> Iterator[dict[str, list[Any]]]:
+    with files.open_read(path) as file:
+        for number, (_, length) in enumerate(_frames(file, path), 1):
+            data = file.read(length)
+            if file.read(_CHECKSUM.size) != _CHECKSUM.pack(_checksum(data)):
+                raise UserError(f"{path} is damaged at record {number:,}. Copy or build it again.")
+            try:
+                entries = _example_class().FromString(data).features.entries
+            except message.DecodeError:
+                raise UserError(f"{path}: record {number:,} is not a tf.train.Example.") from None
+            yield {entry.key: list(entry.value.ints.value or entry.value.floats.value) for entry in entries}

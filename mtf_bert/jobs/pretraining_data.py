@@ -1,0 +1,174 @@
+"""Finds or builds the records that a pre-training run reads."""
+
+import json
+import math
+from dataclasses import dataclass, replace
+
+from mtf_bert.config.bert import BertConfig
+from mtf_bert.config.settings import PretrainSettings
+from mtf_bert.data.builder import build_records
+from mtf_bert.data.google_records import GoogleFormat, inspect_google_records
+from mtf_bert.data.holdout import HELD_OUT, TRAIN
+from mtf_bert.data.manifest import RecordFolder
+from mtf_bert.data.records import RecordSet, index_files
+from mtf_bert.jobs.run import Run
+from mtf_bert.messages import UserError, say
+from mtf_bert.storage import files
+from mtf_bert.text.corpus import Corpus
+from mtf_bert.text.train_vocabulary import train_vocabulary
+from mtf_bert.text.vocabulary import Vocabulary
+
+_DEFAULT_VOCAB_SIZE = 8192
+_DEMO_VOCAB_SIZE = 2048
+_HELD_OUT_FRACTION, _MOST_HELD_OUT_BYTES = 0.05, 10e6
+
+
+@dataclass(frozen=True)
+class Input:
+    """A builder's folder, or files in Google's format."""
+
+    name: str
+    folder: RecordFolder | None = None
+    part: str = TRAIN
+    paths: tuple[str, ...] = ()
+    google: GoogleFormat | None = None
+
+    @property
+    def length(self) -> int:
+        return self.folder.max_seq_length if self.folder else self.google.max_seq_length if self.google else 0
+
+    def held_out(self) -> "Input | None":
+        return replace(self, part=HELD_OUT) if self.folder and HELD_OUT in self.folder.parts else None
+
+    def records(self, run: Run[PretrainSettings]) -> RecordSet:
+        return self.folder.records(self.part) if self.folder else index_files(self.paths, run.folder.file("records"))
+
+
+@dataclass(frozen=True)
+class PretrainingData:
+    train: Input | None
+    evaluation: Input | None
+    vocabulary: Vocabulary | None
+    config: BertConfig
+
+
+def _find(patterns: tuple[str, ...], flag: str) -> Input | None:
+    if not patterns:
+        return None
+    paths = []
+    matched = files.match(patterns, flag)
+    for path in matched:
+        if not files.is_folder(path):
+            paths.append(path)
+        elif folder := RecordFolder.find(path):
+            if len(matched) > 1:
+                raise UserError(f"--{flag} takes one build_pretraining_dataset folder. Build the corpora together.")
+            return Input(path, folder)
+        else:
+            inside = [name for name in files.names_in(path) if "record" in name.lower() and name[0] != "."]
+            if not inside:
+                raise UserError(f"--{flag}: {path} has no manifest.json and no record files. For text, use --corpus.")
+            paths += [files.join(path, name) for name in inside]
+    return Input(paths[0], paths=tuple(paths), google=inspect_google_records(paths))
+
+
+def _check_records(run: Run[PretrainSettings], found: Input, config: BertConfig) -> None:
+    settings, google = run.settings, found.google
+    if found.length != settings.max_seq_length:
+        raise UserError(
+            f"the records in {found.name} have length {found.length}, but max_seq_length is {settings.max_seq_length}. "
+            "Leave out --max_seq_length, or build all records at one length."
+        )
+    if google is None:
+        return
+    if run.chosen.get("max_predictions_per_seq", google.max_predictions) != google.max_predictions:
+        raise UserError(
+            f"the records in {found.name} have {google.max_predictions} masked positions, but "
+            f"--max_predictions_per_seq is {settings.max_predictions_per_seq}. Leave the flag out."
+        )
+    if google.highest_id >= config.vocab_size:
+        raise UserError(
+            f"{found.name} holds the token id {google.highest_id}, but vocab_size is {config.vocab_size}. "
+            "Give the records' own --vocab_file, or a config with its size."
+        )
+
+
+def _embedded_corpus(run: Run[PretrainSettings]) -> str:
+    """Python's own language reference: English that is on every machine."""
+    from pydoc_data.topics import topics
+
+    path = run.folder.file("records/python-reference.jsonl")
+    if not files.exists(path):
+        say("No input was given, so this run learns from Python's language reference.")
+        run.claim_folder()
+        files.make_folder(run.folder.file("records"))
+        paragraphs = (text.split("\n\n") for text in dict.fromkeys(topics.values()))
+        documents = ("\n".join(" ".join(paragraph.split()) for paragraph in each) for each in paragraphs)
+        files.write(path, "".join(json.dumps({"text": document}) + "\n" for document in documents))
+    return path
+
+
+def _build(run: Run[PretrainSettings], vocabulary: Vocabulary | None, has_evaluation: bool) -> tuple[Input, Vocabulary]:
+    settings = run.settings
+    assert settings.max_seq_length
+    corpus = Corpus(
+        replace(settings, corpus=settings.corpus or (_embedded_corpus(run),)), without=[settings.vocab_file]
+    )
+    if vocabulary is None:
+        if run.source:
+            raise UserError(
+                f"{run.source.name} comes with no vocabulary. Give the one it was trained with: --vocab_file."
+            )
+        size = run.asked_config.vocab_size if run.asked_config and run.config_fixes_vocabulary else None
+        size = settings.vocab_size or size or (_DEFAULT_VOCAB_SIZE if settings.corpus else _DEMO_VOCAB_SIZE)
+        run.model_config(size)
+        say(f"Learning a vocabulary of up to {size:,} tokens.")
+        vocabulary = train_vocabulary(corpus, size, settings.do_lower_case, settings.strip_accents)
+    if settings.held_out_fraction is None and not has_evaluation:
+        settings = replace(
+            settings, held_out_fraction=min(_HELD_OUT_FRACTION, _MOST_HELD_OUT_BYTES / corpus.total_bytes)
+        )
+    run.claim_folder()
+    folder = build_records(corpus, vocabulary, settings.max_seq_length or 0, run.folder.file("records"), settings)
+    return Input(folder.path, folder), vocabulary
+
+
+def prepare_data(run: Run[PretrainSettings]) -> PretrainingData:
+    settings = run.settings
+    if settings.corpus and settings.input_train_files:
+        raise UserError("give --corpus or --input_train_files, not both.")
+    evaluation = _find(settings.input_eval_files, "input_eval_files")
+    only_evaluates = settings.mode == "eval" and evaluation is not None
+    train = None if only_evaluates else _find(settings.input_train_files, "input_train_files")
+    if evaluation and not (train or only_evaluates or settings.corpus):
+        raise UserError("--input_eval_files needs --corpus or --input_train_files to train on, or --mode eval.")
+    found = [each for each in (train, evaluation) if each]
+    vocabulary = run.vocabulary(*((each.name, each.folder.vocabulary()) for each in found if each.folder))
+    config = run.model_config(len(vocabulary) if vocabulary else None)
+
+    if found and "max_seq_length" not in run.chosen:  # the records' own, over what a resumed run had
+        run.settings = replace(settings, max_seq_length=found[0].length)
+    run.settle(max_seq_length=min(128, config.max_position_embeddings))
+    length = run.settings.max_seq_length or 0
+    for each in found:
+        _check_records(run, each, config)
+    run.check_model(config, length)
+    if (settings.max_predictions_per_seq or 0) > length and "max_predictions_per_seq" in run.chosen:
+        raise UserError(
+            f"--max_predictions_per_seq is {settings.max_predictions_per_seq}, more than the length, {length}."
+        )
+    if settings.next_sentence and config.type_vocab_size < 2:
+        raise UserError("next-sentence prediction needs a type_vocab_size of 2. Raise it, or pass --nonext_sentence.")
+
+    if train is None and not only_evaluates:
+        if evaluation and evaluation.google and vocabulary is None:
+            raise UserError("--input_eval_files are in Google's format: give their vocabulary with --vocab_file.")
+        train, vocabulary = _build(run, vocabulary, evaluation is not None)
+        config = run.model_config(len(vocabulary))
+    evaluation = (evaluation.held_out() or evaluation) if evaluation else train and train.held_out()
+    return PretrainingData(train, evaluation, vocabulary, config)
+
+
+def predictions_per_example(settings: PretrainSettings) -> int:
+    length = settings.max_seq_length or 0
+    return min(settings.max_predictions_per_seq or math.ceil(round(length * settings.mask_prob, 6)), length)

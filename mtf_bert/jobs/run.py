@@ -1,0 +1,165 @@
+"""What every training job settles first: its folder, settings, source, vocabulary and model."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Generic, TypeVar
+
+from mtf_bert import __version__
+from mtf_bert.config.bert import BertConfig, read_config
+from mtf_bert.config.declare import chosen_values, declared, parse_values
+from mtf_bert.config.settings import RunSettings
+from mtf_bert.layout.plan import Plan, make_plan
+from mtf_bert.messages import UserError, say
+from mtf_bert.storage import files, run_folder
+from mtf_bert.storage.run_folder import RunFolder
+from mtf_bert.text.vocabulary import Vocabulary, read_vocabulary
+from mtf_bert.weights.source import Source, open_source, run_source
+
+S = TypeVar("S", bound=RunSettings)
+
+# These change no weight's shape or meaning.
+_FREE_TO_CHANGE = ("dropout_prob", "initializer_range", "moe_num_experts", "moe_intermediate_size")
+
+
+@dataclass(frozen=True)
+class RunResult:
+    output_dir: str
+    step: int
+    metrics: Mapping[str, float]
+    """Of the last evaluation; empty if there was none."""
+
+
+class Run(Generic[S]):
+    def __init__(self, cls: Any, given: Mapping[str, Any], task: str, inputs: Sequence[str] = ()) -> None:
+        """A resumed run keeps each setting that is not given again; its `inputs` are kept or replaced together."""
+        self.started, self.task = time.time(), task
+        self._declared = dict(declared(cls))
+        self.chosen = chosen = chosen_values(cls, given)
+        self.folder = folder = RunFolder(chosen["output_dir"]) if "output_dir" in chosen else RunFolder.fresh()
+        own_files = {run_folder.VOCABULARY: "vocab_file", run_folder.CONFIG: "bert_config_file"}
+        folder.check_is_ours({name: files.absolute(chosen[key]) for name, key in own_files.items() if key in chosen})
+        checkpoint = folder.latest_checkpoint()
+        self.saved_step = folder.saved_step()
+        self.description = (folder.description() or {}) if checkpoint else {}
+        if checkpoint and self.description["task"] != task:
+            raise UserError(
+                f"{folder.path} holds a run of {self.description['task']}, not of {task}. "
+                "Choose another --output_dir, and pass this one as --init_checkpoint."
+            )
+        self.remembered = parse_values(
+            cls, self.description.get("settings", {}), source=folder.file(run_folder.DESCRIPTION)
+        )
+        if chosen.keys() & inputs:
+            self.remembered = {name: value for name, value in self.remembered.items() if name not in inputs}
+        self.settings: S = cls(**self.remembered | chosen)
+        self.check_plan(make_plan(self.settings.mesh_shape, self.settings.layout))
+
+        self.source: Source | None = None
+        if checkpoint:
+            self.source = run_source(folder, checkpoint)
+        elif self.settings.init_checkpoint:
+            self.source = open_source(self.settings.init_checkpoint)
+        name = self.settings.bert_config_file
+        self.asked_config: BertConfig | None
+        self.asked_config, self.config_fixes_vocabulary = read_config(name) if name else (None, False)
+
+    def settle(self, **defaults: Any) -> None:
+        """Fill in the settings whose defaults depend on the source or the task."""
+        unset = {name: value for name, value in defaults.items() if getattr(self.settings, name) is None}
+        self.settings = replace(self.settings, **unset)
+
+    def check_plan(self, plan: Plan) -> None:
+        for name, size in vars(self.settings).items():
+            if name.endswith("_batch_size") and size:
+                plan.check_divides("batch", size, f"--{name}")
+
+    def vocabulary(self, *others: tuple[str, Vocabulary]) -> Vocabulary | None:
+        """The one that the source, `--vocab_file` and `others`, each with its name, agree on."""
+        settings, source = self.settings, self.source
+        known = [*([(source.name, source.vocabulary)] if source and source.vocabulary else []), *others]
+        flags = {"do_lower_case": settings.do_lower_case, "strip_accents": settings.strip_accents}
+        if settings.vocab_file:
+            casing = known[0][1].casing.values() if known else flags.values()
+            known.append((settings.vocab_file, read_vocabulary(settings.vocab_file, *casing)))
+        if not known:
+            return None
+        first_name, first = known[0]
+        for name, other in known[1:]:
+            if other != first:
+                how = "casing" if other.tokens == first.tokens else f"tokens ({len(first):,} and {len(other):,})"
+                raise UserError(f"the vocabularies of {first_name} and {name} differ in their {how}. Use the same one.")
+        for (flag, asked), actual in zip(flags.items(), first.casing.values(), strict=True):
+            if asked is not None and asked != actual:
+                raise UserError(f"--{flag} is {asked}, but {first_name} was made with {actual}. Leave the flag out.")
+        return first
+
+    def model_config(self, vocabulary_size: int | None) -> BertConfig:
+        config, source = self.asked_config, self.source
+        if config is None:
+            config = source.config if source else BertConfig.preset("starter")
+        if not self.config_fixes_vocabulary:
+            config = config.replace(vocab_size=source.config.vocab_size if source else vocabulary_size)
+        if source:
+            self._check_same_model(config, source)
+        if vocabulary_size and vocabulary_size > config.vocab_size:
+            raise UserError(
+                f"the vocabulary has {vocabulary_size} tokens, but the model's vocab_size is {config.vocab_size}. "
+                "Raise vocab_size in the config, or use the model's own vocabulary."
+            )
+        return config
+
+    def _check_same_model(self, config: BertConfig, source: Source) -> None:
+        ours, theirs = (each.to_dict() | {"attention_head_size": each.head_size} for each in (config, source.config))
+        changed = [key for key in ours if ours[key] != theirs[key] and not key.endswith(_FREE_TO_CHANGE)]
+        if changed:
+            differences = ", ".join(f"{key} is {ours[key]} here and {theirs[key]} there" for key in changed)
+            fix = "choose another --output_dir" if self.saved_step else "use other weights"
+            raise UserError(
+                f"the model differs from that of {source.name}: {differences}.\nLeave out --bert_config_file, or {fix}."
+            )
+
+    def check_model(self, config: BertConfig, length: int, plan: Plan | None = None) -> None:
+        if config.position_signal == "embedding" and length > config.max_position_embeddings:
+            raise UserError(
+                f"the sequence length is {length}, but the model's max_position_embeddings is "
+                f"{config.max_position_embeddings}. Use a shorter --max_seq_length, or raise it in the config."
+            )
+        plan = plan or make_plan(self.settings.mesh_shape, self.settings.layout)
+        for dimension, size, label in (
+            ("seq", length, "--max_seq_length"),
+            ("memory_seq", length, "--max_seq_length"),
+            ("hidden", config.d_model, "the hidden size"),
+            ("attention_head", config.head_size, "the size of a head"),
+        ):
+            plan.check_divides(dimension, size, label)
+
+    def default_learning_rate(self, config: BertConfig) -> float:
+        if self.source:
+            return 1e-4
+        return next((rate for width, rate in ((128, 2e-3), (256, 1e-3), (512, 3e-4)) if config.d_model <= width), 1e-4)
+
+    def claim_folder(self) -> None:
+        if not self.folder.description():
+            self.folder.describe(task=self.task)
+
+    def write_folder(self, config: BertConfig, vocabulary: Vocabulary | None, **more: Any) -> None:
+        """All that is needed, beside the checkpoints, to resume or to use the model."""
+        self.claim_folder()
+        inputs = (self.settings.vocab_file, files.absolute(self.settings.bert_config_file or "."))
+        texts = {run_folder.CONFIG: config.to_json_string(), run_folder.VOCABULARY: vocabulary and vocabulary.to_text()}
+        for name, text in texts.items():
+            is_users_own = self.folder.file(name) in inputs
+            if text and not is_users_own:
+                files.write(self.folder.file(name), text)
+        values = {name: getattr(self.settings, name) for name, each in self._declared.items() if each.remembered}
+        self.folder.describe(
+            task=self.task,
+            mtf_bert_version=__version__,
+            model=config.to_dict(),
+            casing=vocabulary.casing if vocabulary else None,
+            settings={name: value for name, value in values.items() if value not in (None, ())},
+            **more,
+        )
+        if self.saved_step:
+            say(f"Resuming {self.folder.path} from step {self.saved_step:,}.")

@@ -1,0 +1,47 @@
+"""The jobs that prepare text: a vocabulary, and records."""
+
+import os
+from typing import Any
+
+from mtf_bert.config.declare import make_settings
+from mtf_bert.config.settings import BuildSettings, VocabSettings
+from mtf_bert.data.builder import build_records
+from mtf_bert.data.manifest import RecordFolder
+from mtf_bert.messages import UserError, say, warn
+from mtf_bert.storage import files
+from mtf_bert.text.corpus import Corpus
+from mtf_bert.text.train_vocabulary import train_vocabulary
+from mtf_bert.text.vocabulary import Vocabulary, read_vocabulary
+
+
+def _require(settings: Any, *names: str) -> None:
+    if missing := [f"--{name}" for name in names if not getattr(settings, name)]:
+        raise UserError(f"give {' and '.join(missing)}. See --help.")
+
+
+def make_vocabulary(**given: Any) -> Vocabulary:
+    settings = make_settings(VocabSettings, given)
+    _require(settings, "corpus")
+    path = settings.output
+    if files.is_folder(path):
+        raise UserError(f"--output {path} is a folder. Name a file, such as {files.join(path, 'vocab.txt')}.")
+    corpus = Corpus(settings, without=[path])
+    files.make_folder(os.path.dirname(path))
+    vocabulary = train_vocabulary(corpus, settings.vocab_size, settings.do_lower_case, settings.strip_accents)
+    if files.exists(path) and files.size(path) and files.read(path) != vocabulary.to_text().encode():
+        # Models trained with the old one are useless without it.
+        raise UserError(f"{path} already holds something else. Remove it, or choose another --output.")
+    files.write(path, vocabulary.to_text())
+    if len(vocabulary) < settings.vocab_size:
+        warn(f"the corpus yields only {len(vocabulary):,} tokens, of the {settings.vocab_size:,} asked for.")
+    say(f"Wrote {len(vocabulary):,} {'lower-cased' if vocabulary.lower_case else 'cased'} tokens to {path}")
+    return vocabulary
+
+
+def build_dataset(**given: Any) -> RecordFolder:
+    settings = make_settings(BuildSettings, given)
+    _require(settings, "corpus", "vocab_file", "output_dir")
+    assert settings.vocab_file and settings.output_dir
+    vocabulary = read_vocabulary(settings.vocab_file, settings.do_lower_case, settings.strip_accents)
+    corpus = Corpus(settings, without=[settings.vocab_file])
+    return build_records(corpus, vocabulary, settings.max_seq_length, settings.output_dir, settings)

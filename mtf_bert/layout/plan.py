@@ -1,0 +1,101 @@
+"""A mesh and a layout, settled and checked against a model before anything is built."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from mtf_bert.layout.notation import Mesh, Rules, parse_mesh, processor_count, spell
+from mtf_bert.layout.registry import NamedLayout, find_layout
+from mtf_bert.messages import UserError, suggest, warn
+
+# One tensor for each combination of dimensions that the model computes over.
+TENSORS = {
+    "the hidden states": ("batch", "seq", "hidden"),
+    "the attention scores": ("batch", "num_heads", "seq", "memory_seq"),
+    "the query projection": ("batch", "seq", "hidden", "num_heads", "attention_head"),
+    "the key projection": ("batch", "memory_seq", "hidden", "num_heads", "attention_head"),
+    "the attention product": ("batch", "num_heads", "seq", "memory_seq", "attention_head"),
+    "the feed-forward projection": ("batch", "seq", "hidden", "intermediate"),
+    "the word embedding lookup": ("batch", "seq", "hidden", "vocab"),
+}
+DIMENSIONS = tuple(dict.fromkeys(name for names in TENSORS.values() for name in names))
+_DEFAULT_LAYOUTS = {1: "data_parallel", 2: "two_dimensional"}
+
+
+@dataclass(frozen=True)
+class Plan:
+    mesh: Mesh
+    rules: Rules
+
+    @property
+    def mesh_shape(self) -> str:
+        return spell(self.mesh)
+
+    @property
+    def layout(self) -> str:
+        return spell(self.rules)
+
+    @property
+    def size(self) -> int:
+        return processor_count(self.mesh)
+
+    def parts(self, dimension: str) -> int:
+        """How many slices a dimension is cut into."""
+        return self.mesh[self.rules[dimension]] if dimension in self.rules else 1
+
+    def check_divides(self, dimension: str, size: int, label: str) -> None:
+        parts = self.parts(dimension)
+        if size % parts:
+            nearest = [str(n) for n in (size - size % parts, size - size % parts + parts) if n]
+            raise UserError(
+                f"{label} is {size}, which does not divide over the {parts} processors of axis "
+                f"'{self.rules[dimension]}'. Use {' or '.join(nearest)}."
+            )
+
+    def warn_of_idle_axes(self) -> None:
+        for axis, size in self.mesh.items():
+            if size > 1 and axis not in self.rules.values():
+                warn(
+                    f"the layout splits nothing over mesh axis '{axis}', so its {size} processors repeat the same work."
+                )
+
+
+def make_plan(mesh_shape: str | None, layout: str | None, devices: int = 1) -> Plan:
+    """Without a mesh, all `devices` lie along the layout's first axis."""
+    mesh = parse_mesh(mesh_shape or "")
+    if layout is None and max(processor_count(mesh), 1 if mesh else devices) == 1:
+        layout = ""
+    if layout is None:
+        if len(mesh) > 2:
+            raise UserError(f"mesh {spell(mesh)} has no default layout. Give one with --layout.")
+        layout = _DEFAULT_LAYOUTS[len(mesh) or 1]
+    found = find_layout(layout)
+    if not mesh:
+        axes = list(found.axes if isinstance(found, NamedLayout) else dict.fromkeys(found.values())) or ["all"]
+        mesh = dict.fromkeys(axes, 1) | {axes[0]: devices}
+    plan = Plan(mesh, found.on(mesh) if isinstance(found, NamedLayout) else found)
+    _check_rules(plan, TENSORS)
+    return plan
+
+
+def _check_rules(plan: Plan, tensors: Mapping[str, tuple[str, ...]]) -> None:
+    for dimension, axis in plan.rules.items():
+        if dimension not in DIMENSIONS:
+            raise UserError(
+                f"layout '{dimension}:{axis}' names no dimension of this model.{suggest(dimension, DIMENSIONS)}\n"
+                f"Dimensions that can be split: {', '.join(DIMENSIONS)}."
+            )
+        if axis not in plan.mesh:
+            raise UserError(
+                f"layout '{dimension}:{axis}' names an axis that the mesh {plan.mesh_shape} lacks."
+                f"{suggest(axis, plan.mesh)} Use one of: {', '.join(plan.mesh)}."
+            )
+    for tensor, dimensions in tensors.items():
+        on_axis: dict[str, str] = {}
+        for dimension in filter(plan.rules.__contains__, dimensions):
+            axis = plan.rules[dimension]
+            if on_axis.setdefault(axis, dimension) != dimension:
+                raise UserError(
+                    f"layout '{plan.layout}' puts both '{on_axis[axis]}' and '{dimension}' of {tensor} "
+                    f"[{', '.join(dimensions)}] on axis '{axis}'.\n"
+                    "An axis splits one dimension of a tensor: drop a rule, or give the mesh another axis."
+                )

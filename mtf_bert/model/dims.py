@@ -1,0 +1,68 @@
+"""Each named dimension, declared once."""
+
+import difflib
+from dataclasses import dataclass
+from typing import Any
+
+from mtf_bert.compat import mtf
+from mtf_bert.config.bert import BertConfig
+from mtf_bert.layout.plan import DIMENSIONS
+from mtf_bert.layout.registry import NamedLayout, find_layout
+from mtf_bert.messages import warn
+from mtf_bert.ops.variables import padded_dimension
+
+
+@dataclass(frozen=True)
+class Dims:
+    batch: mtf.Dimension
+    seq: mtf.Dimension
+    memory_seq: mtf.Dimension
+    hidden: mtf.Dimension
+    vocab: mtf.Dimension
+    num_heads: mtf.Dimension
+    attention_head: mtf.Dimension
+    intermediate: mtf.Dimension
+    positions: mtf.Dimension
+    token_types: mtf.Dimension
+    buckets: mtf.Dimension
+
+    @classmethod
+    def of(cls, config: BertConfig, input_shape: mtf.Shape, mesh_shape: Any, layout: Any) -> "Dims":
+        """The batch and the sequence keep the caller's names. What the mesh does not divide is padded."""
+        batch, seq = input_shape.dims
+        mesh = mtf.convert_to_shape(mesh_shape or [])
+        rules = _layout_rules(layout, mesh, input_shape) if layout else None
+
+        def padded(name: str, size: int) -> mtf.Dimension:
+            if rules is None:  # any axis may turn out to split the vocabulary
+                return padded_dimension(name, size, mesh.size if name == "vocab" else 1)
+            axis = rules.tensor_dimension_to_mesh_axis(mtf.Dimension(name, size), mesh)
+            return padded_dimension(name, size, 1 if axis is None else mesh[axis].size)
+
+        return cls(
+            batch=batch,
+            seq=seq,
+            memory_seq=mtf.Dimension("memory_seq", seq.size),
+            hidden=mtf.Dimension("hidden", config.d_model),
+            vocab=padded("vocab", config.vocab_size),
+            num_heads=padded("num_heads", config.attention_num_heads),
+            attention_head=mtf.Dimension("attention_head", config.head_size),
+            intermediate=padded("intermediate", config.feedforward_intermediate_size),
+            positions=mtf.Dimension("max_position_embeddings", config.max_position_embeddings),
+            token_types=mtf.Dimension("token_type_vocab", config.type_vocab_size),
+            buckets=mtf.Dimension("buckets", 32),
+        )
+
+
+def _layout_rules(layout: Any, mesh: mtf.Shape, input_shape: mtf.Shape) -> mtf.LayoutRules:
+    if isinstance(layout, str) and (":" not in layout or layout.endswith(".toml")):
+        found = find_layout(layout)
+        layout = list((found.on(dict(mesh.dims)) if isinstance(found, NamedLayout) else found).items())
+    rules = mtf.convert_to_layout_rules(layout)
+    known = [*DIMENSIONS, *input_shape.dimension_names]
+    for axis in mesh.dimension_names:
+        for name in rules.mesh_dimension_name_to_tensor_dimension_names(axis):
+            # Only a warning: the caller's own head may have such a dimension.
+            if name not in known and (close := difflib.get_close_matches(name, known, n=1, cutoff=0.85)):
+                warn(f"layout '{name}:{axis}' names no dimension of BertModel. Did you mean '{close[0]}'?")
+    return rules

@@ -1,0 +1,42 @@
+"""From ids to the first hidden states."""
+
+from typing import NamedTuple
+
+from mtf_bert import ops
+from mtf_bert.compat import mtf, tf
+from mtf_bert.messages import UserError
+from mtf_bert.model.layers import Layers
+from mtf_bert.ops.variables import logical_size, variable
+
+
+class Embeddings(NamedTuple):
+    table: mtf.Tensor
+    words: mtf.Tensor
+    output: mtf.Tensor
+
+
+def embed(
+    layers: Layers, input_ids: mtf.Tensor, token_type_ids: mtf.Tensor | None, position_ids: mtf.Tensor | None
+) -> Embeddings:
+    dims, config, mesh = layers.dims, layers.config, input_ids.mesh
+
+    def rows(name: str, dim: mtf.Dimension, ids: mtf.Tensor, what: str, limit: str) -> tuple[mtf.Tensor, mtf.Tensor]:
+        table = variable(mesh, name, [dim, dims.hidden], layers.initializer([dims.hidden]))
+        return table, ops.lookup(table, ops.check_ids(ids, logical_size(dim), what, limit), dim)
+
+    table, words = rows("word_embeddings", dims.vocab, input_ids, "a token id", "vocab_size")
+    if token_type_ids is None:
+        token_type_ids = mtf.zeros(mesh, [dims.seq], tf.int32)
+    _, types = rows("token_type_embeddings", dims.token_types, token_type_ids, "a token type", "type_vocab_size")
+    total = ops.add_bias(words, types)
+    if config.position_signal == "embedding":
+        if position_ids is None:
+            if dims.seq.size > dims.positions.size:
+                raise UserError(
+                    f"the sequence length is {dims.seq.size}, but max_position_embeddings is {dims.positions.size}. "
+                    "Shorten the input, or raise it in the config."
+                )
+            position_ids = mtf.range(mesh, dims.seq, tf.int32)
+        _, places = rows("position_embeddings", dims.positions, position_ids, "a position", "max_position_embeddings")
+        total = ops.add_bias(total, places)
+    return Embeddings(table, words, layers.dropout(mtf.cast(layers.normalize(total), layers.dtype)))

@@ -1,0 +1,1 @@
+"""The backends: what a mesh is made of, and where its variables live."""

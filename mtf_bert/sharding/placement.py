@@ -1,0 +1,26 @@
+"""Describes what a lowered graph really does with each variable."""
+
+from typing import Any
+
+from mtf_bert.compat import mtf
+from mtf_bert.ops.variables import master_shape
+from mtf_bert.sharding.backend import Backend
+
+
+def describe_placement(backend: Backend, lowering: mtf.Lowering) -> dict[str, Any]:
+    variables = {
+        var.name: {
+            "shape": master_shape(var),
+            "slice_shape": lowering.variables[var].laid_out_tensor.slice_shape,
+            "dimensions": var.shape.dimension_names,
+            "master_device": var.master_device,
+        }
+        for var in lowering.graph.trainable_variables
+    }
+    return {
+        "backend": backend.name,
+        "mesh_shape": backend.plan.mesh_shape,
+        "layout": backend.plan.layout,
+        "parameters": sum(mtf.list_product(each["shape"]) for each in variables.values()),
+        "variables": variables,
+    }

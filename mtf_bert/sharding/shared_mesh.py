@@ -1,0 +1,140 @@
+"""A placement mesh whose processors share what they have in common.
+
+The stock mesh repeats each unsplit operation on every processor. Here processors on one device that would compute
+the same slice hold the same tensor, so trying a layout on one machine costs about what one device does.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from mtf_bert.compat import mtf, tf, tf2
+from mtf_bert.sharding import collectives
+
+_Stock = mtf.placement_mesh_impl.PlacementMeshImpl
+
+
+def _identity_of(value: Any) -> Hashable:
+    return ("int", value) if isinstance(value, int) else id(value)
+
+
+def _once_each(devices: list[str], function: Callable[..., Any], *columns: list[Any]) -> list[Any]:
+    """Like `mtf.parallel`, but with one call for each distinct device and arguments."""
+    results: dict[Hashable, Any] = {}
+    keys = []
+    for device, *arguments in zip(devices, *columns, strict=True):
+        keys.append((device, *map(_identity_of, arguments)))
+        if keys[-1] not in results:
+            with tf.device(device):
+                results[keys[-1]] = function(*arguments)
+    return [results[key] for key in keys]
+
+
+class _SharedVariable:
+    """One TensorFlow variable for each distinct slice on each device."""
+
+    def __init__(self, variable: mtf.Variable, mesh_impl: "SharedMeshImpl") -> None:
+        self._variable, self._devices = variable, mesh_impl.devices
+        master, shape = variable.get_master(), variable.shape
+        if self._master_will_do(master, mesh_impl):
+            self.laid_out_tensor = mesh_impl.LaidOutTensor([master] * mesh_impl.size)
+            self.copy_master_to_slices = self.copy_slices_to_master = tf.no_op()
+            return
+
+        def make_slice(value: tf.Tensor) -> tf.Variable:
+            # Its initial value is its part of the master, so that initialising it is what restores it.
+            value = tf.cast(value, variable.slice_dtype)
+            return tf.Variable(value, trainable=False, collections=[], name="slice", use_resource=True)
+
+        with tf.device(variable.master_device):
+            parts = mesh_impl.make_slices(tf.convert_to_tensor(master), shape)
+        slices = _once_each(self._devices, make_slice, parts)
+        self.laid_out_tensor = mesh_impl.LaidOutTensor(slices)
+        self.copy_master_to_slices = tf.group([each.initializer for each in {id(s): s for s in slices}.values()])
+        values = _once_each(self._devices, lambda each: tf.cast(each.read_value(), variable.master_dtype), slices)
+        whole = mesh_impl.combine_slices(values, shape, device=variable.master_device)
+        self.copy_slices_to_master = variable.assign_to_master(whole)
+
+    def _master_will_do(self, master: Any, mesh_impl: "SharedMeshImpl") -> bool:
+        variable = self._variable
+        return (
+            isinstance(master, tf2.Variable)
+            and variable.master_dtype == variable.slice_dtype
+            and mesh_impl.slice_shape(variable.shape) == variable.shape.to_integer_list
+            and all(collectives.same_device(device, variable.master_device) for device in set(self._devices))
+        )
+
+    def assign_to_slices(self, assign_fn: Callable[..., Any], values: list[tf.Tensor]) -> tf.Operation:
+        assignments = {}
+        for device, target, value in zip(self._devices, self.laid_out_tensor.tensor_list, values, strict=True):
+            if id(target) not in assignments:
+                with tf.device(device):
+                    assignments[id(target)] = assign_fn(self._variable, target, value)
+        return tf.group(list(assignments.values()))
+
+
+class SharedMeshImpl(_Stock):  # type: ignore[misc, valid-type]
+    LaidOutVariable = _SharedVariable
+
+    def slicewise(self, fn: Callable[..., Any], *inputs: Any) -> Any:
+        def call(*arguments: Any) -> Any:
+            # Reading here means once a step: a variable passed on would be read again at each use.
+            return fn(*(tf.convert_to_tensor(x) if isinstance(x, tf2.Variable) else x for x in arguments))
+
+        columns = [
+            x.tensor_list if isinstance(x, self.LaidOutTensor) else [x] * self.size
+            for x in mtf.convert_args_to_laid_out_tensors(inputs)
+        ]
+        results = _once_each(self.devices, call, *columns)
+        if isinstance(results[0], tuple):
+            return tuple(self.LaidOutTensor(list(column)) for column in zip(*results, strict=True))
+        return self.LaidOutTensor(results)
+
+    def laid_out_pcoord(self, mesh_axis: int) -> Any:
+        """As Python numbers, so that processors with equal coordinates are seen to be equal."""
+        return self.LaidOutTensor(
+            [mtf.pnum_to_processor_coordinates(self.shape, pnum)[mesh_axis] for pnum in range(self.size)]
+        )
+
+    def _for_each_distinct_slice(self, shape: mtf.Shape, make: Callable[[list[int]], tf.Tensor]) -> list[tf.Tensor]:
+        begins = [tuple(self.slice_begin(shape, pnum)) for pnum in range(self.size)]
+        made = {begin: make(list(begin)) for begin in dict.fromkeys(begins)}
+        return [made[begin] for begin in begins]
+
+    def make_slices(self, tf_tensor: tf.Tensor, tensor_shape: mtf.Shape) -> list[tf.Tensor]:
+        slice_shape = self.slice_shape(tensor_shape)
+        if slice_shape == tensor_shape.to_integer_list:
+            return [tf_tensor] * self.size
+        with tf.device(tf_tensor.device):
+            return self._for_each_distinct_slice(tensor_shape, lambda begin: tf.slice(tf_tensor, begin, slice_shape))
+
+    def random(self, shape: mtf.Shape, tf_fn: Callable[..., tf.Tensor], kwargs: dict[str, Any]) -> Any:
+        return self.LaidOutTensor(
+            self._for_each_distinct_slice(shape, lambda _: tf_fn(self.slice_shape(shape), **kwargs))
+        )
+
+    def _collective_with_groups(self, x: Any, mesh_axes: list[int], collective: Callable[..., Any]) -> Any:
+        done: dict[Hashable, list[tf.Tensor]] = {}
+
+        def once(slices: list[tf.Tensor], devices: list[str]) -> list[tf.Tensor]:
+            key = (*map(id, slices), *devices)
+            if key not in done:
+                done[key] = collective(slices, devices)
+            return done[key]
+
+        return super()._collective_with_groups(x, mesh_axes, once)
+
+    def allreduce(self, x: Any, mesh_axes: list[int], reduction_fn_string: str) -> Any:
+        return self._collective_with_groups(
+            x, mesh_axes, lambda slices, devices: collectives.allreduce(slices, devices, reduction_fn_string)
+        )
+
+    def allconcat(self, x: Any, mesh_axis: int, concat_axis: int) -> Any:
+        return self._collective_with_groups(
+            x, [mesh_axis], lambda slices, devices: _once_each(devices, lambda: tf.concat(slices, concat_axis))
+        )
+
+    def alltoall(self, x: Any, mesh_axis: int, split_axis: int, concat_axis: int) -> Any:
+        def exchange(slices: list[tf.Tensor], devices: list[str]) -> list[tf.Tensor]:
+            return mtf.placement_mesh_impl.alltoall_pointtwise(slices, devices, split_axis, concat_axis)
+
+        return self._collective_with_groups(x, [mesh_axis], exchange)

@@ -1,0 +1,90 @@
+"""The one reader of text files: any common compression, Unicode encoding and line ending."""
+
+import bz2
+import codecs
+import contextlib
+import gzip
+import io
+import lzma
+import re
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+from mtf_bert.messages import UserError, quote
+from mtf_bert.storage import files
+
+_DECOMPRESSORS: dict[bytes, Any] = {rb"\x1f\x8b": gzip.open, rb"BZh\d(1AY|\x17rE)": bz2.open, rb"\xfd7zXZ": lzma.open}
+_BYTE_ORDER_MARKS = {  # UTF-32's mark starts with UTF-16's, so it comes first
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF8: "utf-8-sig",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_SAMPLE_BYTES = 4096
+
+
+class TextFile:
+    """An open text file. Line ends read as `\\n`."""
+
+    def __init__(self, path: str, raw: io.BufferedReader, encoding: str | None) -> None:
+        self.path = path
+        self._raw = raw
+        opener = next((o for magic, o in _DECOMPRESSORS.items() if re.match(magic, raw.peek(8))), None)
+        binary = io.BufferedReader(opener(raw)) if opener else raw
+        self.encoding = _choose_encoding(path, binary.peek(_SAMPLE_BYTES)[:_SAMPLE_BYTES], encoding)
+        self.stream = io.TextIOWrapper(binary, self.encoding)
+
+    @property
+    def bytes_read(self) -> int:
+        """Of the file as stored, to within a buffer."""
+        return self._raw.tell()
+
+
+def _choose_encoding(path: str, sample: bytes, asked: str | None) -> str:
+    for mark, encoding in _BYTE_ORDER_MARKS.items():
+        if sample.startswith(mark):
+            return encoding
+    if asked:
+        try:
+            "".encode(asked)
+        except LookupError:
+            raise UserError(f"--encoding {quote(asked)} is not an encoding. Try utf-8, cp1252 or latin-1.") from None
+        return asked
+    even, odd = sample[0::2].count(0), sample[1::2].count(0)
+    if max(even, odd) > len(sample) / 4 and min(even, odd) < len(sample) / 50:
+        return "utf-16-le" if odd > even else "utf-16-be"
+    if even + odd > len(sample) / 100 or sample.startswith((b"%PDF", b"PK\x03\x04")):
+        raise UserError(f"{path} is not a text file. Save it as UTF-8 text, or leave it out.")
+    return "utf-8"
+
+
+@contextlib.contextmanager
+def open_text(path: str, encoding: str | None = None, *, has_encoding_flag: bool = False) -> Iterator[TextFile]:
+    with files.open_read(path) as raw:
+        try:
+            yield TextFile(path, raw, encoding)
+        except UnicodeDecodeError as error:
+            before = error.object[max(error.start - 30, 0) : error.start].decode(error.encoding, "ignore")
+            flag = ", or name its encoding, such as --encoding cp1252" if has_encoding_flag else ""
+            raise UserError(
+                f"{path} is not {error.encoding.upper()}: byte 0x{error.object[error.start]:02x} follows "
+                f"{quote(before)}. Save it as UTF-8{flag}."
+            ) from None
+        except (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile) as error:
+            raise UserError(f"{path} is damaged or cut short ({error}). Copy it again.") from None
+
+
+def read_text(path: str, limit: int, encoding: str | None = None, *, has_encoding_flag: bool = False) -> str:
+    """The whole of a file of at most `limit` characters."""
+    parts, length = [], 0
+    with open_text(path, encoding, has_encoding_flag=has_encoding_flag) as file:
+        while part := file.stream.read(1 << 20):
+            parts.append(part)
+            length += len(part)
+            if length > limit:
+                raise UserError(
+                    f"{path} is over the limit of {limit:,} characters for such a file. Is it the right one?"
+                )
+    return "".join(parts)

@@ -1,0 +1,192 @@
+"""One set of file operations for local paths and for remote ones, such as `gs://bucket/run`."""
+
+import contextlib
+import glob
+import io
+import os
+import posixpath
+from collections.abc import Iterator, Sequence
+from typing import Any, BinaryIO
+
+from mtf_bert.messages import UserError
+
+
+def is_remote(path: str) -> bool:
+    return "://" in path
+
+
+@contextlib.contextmanager
+def _gfile(path: str) -> Iterator[Any]:
+    """`tf.io.gfile`, raising what the local file system would."""
+    from mtf_bert.compat import tf
+
+    try:
+        yield tf.io.gfile
+    except tf.errors.NotFoundError as error:
+        raise FileNotFoundError(2, "No such file or directory", path) from error
+    except tf.errors.OpError as error:
+        raise OSError(5, error.message, path) from error
+
+
+def join(folder: str, *names: str) -> str:
+    return posixpath.join(folder, *names) if is_remote(folder) else os.path.join(folder, *names)
+
+
+def absolute(path: str) -> str:
+    return path.rstrip("/") if is_remote(path) else os.path.abspath(os.path.expanduser(path))
+
+
+def exists(path: str) -> bool:
+    if not is_remote(path):
+        return os.path.exists(path)
+    with _gfile(path) as gfile:
+        return gfile.exists(path)
+
+
+def is_folder(path: str) -> bool:
+    if not is_remote(path):
+        return os.path.isdir(path)
+    with _gfile(path) as gfile:
+        return gfile.isdir(path)
+
+
+def names_in(folder: str) -> list[str]:
+    if not is_folder(folder):
+        return []
+    if not is_remote(folder):
+        return sorted(os.listdir(folder))
+    with _gfile(folder) as gfile:
+        return sorted({name.strip("/").split("/")[0] for name in gfile.listdir(folder)})
+
+
+def size_and_time(path: str) -> tuple[int, int]:
+    if not is_remote(path):
+        status = os.stat(path)
+        return status.st_size, status.st_mtime_ns
+    with _gfile(path) as gfile:
+        remote = gfile.stat(path)
+        return remote.length, remote.mtime_nsec
+
+
+def size(path: str) -> int:
+    return size_and_time(path)[0]
+
+
+def make_folder(path: str) -> None:
+    if exists(path) and not is_folder(path):
+        raise UserError(f"{path} is a file, and a folder is needed there. Choose another path.")
+    if not is_remote(path):
+        os.makedirs(path, exist_ok=True)
+        return
+    with _gfile(path) as gfile:
+        gfile.makedirs(path)
+
+
+def remove(path: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        if not is_remote(path):
+            os.remove(path)
+            return
+        with _gfile(path) as gfile:
+            gfile.remove(path)
+
+
+def remove_empty_folder(path: str) -> None:
+    with contextlib.suppress(OSError):  # object stores have no empty folders
+        os.rmdir(path)
+
+
+def match(patterns: Sequence[str], flag: str) -> list[str]:
+    """The files and folders that the patterns name, each once. A pattern that names nothing is an error."""
+    found: dict[str, None] = {}
+    for pattern in patterns:
+        if exists(pattern):
+            paths = [pattern]
+        elif is_remote(pattern):
+            with _gfile(pattern) as gfile:
+                paths = gfile.glob(pattern)
+        else:
+            paths = glob.glob(pattern, recursive=True)
+        if not paths:
+            raise UserError(f"--{flag}: nothing matches {pattern}. Check the path.")
+        found.update(dict.fromkeys(sorted(map(absolute, paths))))
+    return list(found)
+
+
+class _RemoteFile(io.RawIOBase):
+    """A `GFile` behind the interface that `io`, `gzip` and the like expect."""
+
+    def __init__(self, path: str, mode: str) -> None:
+        self._path = path
+        with _gfile(path) as gfile:
+            self._file = gfile.GFile(path, mode)
+
+    def readable(self) -> bool:
+        return True
+
+    writable = seekable = readable
+
+    def readinto(self, buffer: Any) -> int:
+        with _gfile(self._path):
+            data = self._file.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def write(self, data: Any) -> int:
+        with _gfile(self._path):
+            self._file.write(bytes(data))
+        return len(data)
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        with _gfile(self._path):
+            if (offset, whence) != (0, os.SEEK_CUR):
+                self._file.seek(offset, whence)
+            return self._file.tell()
+
+    def close(self) -> None:
+        with _gfile(self._path):
+            self._file.close()
+        super().close()
+
+
+def open_read(path: str) -> io.BufferedReader:
+    if is_folder(path):
+        raise UserError(f"{path} is a folder, and a file is needed there.")
+    if not exists(path):
+        raise UserError(f"{path} does not exist. Check the path.")
+    return io.BufferedReader(_RemoteFile(path, "rb"), 1 << 20) if is_remote(path) else open(path, "rb")
+
+
+@contextlib.contextmanager
+def writing(path: str) -> Iterator[BinaryIO]:
+    """Write a file that appears whole or not at all. Object stores publish on close; local files are renamed."""
+    if is_remote(path):
+        remote = _RemoteFile(path, "wb")
+        try:
+            with contextlib.closing(remote):
+                remote.write(b"")  # GFile creates nothing until the first write
+                yield remote  # type: ignore[misc]
+        except BaseException:
+            remove(path)
+            raise
+        return
+    folder, name = os.path.split(path)
+    partial = os.path.join(folder, f".{name}.partial")
+    try:
+        with open(partial, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, path)
+    finally:
+        remove(partial)
+
+
+def write(path: str, content: str | bytes) -> None:
+    with writing(path) as file:
+        file.write(content.encode() if isinstance(content, str) else content)
+
+
+def read(path: str) -> bytes:
+    with open_read(path) as file:
+        return file.read()

@@ -1,0 +1,103 @@
+"""JSON, YAML and TOML files that hold one mapping: configs, settings, layouts and our own descriptions."""
+
+import json
+import tomllib
+from collections.abc import Iterable
+from typing import Any
+
+import yaml
+
+from mtf_bert.messages import UserError, quote
+from mtf_bert.storage import files
+from mtf_bert.storage.decoding import read_text
+
+MAX_JSON_CHARACTERS = 64 << 20
+MAX_SETTINGS_CHARACTERS = 1 << 20
+MAX_YAML_DEPTH = 20
+
+
+def _without_repeats(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    mapping: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in mapping and mapping[key] != value:
+            raise ValueError(f"the key {quote(key)} appears twice")
+        mapping[key] = value
+    return mapping
+
+
+def _require_mapping(value: Any, path: str, example: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise UserError(f"{path} must hold names and values, such as {example}.")
+    return value
+
+
+def read_json(path: str, limit: int = MAX_JSON_CHARACTERS) -> dict[str, Any]:
+    text = read_text(path, limit)
+    try:
+        value = json.loads(text, object_pairs_hook=_without_repeats)
+    except RecursionError:
+        raise UserError(f"{path} is nested too deeply to be the right file.") from None
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON: {error}.") from None
+    return _require_mapping(value, path, '{"name": 1}')
+
+
+def write_json(path: str, value: Any) -> None:
+    files.write(path, json.dumps(value, indent=2) + "\n")
+
+
+def read_toml(path: str) -> dict[str, Any]:
+    text = read_text(path, MAX_SETTINGS_CHARACTERS)
+    try:
+        return tomllib.loads(text)
+    except RecursionError:
+        raise UserError(f"{path} is nested too deeply to be the right file.") from None
+    except ValueError as error:
+        raise UserError(f"{path} is not valid TOML: {error}.") from None
+
+
+class _TextLoader(yaml.BaseLoader):
+    """Builds only strings, lists and mappings. A setting's own type then decides what `1e-4` or `no` means."""
+
+    depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self.depth += 1
+        if self.depth > MAX_YAML_DEPTH:
+            raise ValueError(f"it is nested more than {MAX_YAML_DEPTH} deep")
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        return node
+
+    def construct_scalar(self, node: Any) -> Any:
+        is_null = node.style is None and node.value in ("", "~", "null", "Null", "NULL")
+        return None if is_null else super().construct_scalar(node)
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        keys = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
+        _without_repeats((key, place) for place, key in enumerate(keys))
+        return super().construct_mapping(node, deep)
+
+
+def read_yaml(path: str) -> dict[str, Any]:
+    text = read_text(path, MAX_SETTINGS_CHARACTERS)
+    try:
+        value = yaml.load(text, _TextLoader)
+    except (yaml.YAMLError, ValueError) as error:
+        mark = getattr(error, "problem_mark", None)
+        place = f", line {mark.line + 1}," if mark else ""
+        raise UserError(f"{path}{place} is not valid YAML: {getattr(error, 'problem', None) or error}.") from None
+    return _require_mapping({} if value is None else value, path, "'learning_rate: 1e-4'")
+
+
+def read_versioned(path: str, kind: str, newest: int) -> dict[str, Any]:
+    """One of our own descriptions, unless it is someone else's file or comes from a later release."""
+    description = read_json(path)
+    if description.get("format") != kind or not isinstance(description.get("format_version"), int):
+        raise UserError(f"{path} was not written by mtf-bert. Use another folder.")
+    if description["format_version"] > newest:
+        raise UserError(
+            f"{path} has format version {description['format_version']}, and this release reads up to {newest}. "
+            "Upgrade mtf-bert."
+        )
+    return description

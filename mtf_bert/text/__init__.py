@@ -1,0 +1,1 @@
+"""Vocabularies, tokenizers and readers of users' text. No TensorFlow."""

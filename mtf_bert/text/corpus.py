@@ -1,0 +1,189 @@
+"""Streams a corpus as documents, in level memory: one sentence a line, wrapped prose, or JSON Lines."""
+
+import hashlib
+import itertools
+import json
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+
+from mtf_bert.config.settings import CorpusSettings
+from mtf_bert.messages import UserError, quote, suggest, warn
+from mtf_bert.storage import files, run_folder
+from mtf_bert.storage.decoding import TextFile, open_text
+from mtf_bert.text.sentences import ENDS_A_SENTENCE
+
+PASSAGE_CHARACTERS = 1 << 20
+MAX_JSON_LINE_CHARACTERS = 256 << 20
+MANIFEST = "manifest.json"
+_SAMPLE_CHARACTERS = 1 << 17
+_SURROGATES = re.compile("[\ud800-\udfff]")
+
+
+@dataclass(frozen=True)
+class Passage:
+    """A document, or a part of one too long to hold at once."""
+
+    text: str
+    is_first: bool
+    is_last: bool
+    is_wrapped: bool
+    bytes_read: int = 0  # of the whole corpus, by its end
+
+
+def corpus_files(patterns: Sequence[str], without: Sequence[str | None] = ()) -> list[str]:
+    """Folders give all their files, but for hidden ones, those in `without`, and our own runs and records."""
+
+    def inside(folder: str) -> Iterator[str]:
+        for name in files.names_in(folder):
+            path = files.join(folder, name)
+            if name.startswith(".") or name in ("__MACOSX", "Thumbs.db", "desktop.ini") or path in without:
+                continue
+            if not files.is_folder(path):
+                yield path
+            elif not {run_folder.DESCRIPTION, MANIFEST} & set(files.names_in(path)):
+                yield from inside(path)
+
+    matched = files.match(patterns, "corpus")
+    found = [file for path in matched for file in (inside(path) if files.is_folder(path) else [path])]
+    paths = list({file if files.is_remote(file) else os.path.realpath(file): file for file in found}.values())
+    if not any(map(files.size, paths)):
+        raise UserError(f"--corpus: there is no text in {', '.join(patterns)}. Check the path.")
+    return paths
+
+
+class Corpus:
+    def __init__(self, settings: CorpusSettings, without: Sequence[str | None] = ()) -> None:
+        self.paths = corpus_files(settings.corpus, without)
+        self.total_bytes = sum(map(files.size, self.paths))
+        self.counts: Counter[str] = Counter()
+        self._settings = settings
+        # Reading the start of every file now reports a wrong one before any slow work.
+        self.kinds = {path: self._kind_of(path) for path in self.paths}
+        if tables := [path for path in self.paths if path.lower().endswith((".csv", ".tsv"))]:
+            warn(f"{tables[0]} looks like a table, and all its columns will be read as text. JSON Lines can pick one.")
+
+    def _open(self, path: str) -> AbstractContextManager[TextFile]:
+        return open_text(path, self._settings.encoding, has_encoding_flag=True)
+
+    def _kind_of(self, path: str) -> str:
+        with self._open(path) as file:
+            sample = file.stream.read(_SAMPLE_CHARACTERS).lstrip()
+        if re.search(r"\.(jsonl?|ndjson)(\.\w+)?$", path, re.I) or re.match(r'\{\s*"[^"\n]*"\s*:', sample):
+            with self._open(path) as file:
+                next(_json_texts(file, self._settings.text_field), None)
+            return "JSON Lines"
+        return "wrapped prose" if is_hard_wrapped(sample.split("\n")) else "lines"
+
+    def passages(self) -> Iterator[Passage]:
+        self.counts.clear()
+        seen: set[bytes] = set()
+        for passage in self._all_passages():
+            is_whole = passage.is_first and passage.is_last
+            if is_whole and len(passage.text.strip()) < self._settings.min_document_chars:
+                self.counts["short_documents"] += 1
+                continue
+            if self._settings.drop_duplicates:
+                digest = hashlib.blake2b(" ".join(passage.text.split()).encode(), digest_size=12).digest()
+                if digest in seen:
+                    self.counts["duplicate_documents"] += passage.is_first
+                    continue
+                seen.add(digest)
+            self.counts["documents"] += passage.is_first
+            yield passage
+
+    def _all_passages(self) -> Iterator[Passage]:
+        bytes_before, blanks_separate = 0, self._settings.blanks_separate_docs
+        for path, kind in self.kinds.items():
+            is_wrapped = kind == "wrapped prose"
+            with self._open(path) as file:
+                parts: Iterable[str | None]
+                if kind == "JSON Lines":
+                    parts = _json_parts(file, self._settings.text_field)
+                else:
+                    parts = _text_parts(file, not is_wrapped if blanks_separate is None else blanks_separate)
+                for passage in _gather(parts, is_wrapped):
+                    yield replace(passage, bytes_read=bytes_before + file.bytes_read)
+            bytes_before += files.size(path)
+
+
+def is_hard_wrapped(lines: Sequence[str]) -> bool:
+    """Whether lines mostly break in mid-sentence, because the next word would not have fitted."""
+    stripped = [line.strip() for line in lines]
+    breaks = [(line, after) for line, after in itertools.pairwise(stripped) if line and after]
+    if len(breaks) < 3:
+        return False
+    width = sorted(len(line) for line, _ in breaks)[len(breaks) * 8 // 10]
+    forced = sum(
+        len(line) + 1 + len(after.split(maxsplit=1)[0]) > 0.85 * width and not ENDS_A_SENTENCE.search(line[-8:])
+        for line, after in breaks
+    )
+    has_sentences = sum(bool(re.search(r"[.!?。]", line)) for line, _ in breaks) > len(breaks) / 10
+    return width <= 200 and has_sentences and forced > len(breaks) / 2
+
+
+def _text_parts(file: TextFile, blanks_separate: bool) -> Iterator[str | None]:
+    """Text in bounded parts, with None between documents."""
+    at_line_start = True
+    while part := file.stream.readline(PASSAGE_CHARACTERS // 4):
+        is_blank_line = at_line_start and part.endswith("\n") and not part.strip("\ufeff").strip()
+        at_line_start = part.endswith("\n")
+        yield part if not is_blank_line else None if blanks_separate else "\n"
+
+
+def _json_parts(file: TextFile, field: str) -> Iterator[str | None]:
+    for text in _json_texts(file, field):
+        for start in range(0, len(text), PASSAGE_CHARACTERS // 4):
+            part = text[start : start + PASSAGE_CHARACTERS // 4]
+            yield _SURROGATES.sub("", part).replace("\r", "" if "\r\n" in part else "\n")
+        yield None
+
+
+def _json_texts(file: TextFile, field: str) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.stream.readline(MAX_JSON_LINE_CHARACTERS), ""), 1):
+        place = f"{file.path}, line {number},"
+        if len(line) == MAX_JSON_LINE_CHARACTERS:
+            raise UserError(f"{place} is over the limit of {MAX_JSON_LINE_CHARACTERS:,} characters. Split it.")
+        if not line.strip():
+            continue
+        try:
+            record = json.loads(line.lstrip("\ufeff"), strict=False)
+        except (ValueError, RecursionError):
+            record = None
+        if not isinstance(record, dict):
+            raise UserError(f'{place} is not a JSON object. JSON Lines has one a line, such as {{"{field}": "..."}}.')
+        keys = [field] if field in record else [key for key in record if key.strip().lower() == field.lower()]
+        if len(keys) != 1:
+            raise UserError(
+                f"{place} has no field {quote(field)}.{suggest(field, record)} "
+                f"Name one with --text_field: {', '.join(map(quote, list(record)[:10]))}."
+            )
+        text = record[keys[0]]
+        if not isinstance(text, str | None):
+            raise UserError(f"{place} holds {quote(text)} in {quote(field)}, not text. Name another with --text_field.")
+        yield text or ""
+
+
+def _gather(parts: Iterable[str | None], is_wrapped: bool) -> Iterator[Passage]:
+    held: list[str] = []
+    length, is_first = 0, True
+    for part in itertools.chain(parts, [None]):
+        if part is not None:
+            held.append(part)
+            length += len(part)
+            if length < PASSAGE_CHARACTERS:
+                continue
+        text = "".join(held)
+        cut = len(text) if part is None else last_word_break(text, len(text))
+        if text[:cut].strip():
+            yield Passage(text[:cut], is_first, part is None, is_wrapped)
+            is_first = False
+        held, length, is_first = [text[cut:]], len(text) - cut, is_first or part is None
+
+
+def last_word_break(text: str, end: int) -> int:
+    """The last place up to `end` where cutting changes no token; `end` itself if none is near."""
+    return max(text.rfind(mark, max(end - 10_000, 0), end) for mark in " \n\t。") + 1 or end

@@ -1,0 +1,25 @@
+"""Where sentences start. A rough cut is enough: it only decides where an example's second segment may begin."""
+
+import re
+
+_CLOSERS = "\"'”’»)\\]」』_"
+_END = re.compile(
+    r"(?=[.!?।؟。！？\n])(?:"  # first, so that the look-behinds are seldom tried
+    r"(?<!\b(?:Mr|Ms|Dr|St|Jr|vs))(?<!\bMrs)(?<!\b[A-Za-z])"  # not a title or an initial
+    rf"[.!?।؟][{_CLOSERS}]*[ \n]"
+    rf"|[。！？][{_CLOSERS}]*"
+    r"|\n\n)"
+)
+ENDS_A_SENTENCE = re.compile(rf"[.!?।؟。！？][{_CLOSERS}]*$")
+
+
+def split_sentences(text: str, lines_are_sentences: bool) -> list[str]:
+    """Consecutive parts of `text`, cut only where the tokenizer cuts too."""
+    sentences = []
+    for part in text.split("\n") if lines_are_sentences else [text]:
+        start = 0
+        for end in _END.finditer(part):
+            sentences.append(part[start : end.end()])
+            start = end.end()
+        sentences.append(part[start:])
+    return sentences

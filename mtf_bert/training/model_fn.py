@@ -1,0 +1,106 @@
+"""The one `model_fn`: any task, on any backend."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from mtf_bert.compat import mtf, tf
+from mtf_bert.data.stream import IS_REAL, Features
+from mtf_bert.model.bert import weighted_mean
+from mtf_bert.optim.update import build_update
+from mtf_bert.sharding.placement import describe_placement
+from mtf_bert.training.monitor import StepReporter
+from mtf_bert.training.program import Program
+from mtf_bert.training.saving import CheckpointHook, make_saver
+from mtf_bert.training.task import Context, TaskOutput
+from mtf_bert.weights.warm_start import weight_loader
+
+Modes = tf.estimator.ModeKeys
+
+
+def make_model_fn(program: Program) -> Callable[..., Any]:
+    def model_fn(features: Features, labels: None, mode: str, params: Mapping[str, Any]) -> Any:
+        step = _Step(program, features, mode, params)
+        return {Modes.TRAIN: step.train, Modes.EVAL: step.evaluate, Modes.PREDICT: step.predict}[mode]()
+
+    return model_fn
+
+
+class _Step:
+    """One step's mtf graph, and the spec that each mode makes of it."""
+
+    def __init__(self, program: Program, features: Features, mode: str, params: Mapping[str, Any]) -> None:
+        self._program, self._features, self._mode, self._params = program, features, mode, params
+        self._mesh = mtf.Mesh(mtf.Graph(), "mesh", program.backend.variable_placer(params))
+        inputs = {}
+        for name, names in {**program.task.features(), IS_REAL: ()}.items():
+            dims = map(mtf.Dimension, ("batch", *names), features[name].shape.as_list())
+            inputs[name] = mtf.import_tf_tensor(self._mesh, features[name], list(dims))
+        plan = program.backend.plan
+        options = {"mesh_shape": plan.mesh_shape, "layout": plan.layout, "seed": program.seed}
+        self._context = Context(program.config, mode == Modes.TRAIN, options)
+        self._result: TaskOutput = program.task.build(inputs, self._context)
+        self._means = {name: weighted_mean(loss.total, loss.weight) for name, loss in self._result.losses.items()}
+        self._loss = mtf.add_n([mean * self._result.losses[name].scale for name, mean in self._means.items()])
+
+    def _lower(self, exports: Mapping[str, mtf.Tensor]) -> tuple[mtf.Lowering, Features]:
+        whole = {name: mtf.anonymize(x) if x.shape.ndims else x for name, x in exports.items()}  # a TPU needs this
+        lowering = mtf.Lowering(self._mesh.graph, {self._mesh: self._program.backend.mesh_impl(self._params)}, False)
+        return lowering, {name: lowering.export_to_tf_tensor(x) for name, x in whole.items()}
+
+    def _scaffold(self) -> tf.train.Scaffold:
+        program = self._program
+        load = None
+        if program.source and not program.folder.latest_checkpoint():
+            load = weight_loader(program.source, [var._master for var in self._mesh.graph.trainable_variables])
+        return tf.train.Scaffold(
+            init_fn=(lambda _, session: load(session)) if load else None,
+            saver=make_saver(program.saving),
+            ready_op=tf.constant([], tf.string),  # the default asks every variable, in a graph as large as the model's
+            ready_for_local_init_op=tf.constant([], tf.string),
+        )
+
+    def train(self) -> Any:
+        program = self._program
+        loss = self._loss + mtf.add_n([encoder.get_extra_loss() for encoder in self._context.encoders])
+        update = build_update(loss, replace(program.recipe, groups=program.task.parameter_groups()))
+        lowering, figures = self._lower({"loss": loss, "grad_norm": update.grad_norm, **self._means})
+        real_tokens = tf.cast(self._features["input_mask"], tf.float32) * self._features[IS_REAL][:, None]
+        figures |= {"learning_rate": update.learning_rate, "tokens": tf.reduce_sum(real_tokens)}
+        # The step moves last, after everything that reads it.
+        with tf.control_dependencies([*map(lowering.lowered_operation, update.operations), *figures.values()]):
+            train_op = tf.train.get_global_step().assign_add(1, read_value=False)
+
+        with mtf.utils.outside_all_rewrites():
+            scaffold = self._scaffold()
+            hooks = [mtf.MtfRestoreHook(lowering)]
+            if program.monitor:
+                program.monitor.record_placement(describe_placement(program.backend, lowering))
+                hooks.append(StepReporter(program.monitor, figures))
+            listener = mtf.MtfCheckpointSaverListener(lowering)
+            hooks.append(CheckpointHook(program.folder, program.saving, scaffold.saver, listener))
+        return tf.estimator.EstimatorSpec(
+            self._mode, loss=figures["loss"], train_op=train_op, training_hooks=hooks, scaffold=scaffold
+        )
+
+    def evaluate(self) -> Any:
+        """For `Estimator.evaluate`: each loss over all batches. Whole-set metrics come from `predict`'s outputs."""
+        weights = {f"{name}/weight": loss.weight for name, loss in self._result.losses.items()}
+        lowering, values = self._lower({"loss": self._loss, **self._means, **weights})
+        metrics = {name: tf.metrics.mean(values[name], values[f"{name}/weight"]) for name in self._means}
+        return tf.estimator.EstimatorSpec(
+            self._mode,
+            loss=values["loss"],
+            eval_metric_ops=metrics,
+            evaluation_hooks=[mtf.MtfRestoreHook(lowering)],
+            scaffold=self._scaffold(),
+        )
+
+    def predict(self) -> Any:
+        lowering, outputs = self._lower(self._result.outputs)
+        return tf.estimator.EstimatorSpec(
+            self._mode,
+            predictions=outputs | {IS_REAL: self._features[IS_REAL]},
+            prediction_hooks=[mtf.MtfRestoreHook(lowering)],
+            scaffold=self._scaffold(),
+        )

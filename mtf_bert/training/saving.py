@@ -1,0 +1,66 @@
+"""When and how checkpoints are written."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from mtf_bert.compat import tf
+from mtf_bert.storage.run_folder import CHECKPOINT_STEM, RunFolder
+
+
+@dataclass(frozen=True)
+class Saving:
+    every_steps: int = 1000
+    keep: int = 10
+    keep_every_hours: float = 2.0
+
+
+def make_saver(saving: Saving) -> tf.train.Saver:
+    """Of the master variables: whole, logical tensors, written by the devices that hold them."""
+    return tf.train.Saver(
+        tf.global_variables(),
+        sharded=True,
+        max_to_keep=saving.keep or 1 << 30,  # None would keep the files but not list them
+        keep_checkpoint_every_n_hours=saving.keep_every_hours,
+        save_relative_paths=True,
+    )
+
+
+class CheckpointHook(tf.train.CheckpointSaverHook):
+    """Unlike its base class, which Estimator looks for, it writes no graph and does not save before the first step."""
+
+    def __init__(self, folder: RunFolder, saving: Saving, saver: tf.train.Saver, listener: Any) -> None:
+        super().__init__(folder.path, save_steps=1, saver=saver, listeners=[listener])
+        self._folder, self._saving = folder, saving
+        self._saved_step = 0
+
+    def begin(self) -> None:
+        self._step = tf.convert_to_tensor(tf.train.get_global_step())
+        for listener in self._listeners:
+            listener.begin()
+
+    def after_create_session(self, session: tf.Session, coord: Any) -> None:
+        self._saved_step = session.run(self._step)
+
+    def before_run(self, run_context: Any) -> None:
+        return None
+
+    def after_run(self, run_context: Any, run_values: Any) -> None:
+        step = run_context.session.run(self._step)
+        if step // self._saving.every_steps > self._saved_step // self._saving.every_steps:
+            self.save(run_context.session)
+
+    def end(self, session: tf.Session) -> None:
+        self.save(session)
+        for listener in self._listeners:
+            listener.end(session, self._saved_step)
+
+    def save(self, session: tf.Session) -> None:
+        step = int(session.run(self._step))
+        if step == self._saved_step:
+            return
+        for listener in self._listeners:
+            listener.before_save(session, step)
+        self._saver.save(session, self._folder.file(CHECKPOINT_STEM), step, write_meta_graph=False)
+        self._saved_step = step
+        for listener in self._listeners:
+            listener.after_save(session, step)

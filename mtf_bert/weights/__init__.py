@@ -1,0 +1,1 @@
+"""Sources of weights, and loading them into a model."""

@@ -1,0 +1,86 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from mtf_bert.cli.flags import parse_flags
+from mtf_bert.cli.main import mtf_bert
+from mtf_bert.cli.reference import reference
+from mtf_bert.config.declare import make_settings
+from mtf_bert.config.settings import BuildSettings
+from tests.support.samples import ROOT, logged, make_corpus, write_config
+
+
+def command(name, *arguments):
+    return subprocess.run([Path(sys.executable).with_name(name), *arguments], capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--do-lower-case", True),
+        ("--do_lower_case=False", False),
+        ("--do_lower_case false", False),
+        ("--nodo_lower_case", False),
+        ("--no-lower-case", False),
+    ],
+)
+def test_spellings(flags, expected):
+    given, words = parse_flags(BuildSettings, f"{flags} --corpus-dir a b,c --max_seq_length=64".split())
+    settings = make_settings(BuildSettings, given)
+    assert (settings.do_lower_case, len(settings.corpus), settings.max_seq_length, words) == (expected, 3, 64, [])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("run_pretraining --learning_rat 1", "Did you mean '--learning_rate'"),
+        ("run_pretraining --seed", "needs a value"),
+        ("run_pretraining --seed x", "whole number"),
+        ("run_pretraining stray", "unexpected 'stray'"),
+        ("build_pretraining_dataset --corpus-dir .", "--vocab_file and --output_dir"),
+        ("vocb", "Did you mean 'vocab'"),
+    ],
+)
+def test_errors(arguments, message, capsys):
+    assert mtf_bert(arguments.split()) == 1
+    error = capsys.readouterr().err
+    assert error.startswith("error: ") and message in error
+
+
+def test_help_lists_and_mistakes_load_no_tensorflow(inputs):
+    script = f"""
+import sys, mtf_bert
+from mtf_bert.cli.main import mtf_bert as main
+mtf_bert.BertConfig, mtf_bert.pretrain
+codes = [main(line.split()) for line in (
+    "layouts", "run_pretraining --help", "run_pretraining --mesh_shape all:8 --layout num_head:all",
+    "run_pretraining --input_train_files {inputs["input_train_files"]} --max_seq_length 512")]
+print(codes, "tensorflow" in sys.modules)
+"""
+    output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout
+    assert output.endswith("[0, 0, 1, 1] False\n") and "two_dimensional" in output and "--mesh_shape" in output
+
+
+def test_from_text_to_a_checkpoint_with_a_clean_screen():
+    Path("c.txt").write_text(make_corpus(30))
+    assert command("mtf-bert", "vocab", "--corpus", "c.txt", "--vocab_size", "99", "--output", "v.txt").returncode == 0
+    flags = "--corpus-dir c.txt --vocab-file v.txt --output-dir records --max-seq-length 16"
+    assert command("build_pretraining_dataset", *flags.split()).returncode == 0
+    flags = f"--input_train_files records --bert_config_file {write_config('c.json')} --num_train_steps 2"
+    done = command("run_pretraining", *flags.split())
+    assert done.returncode == 0 and "mtf-bert-run" in done.stdout and "parameters" in done.stdout
+    assert all(line.startswith("step ") for line in done.stderr.splitlines() if line.strip()), done.stderr
+    assert logged("mtf-bert-run", "step") == [1, 2]
+
+
+@pytest.mark.slow
+def test_the_demo_learns():
+    assert command("run_pretraining", "--mesh_shape", "all:8", "--layout", "num_heads:all").returncode == 0
+    losses = logged("mtf-bert-run")
+    assert losses[-1] < losses[0] - 1.5
+
+
+def test_the_settings_reference_is_current():
+    assert (ROOT / "docs" / "settings.md").read_text() == reference() + "\n", "run `make docs`"

@@ -1,0 +1,56 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.samples import SHARED, make_corpus, make_vocabulary
+
+settings.register_profile(
+    "quick", max_examples=60, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def _in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not SHARED.is_dir():
+        pytest.skip("needs the real data in ../shared/data")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def inputs(tmp_path_factory):
+    """Settings for a very small pre-training run: 1,013 tokens, 8 heads, no dropout."""
+    from mtf_bert.jobs.text import build_dataset
+    from tests.support.samples import write_config
+
+    folder = tmp_path_factory.mktemp("inputs")
+    (folder / "corpus.txt").write_text(make_corpus(60))
+    (folder / "vocab.txt").write_text(make_vocabulary().to_text())
+    build_dataset(
+        corpus=folder / "corpus.txt",
+        vocab_file=folder / "vocab.txt",
+        output_dir=folder / "records",
+        max_seq_length=24,
+        held_out_fraction=0.2,
+    )
+    return {
+        "input_train_files": str(folder / "records"),
+        "bert_config_file": write_config(folder / "config.json"),
+        "train_batch_size": 8,
+        "num_train_steps": 6,
+        "num_warmup_steps": 2,
+        "learning_rate": 0.01,
+        "log_every_steps": 1,
+    }
+
+
+@pytest.fixture(scope="session")
+def one_device(inputs, tmp_path_factory):
+    """The run that every other layout and backend must match."""
+    import mtf_bert
+
+    return mtf_bert.pretrain(**inputs, output_dir=tmp_path_factory.mktemp("one_device"), save_checkpoints_steps=3)

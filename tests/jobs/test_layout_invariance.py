@@ -1,0 +1,37 @@
+"""The layout never changes the answer."""
+
+import pytest
+from numpy.testing import assert_allclose
+
+from mtf_bert import pretrain
+from tests.support.samples import copy_as_of_step_3, logged, placement, saved
+
+WORDS = "bert/embeddings/word_embeddings"
+QUERY = "bert/encoder/block_0/attention/query/kernel"
+
+
+@pytest.mark.parametrize(
+    ("mesh_shape", "layout", "words", "query"),
+    [
+        ("all:8", "num_heads:all", [1013, 32], [32, 1, 4]),
+        ("all:4", "batch:all", [1013, 32], [32, 8, 4]),
+        ("b:2,m:4", "two_dimensional", [254, 32], [32, 2, 4]),
+        ("x:3,y:2", "num_heads:x,intermediate:x,vocab:x,hidden:y", [338, 16], [16, 3, 4]),
+    ],
+)
+def test_six_steps_match_one_device(inputs, one_device, mesh_shape, layout, words, query):
+    run = pretrain(**inputs, mesh_shape=mesh_shape, layout=layout)
+    assert_allclose(logged(run), logged(one_device), atol=1e-4, rtol=0)
+    assert_allclose(logged(run, "grad_norm"), logged(one_device, "grad_norm"), rtol=1e-4)
+    assert run.metrics == pytest.approx(one_device.metrics, abs=1e-4)
+    variables = placement(run)["variables"]
+    assert (variables[WORDS]["shape"], variables[WORDS]["slice_shape"]) == ([1013, 32], words)
+    assert variables[QUERY]["slice_shape"] == query
+    assert {k: v.shape for k, v in saved(run).items()} == {k: v.shape for k, v in saved(one_device).items()}
+
+
+def test_a_checkpoint_resumes_on_another_mesh(one_device):
+    run = pretrain(output_dir=copy_as_of_step_3(one_device, "run"), mesh_shape="all:4", layout="megatron", mode="train")
+    assert logged(run, "step") == [1, 2, 3, 4, 5, 6]
+    assert_allclose(logged(run), logged(one_device), atol=1e-4, rtol=0)
+    assert pretrain(output_dir="run", mode="eval").metrics == pytest.approx(one_device.metrics, abs=1e-4)

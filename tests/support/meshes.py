@@ -1,0 +1,45 @@
+"""Runs a small mtf graph on a mesh."""
+
+import numpy as np
+
+from mtf_bert.compat import mtf, tf
+from mtf_bert.sharding.backend import session_config
+from mtf_bert.sharding.shared_mesh import SharedMeshImpl
+
+
+def shared_mesh(shape="all:1", layout="", devices=1):
+    size = mtf.convert_to_shape(shape).size
+    return SharedMeshImpl(shape, layout, [f"/device:CPU:{pnum * devices // size}" for pnum in range(size)])
+
+
+def stock_mesh(shape="all:1", layout=""):
+    return mtf.placement_mesh_impl.PlacementMeshImpl(shape, layout, [""] * mtf.convert_to_shape(shape).size)
+
+
+def tensor(mesh, value, names):
+    value = np.asarray(value)
+    value = value.astype(np.float32 if value.dtype.kind == "f" else np.int32)
+    return mtf.import_tf_tensor(mesh, value, list(map(mtf.Dimension, names.split(), value.shape)))
+
+
+def run(build, mesh_impl=None, steps=1):
+    """`build(mesh)` gives a dict of tensors and lists of update operations. Returns the last values, and "weights"."""
+    mesh_impl = mesh_impl or shared_mesh()
+    with tf.Graph().as_default():
+        mesh = mtf.Mesh(mtf.Graph(), "mesh")
+        built = build(mesh)
+        lowering = mtf.Lowering(mesh.graph, {mesh: mesh_impl})
+        updates = [lowering.lowered_operation(op) for op in built.pop("updates", [])]
+        fetches = {k: lowering.export_to_tf_tensor(v) if isinstance(v, mtf.Tensor) else v for k, v in built.items()}
+        step = tf.train.get_global_step()
+        with tf.control_dependencies([*updates, *fetches.values()]):
+            train = tf.no_op() if step is None else tf.assign_add(step, 1)
+        config = session_config()
+        config.device_count["CPU"] = 4
+        with tf.Session(config=config) as session:
+            session.run(tf.global_variables_initializer())
+            session.run(lowering.copy_masters_to_slices())
+            history = [session.run([fetches, train])[0] for _ in range(steps)]
+            session.run(lowering.copy_slices_to_masters())
+            weights = session.run({var.op.name: var for var in tf.global_variables()})
+    return history[-1] | {"weights": weights, "history": history}

@@ -1,0 +1,26 @@
+"""The `one_device` run's program and input, for tests that drive the `model_fn` themselves."""
+
+from mtf_bert import BertConfig
+from mtf_bert.data.manifest import RecordFolder
+from mtf_bert.data.masking import Masking
+from mtf_bert.data.pretraining import own_batches
+from mtf_bert.data.stream import Order
+from mtf_bert.optim.update import Recipe
+from mtf_bert.storage.run_folder import RunFolder
+from mtf_bert.tasks.masked_lm import MaskedLM
+from mtf_bert.training.program import Program
+from tests.support.samples import CONFIG
+
+
+def make_program(backend, folder, config=None):
+    return Program(MaskedLM(), config or BertConfig(**CONFIG), backend, RunFolder(str(folder)), Recipe(0.01, 6, 2))
+
+
+def input_fn(inputs, part, first_step=0):
+    folder = RecordFolder(inputs["input_train_files"])
+    order, masking = Order(0, 65536, single_pass=part != "train"), Masking(folder.vocabulary(), 4)
+
+    def batches(params):
+        return own_batches(folder.records(part), order, 8, first_step, length=24, masking=masking, next_sentence=True)
+
+    return batches
