@@ -11,12 +11,13 @@ __version__ = "0.1.0"
 _HOMES = {
     "BertConfig": "config.bert",
     "BertModel": "model.bert",
+    "SimulatedTPU": "sharding.simulator",
     "UserError": "messages",
     "create_optimizer": "optim.update",
     "pretrain": "jobs.pretraining",
     "register_layout": "layout.registry",
 }
-__all__ = ["BertConfig", "BertModel", "UserError", "create_optimizer", "pretrain", "register_layout"]
+__all__ = ["BertConfig", "BertModel", "SimulatedTPU", "UserError", "create_optimizer", "pretrain", "register_layout"]
 
 if TYPE_CHECKING:
     from mtf_bert.config.bert import BertConfig
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from mtf_bert.messages import UserError
     from mtf_bert.model.bert import BertModel
     from mtf_bert.optim.update import create_optimizer
+    from mtf_bert.sharding.simulator import SimulatedTPU
 
 
 def __getattr__(name: str) -> Any:

@@ -13,6 +13,12 @@ class UserError(ValueError):
     exit_code = 1
 
 
+class DeviceLost(UserError):
+    """A worker or a TPU is gone. Running the same command again resumes, so a scheduler may do just that."""
+
+    exit_code = 75  # EX_TEMPFAIL
+
+
 def say(message: str) -> None:
     tqdm.write(message, file=sys.stdout)
     sys.stdout.flush()

@@ -51,6 +51,12 @@ def _vocab(**given: Any) -> None:
     make_vocabulary(**given)
 
 
+def _worker(**given: Any) -> None:
+    from mtf_bert.jobs.worker import serve
+
+    serve(**given)
+
+
 def _layouts() -> None:
     from mtf_bert.layout.notation import spell
     from mtf_bert.layout.registry import PATH_VARIABLE, named_layouts
@@ -73,4 +79,5 @@ SCRIPTS = {
 SUBCOMMANDS = {
     "vocab": Command("Learn a WordPiece vocabulary from a corpus.", settings.VocabSettings, _vocab),
     "layouts": Command("List the named layouts.", NoSettings, _layouts),
+    "worker": Command("Serve this machine's devices to a trainer.", settings.WorkerSettings, _worker),
 }

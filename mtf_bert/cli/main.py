@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from mtf_bert import __version__
 from mtf_bert.cli.commands import SCRIPTS, SUBCOMMANDS, Command
 from mtf_bert.cli.flags import help_text, parse_flags
-from mtf_bert.messages import UserError, quote, suggest
+from mtf_bert.messages import DeviceLost, UserError, quote, suggest
 
 _INTERRUPTED = 130
 
@@ -55,7 +55,9 @@ def _exit_code(action: Callable[[], None]) -> int:
         message, code = "interrupted.", _INTERRUPTED
     else:
         return 0
-    print("error: " + message.replace("\n", "\n       "), file=sys.stderr)
+    print("error: " + message.replace("\n", "\n       "), file=sys.stderr, flush=True)
+    if code == DeviceLost.exit_code:
+        os._exit(code)  # calls to a frozen worker never return, and TensorFlow would wait for them at exit
     return code
 
 

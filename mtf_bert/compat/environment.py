@@ -13,6 +13,7 @@ _DEFAULTS = {
     # Keeps large buffers between steps; malloc would map and fault them in again each time.
     "TF_CPU_ALLOCATOR_USE_BFC": "true",
     "TF_CPU_BFC_MEM_LIMIT_IN_MB": str(1 << 24),  # that allocator otherwise stops at 64 GB
+    "TF_FORCE_GPU_ALLOW_GROWTH": "true",
 }
 
 

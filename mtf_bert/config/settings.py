@@ -65,7 +65,7 @@ class BuildSettings(RecordSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class MeshSettings:
-    """Where a model runs. A run folder remembers none of this: any run can go on with any mesh."""
+    """Where a model runs. A run folder remembers only the precision: any run can go on with any mesh."""
 
     mesh_shape: str | None = setting(
         None, "Axes of the mesh, such as all:8 or b:4,m:2. Default: one axis over all devices.", remembered=False
@@ -76,6 +76,33 @@ class MeshSettings:
         "Default: data_parallel on one axis, two_dimensional on two.",
         remembered=False,
     )
+    workers: tuple[str, ...] = setting(
+        (), "host:port of each `mtf-bert worker`. Default: those in $TF_CONFIG.", remembered=False
+    )
+    use_tpu: bool = setting(False, "Run on a TPU.", remembered=False)
+    tpu_name: str | None = setting(
+        None, "A Cloud TPU's name, a grpc:// address, or local. Default: $TPU_NAME, or local.", remembered=False
+    )
+    tpu_zone: str | None = setting(None, "Its zone. Default: this machine's.", remembered=False)
+    gcp_project: str | None = setting(None, "Its project. Default: this machine's.", remembered=False)
+    master: str | None = setting(None, "grpc:// address of a TPU, in place of its name.", remembered=False)
+    simulate_tpu: bool = setting(False, "Run the TPU's own program on this machine's CPU.", remembered=False)
+    tpu_topology: str | None = setting(
+        None, "The TPU to simulate, such as v3-32 or v4-16. Default: a v3 of the mesh's size.", remembered=False
+    )
+    iterations_per_loop: int = setting(
+        100, "Steps that a TPU runs between reports. Other backends report every step.", at_least=1, remembered=False
+    )
+    retry_seconds: float = setting(
+        60.0, "How long to retry a lost worker or TPU before exiting with code 75.", at_least=0, remembered=False
+    )
+    precision: str = setting("float32", "Of activations; weights stay float32.", choices=("float32", "bfloat16"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerSettings:
+    workers: tuple[str, ...] = setting((), "host:port of every worker, in one order. Default: those in $TF_CONFIG.")
+    index: int | None = setting(None, "Which of them this is, from 0. Default: the task in $TF_CONFIG.", at_least=0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,6 +136,7 @@ class RunSettings(MeshSettings, TextSettings):
     seed: int = setting(0, "Decides the first weights, the batches, the masks and dropout.", at_least=0, below=2**31)
     log_every_steps: int = setting(10, "Steps between lines of metrics.jsonl.", at_least=1)
     save_checkpoints_steps: int = setting(1000, "Steps between checkpoints.", at_least=1)
+    save_checkpoints_secs: float | None = setting(None, "Also save when this long has passed since the last.", above=0)
     keep_checkpoint_max: int = setting(10, "Newest checkpoints to keep; 0 keeps all.", at_least=0)
     keep_checkpoint_every_n_hours: float = setting(2.0, "Also keep one checkpoint for each such period.", above=0)
     verbose_logging: bool = setting(False, "Show TensorFlow's own log.", remembered=False)

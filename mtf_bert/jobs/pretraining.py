@@ -101,7 +101,7 @@ def _feed(run: Run[PretrainSettings], data: PretrainingData, source: Input, reco
 
 
 def _execute(run: Run[PretrainSettings], data: PretrainingData, records: dict[Input, RecordSet]) -> dict[str, float]:
-    from mtf_bert.jobs.execution import running
+    from mtf_bert.jobs.execution import execute
     from mtf_bert.tasks.masked_lm import MaskedLM
     from mtf_bert.training.loop import train_and_evaluate
 
@@ -109,5 +109,7 @@ def _execute(run: Run[PretrainSettings], data: PretrainingData, records: dict[In
     train = _feed(run, data, data.train, records[data.train], True) if data.train else None
     evaluation = _feed(run, data, data.evaluation, records[data.evaluation], False) if data.evaluation else None
     task = MaskedLM(settings.next_sentence)
-    with running(run, task, data.config, settings.num_train_steps or 0, settings.num_warmup_steps or 0) as runner:
-        return train_and_evaluate(runner, train, evaluation, settings.steps_per_eval)
+    work = functools.partial(
+        train_and_evaluate, train=train, evaluation=evaluation, steps_per_eval=settings.steps_per_eval
+    )
+    return execute(run, task, data.config, settings.num_train_steps or 0, settings.num_warmup_steps or 0, work)

@@ -9,8 +9,9 @@ from mtf_bert import __version__
 from mtf_bert.config.bert import BertConfig, read_config
 from mtf_bert.config.declare import chosen_values, declared, parse_values
 from mtf_bert.config.settings import RunSettings
-from mtf_bert.layout.plan import Plan, make_plan
-from mtf_bert.messages import UserError, say
+from mtf_bert.layout.hardware import backend_name, plan_for
+from mtf_bert.layout.plan import Plan
+from mtf_bert.messages import UserError, say, warn
 from mtf_bert.storage import files, run_folder
 from mtf_bert.storage.run_folder import RunFolder
 from mtf_bert.text.vocabulary import Vocabulary, read_vocabulary
@@ -53,7 +54,8 @@ class Run(Generic[S]):
         if chosen.keys() & inputs:
             self.remembered = {name: value for name, value in self.remembered.items() if name not in inputs}
         self.settings: S = cls(**self.remembered | chosen)
-        self.check_plan(make_plan(self.settings.mesh_shape, self.settings.layout))
+        self.check_plan(plan_for(self.settings))
+        self._warn_of_unused_flags()
 
         self.source: Source | None = None
         if checkpoint:
@@ -63,6 +65,15 @@ class Run(Generic[S]):
         name = self.settings.bert_config_file
         self.asked_config: BertConfig | None
         self.asked_config, self.config_fixes_vocabulary = read_config(name) if name else (None, False)
+
+    def _warn_of_unused_flags(self) -> None:
+        backend = backend_name(self.settings)
+        on_a_tpu = ("tpu_name", "tpu_zone", "gcp_project", "master", "iterations_per_loop")
+        unused = [name for name in on_a_tpu if name in self.chosen and not backend.endswith("tpu")]
+        if unused:
+            warn(f"--{', --'.join(unused)}: no effect without --use_tpu. This run is not on a TPU.")
+        if self.settings.tpu_topology and backend != "simulated_tpu":
+            warn("--tpu_topology has no effect without --simulate_tpu.")
 
     def settle(self, **defaults: Any) -> None:
         """Fill in the settings whose defaults depend on the source or the task."""
@@ -125,7 +136,7 @@ class Run(Generic[S]):
                 f"the sequence length is {length}, but the model's max_position_embeddings is "
                 f"{config.max_position_embeddings}. Use a shorter --max_seq_length, or raise it in the config."
             )
-        plan = plan or make_plan(self.settings.mesh_shape, self.settings.layout)
+        plan = plan or plan_for(self.settings)
         for dimension, size, label in (
             ("seq", length, "--max_seq_length"),
             ("memory_seq", length, "--max_seq_length"),

@@ -1,16 +1,17 @@
-"""What every backend provides, and the local one."""
+"""What every backend provides."""
 
+import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from mtf_bert.compat import environment, mtf, tf, tf2
+from mtf_bert.compat import mtf, tf
 from mtf_bert.layout.plan import Plan
 from mtf_bert.sharding.shared_mesh import SharedMeshImpl
 
 
 def session_config() -> tf.ConfigProto:
-    config = tf.ConfigProto(allow_soft_placement=True)
+    config = tf.ConfigProto(allow_soft_placement=True, isolate_session_state=True)
     config.gpu_options.allow_growth = True
     # The graph arrives fused and shared already. Grappler and the older passes would add seconds and gain nothing.
     config.graph_options.rewrite_options.disable_meta_optimizer = True
@@ -20,31 +21,34 @@ def session_config() -> tf.ConfigProto:
 
 @dataclass
 class Backend:
-    """Processors placed on `devices`, which this process or the server at `target` runs."""
+    """Processors placed on `devices`. As it stands, this is the local backend."""
 
-    name: str
     plan: Plan
     devices: list[str]
-    target: str = ""
+
+    name = "local"
+    target = ""
+    """The server that runs the graph; empty for this process."""
+    host = "/device:CPU:0"
+    """Where the input is read and the step is kept."""
 
     def session_config(self) -> tf.ConfigProto:
-        return session_config()
+        config = session_config()
+        config.device_count["CPU"] = max(sum("CPU" in device for device in self.devices), 1)
+        return config
+
+    def active(self) -> contextlib.AbstractContextManager[Any]:
+        """Graphs are built and sessions opened inside this."""
+        return contextlib.nullcontext()
 
     def variable_placer(self, params: Mapping[str, Any]) -> Any:
         """Where master variables go; None for this machine's CPU."""
         return None
 
-    def mesh_impl(self, params: Mapping[str, Any]) -> mtf.MeshImpl:
+    def processor_devices(self) -> list[str]:
         """Neighbours along the last axis, which exchange the most, share a device where any must."""
         size = self.plan.size
-        used = min(size, len(self.devices))
-        return SharedMeshImpl(
-            self.plan.mesh_shape, self.plan.layout, [self.devices[pnum * used // size] for pnum in range(size)]
-        )
+        return [self.devices[pnum * min(size, len(self.devices)) // size] for pnum in range(size)]
 
-
-def local_devices() -> list[str]:
-    with environment.held_stderr():  # looking for a GPU is noisy where there is none
-        gpus = tf2.config.get_visible_devices("GPU")
-    count = sum(len(tf2.config.get_logical_device_configuration(gpu) or [gpu]) for gpu in gpus)
-    return [f"/device:GPU:{number}" for number in range(count)] or ["/device:CPU:0"]
+    def mesh_impl(self, params: Mapping[str, Any]) -> mtf.MeshImpl:
+        return SharedMeshImpl(self.plan.mesh_shape, self.plan.layout, self.processor_devices())

@@ -21,6 +21,7 @@ def describe_placement(backend: Backend, lowering: mtf.Lowering) -> dict[str, An
         "backend": backend.name,
         "mesh_shape": backend.plan.mesh_shape,
         "layout": backend.plan.layout,
+        "devices": backend.processor_devices(),
         "parameters": sum(mtf.list_product(each["shape"]) for each in variables.values()),
         "variables": variables,
     }

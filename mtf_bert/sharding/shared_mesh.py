@@ -45,14 +45,17 @@ class _SharedVariable:
             value = tf.cast(value, variable.slice_dtype)
             return tf.Variable(value, trainable=False, collections=[], name="slice", use_resource=True)
 
-        with tf.device(variable.master_device):
+        # Copies wait for one another, so that only one variable at a time is in flight between devices.
+        with tf.device(variable.master_device), tf.control_dependencies(mesh_impl.last_restore):
             parts = mesh_impl.make_slices(tf.convert_to_tensor(master), shape)
         slices = _once_each(self._devices, make_slice, parts)
         self.laid_out_tensor = mesh_impl.LaidOutTensor(slices)
         self.copy_master_to_slices = tf.group([each.initializer for each in {id(s): s for s in slices}.values()])
-        values = _once_each(self._devices, lambda each: tf.cast(each.read_value(), variable.master_dtype), slices)
+        with tf.control_dependencies(mesh_impl.last_gather):
+            values = _once_each(self._devices, lambda each: tf.cast(each.read_value(), variable.master_dtype), slices)
         whole = mesh_impl.combine_slices(values, shape, device=variable.master_device)
         self.copy_slices_to_master = variable.assign_to_master(whole)
+        mesh_impl.last_restore, mesh_impl.last_gather = [self.copy_master_to_slices], [self.copy_slices_to_master]
 
     def _master_will_do(self, master: Any, mesh_impl: "SharedMeshImpl") -> bool:
         variable = self._variable
@@ -74,6 +77,11 @@ class _SharedVariable:
 
 class SharedMeshImpl(_Stock):  # type: ignore[misc, valid-type]
     LaidOutVariable = _SharedVariable
+
+    def __init__(self, shape: Any, layout: Any, devices: list[str]) -> None:
+        super().__init__(shape, layout, devices)
+        self.last_restore: list[tf.Operation] = []
+        self.last_gather: list[tf.Operation] = []
 
     def slicewise(self, fn: Callable[..., Any], *inputs: Any) -> Any:
         def call(*arguments: Any) -> Any:

@@ -9,8 +9,9 @@ from mtf_bert.data.stream import IS_REAL, Features
 from mtf_bert.model.bert import weighted_mean
 from mtf_bert.optim.update import build_update
 from mtf_bert.sharding.placement import describe_placement
-from mtf_bert.training.monitor import StepReporter
+from mtf_bert.sharding.tpu import TpuBackend
 from mtf_bert.training.program import Program
+from mtf_bert.training.reporters import LoopReporter, StepReporter
 from mtf_bert.training.saving import CheckpointHook, make_saver
 from mtf_bert.training.task import Context, TaskOutput
 from mtf_bert.weights.warm_start import weight_loader
@@ -32,12 +33,14 @@ class _Step:
     def __init__(self, program: Program, features: Features, mode: str, params: Mapping[str, Any]) -> None:
         self._program, self._features, self._mode, self._params = program, features, mode, params
         self._mesh = mtf.Mesh(mtf.Graph(), "mesh", program.backend.variable_placer(params))
+        self._is_on_tpu = isinstance(program.backend, TpuBackend)
         inputs = {}
         for name, names in {**program.task.features(), IS_REAL: ()}.items():
             dims = map(mtf.Dimension, ("batch", *names), features[name].shape.as_list())
             inputs[name] = mtf.import_tf_tensor(self._mesh, features[name], list(dims))
         plan = program.backend.plan
         options = {"mesh_shape": plan.mesh_shape, "layout": plan.layout, "seed": program.seed}
+        options["dtype"] = tf.as_dtype(program.precision)
         self._context = Context(program.config, mode == Modes.TRAIN, options)
         self._result: TaskOutput = program.task.build(inputs, self._context)
         self._means = {name: weighted_mean(loss.total, loss.weight) for name, loss in self._result.losses.items()}
@@ -53,12 +56,14 @@ class _Step:
         load = None
         if program.source and not program.folder.latest_checkpoint():
             load = weight_loader(program.source, [var._master for var in self._mesh.graph.trainable_variables])
-        return tf.train.Scaffold(
-            init_fn=(lambda _, session: load(session)) if load else None,
-            saver=make_saver(program.saving),
-            ready_op=tf.constant([], tf.string),  # the default asks every variable, in a graph as large as the model's
-            ready_for_local_init_op=tf.constant([], tf.string),
-        )
+        with mtf.utils.outside_all_rewrites():
+            ready = tf.constant([], tf.string)  # the default asks every variable, in a graph as large as the model's
+            return tf.train.Scaffold(
+                init_fn=(lambda _, session: load(session)) if load else None,
+                saver=make_saver(program.saving),
+                ready_op=ready,
+                ready_for_local_init_op=ready,
+            )
 
     def train(self) -> Any:
         program = self._program
@@ -71,36 +76,39 @@ class _Step:
         with tf.control_dependencies([*map(lowering.lowered_operation, update.operations), *figures.values()]):
             train_op = tf.train.get_global_step().assign_add(1, read_value=False)
 
+        scaffold = self._scaffold()
         with mtf.utils.outside_all_rewrites():
-            scaffold = self._scaffold()
-            hooks = [mtf.MtfRestoreHook(lowering)]
+            hooks, on_tpu = [mtf.MtfRestoreHook(lowering)], {}
             if program.monitor:
                 program.monitor.record_placement(describe_placement(program.backend, lowering))
-                hooks.append(StepReporter(program.monitor, figures))
+                if self._is_on_tpu:
+                    hooks.append(reporter := LoopReporter(program.monitor, figures, program.backend.host))
+                    on_tpu["host_call"] = reporter.host_call
+                else:
+                    hooks.append(StepReporter(program.monitor, figures))
             listener = mtf.MtfCheckpointSaverListener(lowering)
             hooks.append(CheckpointHook(program.folder, program.saving, scaffold.saver, listener))
-        return tf.estimator.EstimatorSpec(
-            self._mode, loss=figures["loss"], train_op=train_op, training_hooks=hooks, scaffold=scaffold
-        )
+        # Estimator stops at a loss that is not finite. Such a step was skipped, and the monitor judges how many may be.
+        loss = tf.where_v2(tf.is_finite(figures["loss"]), figures["loss"], 0.0) if program.monitor else figures["loss"]
+        return self._spec(scaffold, loss=loss, train_op=train_op, training_hooks=hooks, **on_tpu)
 
     def evaluate(self) -> Any:
         """For `Estimator.evaluate`: each loss over all batches. Whole-set metrics come from `predict`'s outputs."""
-        weights = {f"{name}/weight": loss.weight for name, loss in self._result.losses.items()}
+        weights = {f"{name}_weight": loss.weight for name, loss in self._result.losses.items()}
         lowering, values = self._lower({"loss": self._loss, **self._means, **weights})
-        metrics = {name: tf.metrics.mean(values[name], values[f"{name}/weight"]) for name in self._means}
-        return tf.estimator.EstimatorSpec(
-            self._mode,
-            loss=values["loss"],
-            eval_metric_ops=metrics,
-            evaluation_hooks=[mtf.MtfRestoreHook(lowering)],
-            scaffold=self._scaffold(),
-        )
+
+        def metrics(**on_host: tf.Tensor) -> dict[str, Any]:
+            return {name: tf.metrics.mean(on_host[name], on_host[f"{name}_weight"]) for name in self._means}
+
+        how = {"eval_metrics": (metrics, values)} if self._is_on_tpu else {"eval_metric_ops": metrics(**values)}
+        return self._spec(self._scaffold(), loss=values["loss"], evaluation_hooks=[mtf.MtfRestoreHook(lowering)], **how)
 
     def predict(self) -> Any:
         lowering, outputs = self._lower(self._result.outputs)
-        return tf.estimator.EstimatorSpec(
-            self._mode,
-            predictions=outputs | {IS_REAL: self._features[IS_REAL]},
-            prediction_hooks=[mtf.MtfRestoreHook(lowering)],
-            scaffold=self._scaffold(),
-        )
+        outputs[IS_REAL] = self._features[IS_REAL]
+        return self._spec(self._scaffold(), predictions=outputs, prediction_hooks=[mtf.MtfRestoreHook(lowering)])
+
+    def _spec(self, scaffold: tf.train.Scaffold, **parts: Any) -> Any:
+        if self._is_on_tpu:
+            return tf.estimator.tpu.TPUEstimatorSpec(self._mode, scaffold_fn=lambda: scaffold, **parts)
+        return tf.estimator.EstimatorSpec(self._mode, scaffold=scaffold, **parts)

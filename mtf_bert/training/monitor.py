@@ -25,7 +25,7 @@ class Monitor:
         self._bar: tqdm | None = None
         self._has_described = False
         self._tokens = self._seconds = 0.0
-        self._step = self._skipped = 0
+        self._step = self._skipped = self.furthest_step = 0
 
     def record_placement(self, placement: Mapping[str, Any]) -> None:
         write_json(self._folder.file(run_folder.PLACEMENT), placement)
@@ -56,6 +56,7 @@ class Monitor:
     def _record_step(self, figures: dict[str, float], seconds: float) -> None:
         assert self._bar is not None
         self._step += 1
+        self.furthest_step = max(self.furthest_step, self._step)
         self._tokens += figures.pop("tokens")
         self._seconds += seconds
         self._skipped = 0 if math.isfinite(figures["grad_norm"]) else self._skipped + 1
@@ -99,24 +100,3 @@ class Monitor:
             self._bar.close()
         if self._events is not None:
             self._events.close()
-
-
-class StepReporter(tf.train.SessionRunHook):
-    """Fetches a step's figures with the step."""
-
-    def __init__(self, monitor: Monitor, figures: Mapping[str, tf.Tensor]) -> None:
-        self._monitor, self._figures = monitor, figures
-
-    def begin(self) -> None:
-        self._step = tf.convert_to_tensor(tf.train.get_global_step())
-
-    def after_create_session(self, session: tf.Session, coord: Any) -> None:
-        self._monitor.start(int(session.run(self._step)))
-
-    def before_run(self, run_context: Any) -> Any:
-        self._started = time.perf_counter()
-        return tf.train.SessionRunArgs(self._figures)
-
-    def after_run(self, run_context: Any, run_values: Any) -> None:
-        figures = {name: float(value) for name, value in run_values.results.items()}
-        self._monitor.record_steps([figures], time.perf_counter() - self._started)

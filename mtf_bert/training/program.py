@@ -20,6 +20,7 @@ class Program:
     folder: RunFolder
     recipe: Recipe
     seed: int = 0
+    precision: str = "float32"
     saving: Saving = field(default_factory=Saving)
     source: Source | None = None
     """Gives the first weights, until the folder has a checkpoint."""

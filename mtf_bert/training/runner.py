@@ -27,7 +27,7 @@ class _LiveGraph:
         backend = program.backend
         with tf.Graph().as_default() as graph:
             tf.set_random_seed(program.seed)
-            with tf.device("/device:CPU:0"):
+            with tf.device(backend.host):
                 tf.get_variable(
                     "global_step",
                     [],

@@ -1,5 +1,6 @@
 """When and how checkpoints are written."""
 
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ class Saving:
     every_steps: int = 1000
     keep: int = 10
     keep_every_hours: float = 2.0
+    every_seconds: float | None = None
 
 
 def make_saver(saving: Saving) -> tf.train.Saver:
@@ -39,14 +41,15 @@ class CheckpointHook(tf.train.CheckpointSaverHook):
             listener.begin()
 
     def after_create_session(self, session: tf.Session, coord: Any) -> None:
-        self._saved_step = session.run(self._step)
+        self._saved_step, self._saved_at = session.run(self._step), time.monotonic()
 
     def before_run(self, run_context: Any) -> None:
         return None
 
     def after_run(self, run_context: Any, run_values: Any) -> None:
         step = run_context.session.run(self._step)
-        if step // self._saving.every_steps > self._saved_step // self._saving.every_steps:
+        steps, seconds = self._saving.every_steps, self._saving.every_seconds
+        if step // steps > self._saved_step // steps or (seconds and time.monotonic() - self._saved_at >= seconds):
             self.save(run_context.session)
 
     def end(self, session: tf.Session) -> None:
@@ -61,6 +64,6 @@ class CheckpointHook(tf.train.CheckpointSaverHook):
         for listener in self._listeners:
             listener.before_save(session, step)
         self._saver.save(session, self._folder.file(CHECKPOINT_STEM), step, write_meta_graph=False)
-        self._saved_step = step
+        self._saved_step, self._saved_at = step, time.monotonic()
         for listener in self._listeners:
             listener.after_save(session, step)

@@ -13,7 +13,7 @@ from tests.support.samples import saved
 
 
 def test_train_resume_evaluate_and_predict(inputs, one_device, tmp_path):
-    backend = Backend("local", make_plan("all:2", "megatron"), ["/device:CPU:0"])
+    backend = Backend(make_plan("all:2", "megatron"), ["/device:CPU:0"])
     config = tf.estimator.RunConfig(str(tmp_path), session_config=backend.session_config())
     estimator = tf.estimator.Estimator(make_model_fn(make_program(backend, tmp_path)), config=config)
     estimator.train(input_fn(inputs, "train"), max_steps=4)

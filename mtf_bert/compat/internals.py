@@ -1,0 +1,69 @@
+"""The private parts of TensorFlow that the TPU and cluster backends need."""
+
+import contextlib
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+from mtf_bert.compat import mtf, tf, tf2
+from mtf_bert.compat.repairs import repairing
+
+with repairing("importing its TPU modules", tf2.__version__):
+    from tensorflow.python.eager.context import eager_mode
+    from tensorflow.python.framework import kernels
+    from tensorflow.python.tpu import tpu_system_metadata
+    from tensorflow.python.training import session_manager
+
+__all__ = ["eager_mode"]
+
+
+@contextlib.contextmanager
+def sessions_from(make_session: Callable[..., Any]) -> Iterator[None]:
+    """Estimator and monitored sessions offer no way to choose their class of session."""
+    with mock.patch.object(session_manager, "session", types.SimpleNamespace(Session=make_session)):
+        yield
+
+
+def query_tpu_system(master: str, cluster: Any) -> Any:
+    """Initialises the TPU, and returns its `TPUSystemMetadata`."""
+    with tf.Graph().as_default():
+        return tpu_system_metadata._query_tpu_system_metadata(master, cluster_def=cluster, query_topology=True)
+
+
+@contextlib.contextmanager
+def known_tpu_system(system: Any) -> Iterator[None]:
+    """TPUEstimator would ask the hardware again, and go on asking for a day if it were gone."""
+    with mock.patch.object(tpu_system_metadata, "_query_tpu_system_metadata", lambda *_, **__: system):
+        yield
+
+
+@contextlib.contextmanager
+def control_flow_v1() -> Iterator[None]:
+    """Mesh-TensorFlow makes its variables inside the TPU's loop, which only the older control flow allows."""
+    was_v2 = tf.control_flow_v2_enabled()
+    tf.disable_control_flow_v2()
+    try:
+        yield
+    finally:
+        if was_v2:
+            tf.enable_control_flow_v2()
+
+
+def logical_to_physical(mesh_sizes: Sequence[int], assignment: Any) -> list[int]:
+    """Lay the mesh's axes along rings of the torus. For shapes that mtf can't tile, replicas keep their order."""
+    shape = [int(size) for size in assignment.topology.mesh_shape]
+    in_order = list(range(assignment.num_replicas))
+    # It reads these from absl's flags, which would parse our command line.
+    flags = types.SimpleNamespace(logical_cores_per_chip=shape[-1], fold_xy=False)
+    with mock.patch.object(mtf.simd_mesh_impl, "FLAGS", flags):
+        try:
+            order = mtf.simd_mesh_impl.auto_logical_to_physical_tpu(list(mesh_sizes), shape, False, assignment)
+        except (AssertionError, ArithmeticError, LookupError, TypeError, ValueError):
+            return in_order
+    return [int(n) for n in order] if isinstance(order, list) and sorted(order) == in_order else in_order
+
+
+def xla_kernels(op_type: str) -> list[Any]:
+    """Kernel definitions by which XLA compiles an operation. They register when XLA first compiles something."""
+    return [each for each in kernels.get_registered_kernels_for_op(op_type).kernel if each.device_type == "XLA_CPU_JIT"]

@@ -1,0 +1,34 @@
+"""The local backend: this machine's GPUs, or its CPU."""
+
+import glob
+import os
+
+from mtf_bert.compat import environment, tf2
+from mtf_bert.config.settings import MeshSettings
+from mtf_bert.layout.hardware import plan_for
+from mtf_bert.messages import warn
+from mtf_bert.sharding.backend import Backend
+
+
+def local_devices() -> list[str]:
+    """All visible GPUs, or else the CPU. One that was split into virtual devices counts as those."""
+    with environment.held_stderr():  # looking for a GPU is noisy where there is none
+        physical = tf2.config.get_visible_devices("GPU") or tf2.config.get_visible_devices("CPU")
+    count = sum(len(tf2.config.get_logical_device_configuration(each) or [each]) for each in physical)
+    return [f"/device:{physical[0].device_type}:{number}" for number in range(count)]
+
+
+def _unused_accelerator() -> str | None:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible not in ("", "-1") and (visible or glob.glob("/dev/nvidia[0-9]*")):
+        return "a GPU was expected, but TensorFlow sees none (pip install 'tensorflow[and-cuda]', and check the driver)"
+    if os.environ.get("TPU_NAME") or glob.glob("/dev/accel[0-9]*"):
+        return "this machine seems to have a TPU, but --use_tpu was not given"
+    return None
+
+
+def open_local(settings: MeshSettings) -> Backend:
+    devices = local_devices()
+    if "CPU" in devices[0] and (reason := _unused_accelerator()):
+        warn(f"{reason}. Running on the CPU.")
+    return Backend(plan_for(settings, len(devices)), devices)

@@ -1,0 +1,54 @@
+"""Drives the `model_fn` with a real `TPUEstimator`."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+from unittest import mock
+
+from mtf_bert.compat import tf
+from mtf_bert.sharding.tpu import TpuBackend
+from mtf_bert.training.model_fn import make_model_fn
+from mtf_bert.training.program import Program
+from mtf_bert.training.runner import Feed, Runner
+from mtf_bert.training.task import Outputs
+
+
+def make_estimator(program: Program, batch_size: int) -> Any:
+    """Every core gets the whole batch, and the layout decides what it keeps. Our hooks do all saving and logging."""
+    backend, tpu = program.backend, tf.estimator.tpu
+    assert isinstance(backend, TpuBackend)
+    tpu_config = tpu.TPUConfig(
+        iterations_per_loop=min(backend.iterations_per_loop, program.saving.every_steps),
+        num_cores_per_replica=1,
+        per_host_input_for_training=tpu.InputPipelineConfig.BROADCAST,
+        tpu_job_name=backend.job,
+    )
+    with mock.patch.dict(os.environ, TF_CONFIG="{}"):  # which describes a cluster, not this TPU
+        config = tpu.RunConfig(
+            tpu_config,
+            master=backend.target,
+            model_dir=program.folder.path,
+            session_config=backend.session_config(),
+            tf_random_seed=program.seed,
+            save_summary_steps=0,
+            save_checkpoints_secs=None,
+            log_step_count_steps=None,
+        )
+    sizes = dict.fromkeys(("train_batch_size", "eval_batch_size", "predict_batch_size"), batch_size)
+    return tpu.TPUEstimator(make_model_fn(program), config=config, use_tpu=True, export_to_tpu=False, **sizes)
+
+
+def _input_fn(feed: Feed, first_step: int) -> Callable[..., Any]:
+    def input_fn(params: Mapping[str, Any]) -> Any:
+        return feed.dataset(params["batch_size"], first_step).take(feed.max_batches or -1)
+
+    return input_fn
+
+
+class TpuRunner(Runner):
+    def train(self, feed: Feed, until_step: int) -> None:
+        input_fn = _input_fn(feed, self.program.folder.saved_step())
+        make_estimator(self.program, feed.batch_size).train(input_fn, max_steps=until_step)
+
+    def outputs(self, feed: Feed) -> Iterator[Outputs]:
+        return make_estimator(self.program, feed.batch_size).predict(_input_fn(feed, 0), yield_single_examples=False)
