@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-slow test-tf215 lint bench docs
+.PHONY: demo test test-slow test-tf215 test-tf220 lint bench bench-finetuning docs
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -15,12 +15,20 @@ demo: $(VENV)/installed
 test: $(VENV)/installed
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
-test-slow: $(VENV)/installed
+$(VENV)/peers: $(VENV)/installed
+	$(BIN)/pip install --quiet --editable '.[peers]'
+	touch $@
+
+test-slow: $(VENV)/peers
 	$(BIN)/pytest -m slow
 
 # The oldest supported versions. TensorFlow 2.15 needs PYTHON to be 3.11.
 test-tf215:
 	$(MAKE) test VENV=.venv-tf215 PINS="tensorflow==2.15.1 'tokenizers==0.22.*'"
+
+# The newest version with a TPU build.
+test-tf220:
+	$(MAKE) test VENV=.venv-tf220 PINS="tensorflow==2.20.0"
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -30,6 +38,9 @@ lint: $(VENV)/installed
 
 bench: $(VENV)/installed
 	$(BIN)/python benchmarks/step.py
+
+bench-finetuning: $(VENV)/peers
+	$(BIN)/python benchmarks/finetuning.py $(DATA)
 
 docs: $(VENV)/installed
 	$(BIN)/python -m mtf_bert.cli.reference > docs/settings.md

@@ -16,8 +16,10 @@ CONTESTANTS = [(name, mesh) for mesh in ("all:1", "all:8") for name in ("ours", 
 
 class Contestant:
     def __init__(self, name, mesh_shape):
-        command = [sys.executable, Path(__file__).with_name("yardstick.py"), name, mesh_shape, "num_heads:all"]
-        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        command = [sys.executable, "-m", "benchmarks.yardstick", name, mesh_shape, "num_heads:all"]
+        self.process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, cwd=Path(__file__).parents[1]
+        )
         self.reports = []
         self._listen()
 

@@ -4,13 +4,10 @@ It builds the graph, then runs one step for each line of its standard input and 
 """
 
 import argparse
-import importlib
 import json
-import os
 import resource
 import sys
 import time
-import types
 
 import numpy as np
 
@@ -44,13 +41,9 @@ def upstream(mesh_shape, layout):
 
     environment.set_defaults = lambda: None
     from mtf_bert.compat import mtf
+    from tests.support.upstream import import_upstream
 
-    # The package's own __init__ needs tensorflow-datasets, which BERT does not use.
-    transformer = sys.modules["mesh_tensorflow.transformer"] = types.ModuleType("mesh_tensorflow.transformer")
-    transformer.__path__ = [os.path.join(os.path.dirname(mtf.__file__), "transformer")]
-    mtf.transformer = transformer
-    bert = importlib.import_module("mesh_tensorflow.bert.bert")
-    optimization = importlib.import_module("mesh_tensorflow.bert.optimization")
+    bert, optimization = import_upstream("bert"), import_upstream("optimization")
 
     def mesh_impl(size):
         return mtf.placement_mesh_impl.PlacementMeshImpl(mesh_shape, layout, [""] * size)

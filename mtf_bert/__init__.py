@@ -11,22 +11,46 @@ __version__ = "0.1.0"
 _HOMES = {
     "BertConfig": "config.bert",
     "BertModel": "model.bert",
+    "Loss": "training.task",
+    "RunResult": "jobs.run",
+    "Task": "training.task",
+    "TaskOutput": "training.task",
+    "finetune": "jobs.finetuning",
+    "load": "jobs.inference",
     "SimulatedTPU": "sharding.simulator",
     "UserError": "messages",
     "create_optimizer": "optim.update",
     "pretrain": "jobs.pretraining",
     "register_layout": "layout.registry",
 }
-__all__ = ["BertConfig", "BertModel", "SimulatedTPU", "UserError", "create_optimizer", "pretrain", "register_layout"]
+__all__ = [
+    "BertConfig",
+    "BertModel",
+    "Loss",
+    "RunResult",
+    "SimulatedTPU",
+    "Task",
+    "TaskOutput",
+    "UserError",
+    "create_optimizer",
+    "finetune",
+    "load",
+    "pretrain",
+    "register_layout",
+]
 
 if TYPE_CHECKING:
     from mtf_bert.config.bert import BertConfig
+    from mtf_bert.jobs.finetuning import finetune
+    from mtf_bert.jobs.inference import load
     from mtf_bert.jobs.pretraining import pretrain
+    from mtf_bert.jobs.run import RunResult
     from mtf_bert.layout.registry import register_layout
     from mtf_bert.messages import UserError
     from mtf_bert.model.bert import BertModel
     from mtf_bert.optim.update import create_optimizer
     from mtf_bert.sharding.simulator import SimulatedTPU
+    from mtf_bert.training.task import Loss, Task, TaskOutput
 
 
 def __getattr__(name: str) -> Any:

@@ -54,3 +54,19 @@ def one_device(inputs, tmp_path_factory):
     import mtf_bert
 
     return mtf_bert.pretrain(**inputs, output_dir=tmp_path_factory.mktemp("one_device"), save_checkpoints_steps=3)
+
+
+@pytest.fixture(scope="session")
+def all_tasks(tmp_path_factory):
+    """Settings that fine-tune one encoder with every kind of head."""
+    from tests.support.finetuning import from_nothing, write_all_tasks
+
+    folder = tmp_path_factory.mktemp("all_tasks")
+    return from_nothing(folder) | {"tasks": write_all_tasks(folder), "num_train_epochs": 5}
+
+
+@pytest.fixture(scope="session")
+def finetuned(all_tasks, tmp_path_factory):
+    import mtf_bert
+
+    return mtf_bert.finetune(**all_tasks, output_dir=tmp_path_factory.mktemp("finetuned"))

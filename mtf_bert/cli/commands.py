@@ -1,12 +1,15 @@
 """What each command does. Imports wait until a command runs, so that --help and mistakes are answered at once."""
 
+import importlib
+import json
 import os
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from mtf_bert.config import settings
+from mtf_bert.config import finetuning, settings
+from mtf_bert.config.declare import chosen_values
 from mtf_bert.messages import say
 
 
@@ -16,7 +19,7 @@ class Command:
     settings: type
     run: Callable[..., object]
     words: tuple[str, ...] = ()
-    """Names of the arguments that come without a flag."""
+    """Names of the arguments that come without a flag. The last may be in brackets, for any number."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ def _run_pretraining(**given: Any) -> None:
     say(f"\nThe run is in {result.output_dir}, at step {result.step:,}. To try next:")
     say(f"  run_pretraining --output_dir {folder} --num_train_steps {max(2 * result.step, 100)}   # go on, on any mesh")
     say("  run_pretraining --corpus my_text/ --bert_config_file mini --output_dir my_run   # your own text")
+    say(f"  mtf-bert fill-mask {folder} 'the [MASK] of a function'")
     say(f"  tensorboard --logdir {folder}   # the curves, after pip install tensorboard")
 
 
@@ -45,16 +49,32 @@ def _build_dataset(**given: Any) -> None:
     say(f"Train on them with: run_pretraining --input_train_files {_shown(build_dataset(**given).path)}")
 
 
-def _vocab(**given: Any) -> None:
-    from mtf_bert.jobs.text import make_vocabulary
-
-    make_vocabulary(**given)
+def _job(module: str, name: str) -> Callable[..., object]:
+    return lambda *words, **given: getattr(importlib.import_module(f"mtf_bert.jobs.{module}"), name)(*words, **given)
 
 
-def _worker(**given: Any) -> None:
-    from mtf_bert.jobs.worker import serve
+def _finetune(**given: Any) -> None:
+    from mtf_bert.jobs.finetuning import finetune
 
-    serve(**given)
+    result = finetune(**given)
+    say(f"\nThe run is in {result.output_dir}.")
+    if result.step:
+        say(f"  mtf-bert predict {_shown(result.output_dir)} --predict_file my_texts.txt")
+        say(f"  mtf-bert export {_shown(result.output_dir)} my_saved_model")
+
+
+def _run_classifier(**given: Any) -> None:
+    chosen = chosen_values(finetuning.ClassifierSettings, given)
+    has_files = chosen.keys() & {"train_file", "eval_file"}
+    _finetune(**({"task_name": "classification"} if has_files and "data_dir" not in chosen else {}) | chosen)
+
+
+def _run_squad(**given: Any) -> None:
+    _finetune(task_name="squad", **chosen_values(finetuning.SquadSettings, given))
+
+
+def _score(*words: str) -> None:
+    print(json.dumps(_job("scoring", "score")(*words)))
 
 
 def _layouts() -> None:
@@ -72,12 +92,43 @@ SCRIPTS = {
         settings.PretrainSettings,
         _run_pretraining,
     ),
+    "run_classifier": Command(
+        "Fine-tune on a GLUE task, on XNLI, or on your own table.", finetuning.ClassifierSettings, _run_classifier
+    ),
+    "run_squad": Command(
+        "Fine-tune on SQuAD 1.1 or 2.0, and answer its questions.", finetuning.SquadSettings, _run_squad
+    ),
     "build_pretraining_dataset": Command(
         "Turn a corpus into records for run_pretraining.", settings.BuildSettings, _build_dataset
     ),
 }
 SUBCOMMANDS = {
-    "vocab": Command("Learn a WordPiece vocabulary from a corpus.", settings.VocabSettings, _vocab),
+    "vocab": Command(
+        "Learn a WordPiece vocabulary from a corpus.", settings.VocabSettings, _job("text", "make_vocabulary")
+    ),
     "layouts": Command("List the named layouts.", NoSettings, _layouts),
-    "worker": Command("Serve this machine's devices to a trainer.", settings.WorkerSettings, _worker),
+    "worker": Command("Serve this machine's devices to a trainer.", settings.WorkerSettings, _job("worker", "serve")),
+    "finetune": Command("Fine-tune on any task, or on several at once.", finetuning.FinetuneSettings, _finetune),
+    "predict": Command(
+        "Print a line of JSON for each input.", finetuning.PredictSettings, _job("inference", "predict"), ("SOURCE",)
+    ),
+    "fill-mask": Command(
+        "List the likeliest tokens for each [MASK] in the texts, or in standard input.",
+        finetuning.FillMaskSettings,
+        _job("inference", "fill_mask"),
+        ("SOURCE", "[TEXT ...]"),
+    ),
+    "export": Command(
+        "Write a SavedModel that plain TensorFlow loads.",
+        finetuning.SourceSettings,
+        _job("shipping", "export"),
+        ("SOURCE", "DEST"),
+    ),
+    "convert": Command(
+        "Write the weights in Hugging Face's or Google's format.",
+        finetuning.ConvertSettings,
+        _job("shipping", "convert"),
+        ("SOURCE", "DEST"),
+    ),
+    "score": Command("Score predictions, in percent.", NoSettings, _score, ("squad", "DATA", "PREDICTIONS")),
 }

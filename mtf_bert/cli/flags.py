@@ -13,7 +13,7 @@ CONFIG = Setting("A YAML file of these same settings. Flags win.", name="config"
 
 def parse_flags(cls: Any, arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
     """The settings given, as text, and the words that belong to no flag."""
-    known = spellings(cls) | {"config": CONFIG}
+    known = spellings(cls) | ({"config": CONFIG} if declared(cls) else {})
     given: dict[str, Any] = {}
     words: list[str] = []
     rest = list(arguments)

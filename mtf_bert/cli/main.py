@@ -18,10 +18,9 @@ def _invoke(name: str, command: Command, arguments: Sequence[str]) -> None:
         print(help_text(usage, command.summary, command.settings))
         return
     given, words = parse_flags(command.settings, arguments)
-    if len(words) != len(command.words):
-        problem = (
-            f"unexpected {quote(words[len(command.words)])}" if words[len(command.words) :] else "too few arguments"
-        )
+    required = sum(not word.startswith("[") for word in command.words)
+    if len(words) < required or len(words) > required == len(command.words):
+        problem = f"unexpected {quote(words[required])}" if words[required:] else "too few arguments"
         raise UserError(f"{problem}. Usage: {usage}, where each flag is --name value.")
     if str(given.get("verbose_logging")).lower() == "true":
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "0")
@@ -69,6 +68,8 @@ def _script(name: str) -> Callable[[], int]:
     return lambda: _exit_code(lambda: _invoke(name, SCRIPTS[name], sys.argv[1:]))
 
 
+run_classifier = _script("run_classifier")
+run_squad = _script("run_squad")
 run_pretraining = _script("run_pretraining")
 build_pretraining_dataset = _script("build_pretraining_dataset")
 

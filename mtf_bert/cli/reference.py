@@ -6,6 +6,7 @@ from mtf_bert.cli.commands import SCRIPTS, SUBCOMMANDS
 from mtf_bert.cli.flags import describe
 from mtf_bert.config.bert import BertConfig
 from mtf_bert.config.declare import Setting, declared
+from mtf_bert.config.finetuning import ClassifierSettings, FinetuneSettings, SquadSettings
 from mtf_bert.config.presets import PRESETS
 from mtf_bert.config.settings import RunSettings
 
@@ -32,8 +33,12 @@ def reference() -> str:
     commands: dict[str, Any] = SCRIPTS | {f"mtf-bert {name}": command for name, command in SUBCOMMANDS.items()}
     for name, command in commands.items():
         left_out = shared if issubclass(command.settings, RunSettings) else []
+        summary = command.summary
+        if command.settings is FinetuneSettings:
+            left_out = [*declared(ClassifierSettings).values(), *declared(SquadSettings).values()]
+            summary += " It takes the settings of `run_classifier` and `run_squad`, and these."
         own = [each for each in declared(command.settings).values() if each not in left_out]
-        sections.append(_table(" ".join([name, *command.words]), command.summary, own))
+        sections.append(_table(" ".join([name, *command.words]), summary, own))
     sections.append(_table("Model config", "Keys of `--bert_config_file`.", list(declared(BertConfig).values())))
     presets = ["## Presets", "", "| Name | Blocks | Hidden | Heads | Residual |", "| --- | --- | --- | --- | --- |"]
     for name in PRESETS:

@@ -53,11 +53,14 @@ class BertConfig:
     feedforward_intermediate_dropout_prob: float = _dropout(0.0, "Dropout after that activation.")
     moe_num_experts: int = _size(32, "Experts in a moe layer.")
     moe_intermediate_size: int = _size(6144, "Width inside an expert.")
-    type_vocab_size: int = _size(16, "Number of token types (segments).")
+    type_vocab_size: int = setting(16, "Number of token types (segments); 0 ignores them.", at_least=0, at_most=1024)
     initializer_range: float = setting(
         0.02, "Deviation of new weights; 0 scales it by each layer's inputs.", at_least=0
     )
     layer_norm_eps: float = setting(1e-12, "Added to the variance in layer norm.", above=0)
+    embedding_size: int | None = _size(None, "Width of the embeddings, projected to d_model. Default: d_model.")
+    normalize_embeddings: bool = setting(True, "Apply layer norm to the embeddings.")
+    pooler_activation: str = setting("tanh", "Activation of the pooled output.", choices=ACTIVATIONS)
 
     def __init__(self, *values: Any, **keys: Any) -> None:
         self._fill({**dict(zip(declared(BertConfig), values, strict=False)), **keys}, "BertConfig")
@@ -66,6 +69,8 @@ class BertConfig:
         values = parse_values(BertConfig, without_foreign_keys(keys, source), source=source)
         for name, each in declared(BertConfig).items():
             setattr(self, name, values.get(name, each.default))
+        if self.embedding_size == self.d_model:
+            self.embedding_size = None
         if self.attention_head_size is None and self.d_model % self.attention_num_heads:
             raise UserError(
                 f"{source}: a hidden size of {self.d_model} does not divide into {self.attention_num_heads} heads. "
@@ -105,8 +110,19 @@ class BertConfig:
         layers = self.block_layers
         return keys | {"block_layers": layers if isinstance(layers, str) else ",".join(layers)}
 
+    def in_googles_spelling(self) -> dict[str, Any]:
+        """The keys that Google's and Hugging Face's BERT share."""
+        names = [alias for each in declared(BertConfig).values() for alias in each.aliases]
+        names += ["vocab_size", "max_position_embeddings", "type_vocab_size", "attention_probs_dropout_prob"]
+        return {name: getattr(self, name) for name in names} | {"initializer_range": self.initializer_range or 0.02}
+
     def to_json_string(self) -> str:
         return json.dumps(self.to_dict(), indent=2, sort_keys=True) + "\n"
+
+    def layer_scopes(self) -> list[tuple[str, str]]:
+        """The scope and the kind of each layer of a block. A repeated kind is numbered."""
+        repeats = [self.block_layers[:place].count(kind) for place, kind in enumerate(self.block_layers)]
+        return [(f"{kind}_{n}" if n else kind, kind) for kind, n in zip(self.block_layers, repeats, strict=True)]
 
     @property
     def head_size(self) -> int:

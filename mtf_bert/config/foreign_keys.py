@@ -45,3 +45,7 @@ def without_foreign_keys(keys: Mapping[str, Any], source: str) -> dict[str, Any]
         elif key not in _IGNORED and not key.startswith("_"):
             kept[key] = value
     return kept
+
+
+def changes_the_model(key: str) -> bool:
+    return key in _ONLY_VALUE

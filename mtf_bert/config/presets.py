@@ -14,6 +14,9 @@ def _sized(blocks: int, width: int, heads: int, **other: Any) -> dict[str, Any]:
     }
 
 
+# Past BERT-large, training is stable only with layer norm before each layer, as in Megatron's BERT.
+_PRE_NORM = {"residual_structure": "direct", "normalize_embeddings": False}
+
 PRESETS = {
     "starter": _sized(2, 128, 8),  # BERT-Tiny with heads enough for a mesh of eight
     "tiny": _sized(2, 128, 2),
@@ -22,8 +25,7 @@ PRESETS = {
     "medium": _sized(8, 512, 8),
     "base": _sized(12, 768, 12),
     "large": _sized(24, 1024, 16),
-    # Past BERT-large, training is stable only with layer norm before each layer.
-    "1b": _sized(24, 2048, 32, residual_structure="direct"),
-    "4b": _sized(48, 2560, 40, residual_structure="direct"),
-    "5b": _sized(24, 4096, 64, residual_structure="direct"),
+    "1b": _sized(24, 2048, 32, **_PRE_NORM),
+    "4b": _sized(48, 2560, 40, **_PRE_NORM),
+    "5b": _sized(24, 4096, 64, **_PRE_NORM),
 }

@@ -64,9 +64,7 @@ class BuildSettings(RecordSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class MeshSettings:
-    """Where a model runs. A run folder remembers only the precision: any run can go on with any mesh."""
-
+class LayoutSettings:
     mesh_shape: str | None = setting(
         None, "Axes of the mesh, such as all:8 or b:4,m:2. Default: one axis over all devices.", remembered=False
     )
@@ -76,6 +74,13 @@ class MeshSettings:
         "Default: data_parallel on one axis, two_dimensional on two.",
         remembered=False,
     )
+    precision: str = setting("float32", "Of activations; weights stay float32.", choices=("float32", "bfloat16"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class MeshSettings(LayoutSettings):
+    """Where a model trains. A run folder remembers none of this, nor the layout: any run can go on anywhere."""
+
     workers: tuple[str, ...] = setting(
         (), "host:port of each `mtf-bert worker`. Default: those in $TF_CONFIG.", remembered=False
     )
@@ -96,7 +101,6 @@ class MeshSettings:
     retry_seconds: float = setting(
         60.0, "How long to retry a lost worker or TPU before exiting with code 75.", at_least=0, remembered=False
     )
-    precision: str = setting("float32", "Of activations; weights stay float32.", choices=("float32", "bfloat16"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,12 +119,20 @@ class RunSettings(MeshSettings, TextSettings):
     bert_config_file: str | None = setting(
         None, "A model config, or a preset such as base. Default: the source's, or starter.", remembered=False
     )
-    init_checkpoint: str | None = setting(None, "Source of the first weights.")
+    init_checkpoint: str | None = setting(
+        None, "Source of the first weights: a run, a checkpoint, a model folder or a hub name."
+    )
+    resize: bool = setting(
+        False, "Carry the source's weights over to another vocabulary, or to a greater max_seq_length."
+    )
     vocab_file: str | None = setting(
         None, "WordPiece vocabulary. Default: the source's or the records'.", is_path=True, remembered=False
     )
     max_seq_length: int | None = setting(
-        None, "Tokens in an example. Default: the records' own, or 128.", at_least=5, at_most=MAX_SEQ_LENGTH
+        None,
+        "Tokens in an example. Default: the records' own; 384 for SQuAD; else 128.",
+        at_least=5,
+        at_most=MAX_SEQ_LENGTH,
     )
     train_batch_size: int = setting(32, "Examples a step, over the whole mesh.", at_least=1, at_most=MAX_BATCH_SIZE)
     eval_batch_size: int | None = setting(

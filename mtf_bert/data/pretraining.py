@@ -116,6 +116,8 @@ def google_batches(
         "masked_lm_positions": (form.max_seq_length, "a masked position", "the length"),
         google_records.LABEL_FEATURE: (2, "a next-sentence label", "the number of classes"),
     }
+    if not config.type_vocab_size:
+        del limits["segment_ids"]
     if next_sentence:
         spec[google_records.LABEL_FEATURE] = tf.io.FixedLenFeature([], tf.int64)
 

@@ -25,23 +25,28 @@ def random_key(seed: int, purpose: str, number: Any) -> tf.Tensor:
     return tf.stack([tf.constant(seed << 32 | zlib.crc32(purpose.encode()), tf.int64), tf.cast(number, tf.int64)])
 
 
-def permutation(size: Any, key: tf.Tensor) -> tf.Tensor:
-    return tf.argsort(tf.random.stateless_uniform([size], key, dtype=tf.float64), stable=True)
-
-
 @dataclass(frozen=True)
 class Order:
     seed: int
     shuffle_size: int
     threads: int = 4
     single_pass: bool = False
+    shuffled: bool = True
+
+    def permute(self, rows: tf.Tensor, purpose: str, number: tf.Tensor) -> tf.Tensor:
+        if not self.shuffled:
+            return rows
+        draws = tf.random.stateless_uniform(
+            tf.shape(rows)[:1], random_key(self.seed, purpose, number), dtype=tf.float64
+        )
+        return tf.gather(rows, tf.argsort(draws, stable=True))
 
 
 def _windows(records: RecordSet, order: Order, epoch: tf.Tensor) -> tf.data.Dataset:
     """For each window of an epoch: its position in the whole stream, and its blocks."""
     blocks = tf.reshape(tf.io.decode_raw(tf.io.read_file(records.index_path), tf.int64), [-1, 3])
     total = tf.shape(blocks, out_type=tf.int64)[0]
-    blocks = tf.gather(blocks, permutation(total, random_key(order.seed, "blocks", epoch)))
+    blocks = order.permute(blocks, "blocks", epoch)
     count = tf.minimum(tf.constant(-(-records.count // order.shuffle_size), tf.int64), total)
     edges = tf.range(count + 1) * total // count
     positions = epoch * records.count + tf.gather(tf.cumsum(blocks[:, 2], exclusive=True), edges[:-1])
@@ -79,8 +84,7 @@ def batches(
     start = first_step * batch_size
 
     def load(position: tf.Tensor, blocks: tf.Tensor) -> Features:
-        window = _read(records, blocks, order.threads)
-        window = tf.gather(window, permutation(tf.size(window), random_key(order.seed, "window", position)))
+        window = order.permute(_read(records, blocks, order.threads), "window", position)
         consumed = tf.maximum(start - position, 0)
         return {name: rows[consumed:] for name, rows in prepare_window(window, position).items()}
 

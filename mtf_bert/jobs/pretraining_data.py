@@ -114,11 +114,9 @@ def _build(run: Run[PretrainSettings], vocabulary: Vocabulary | None, has_evalua
     corpus = Corpus(
         replace(settings, corpus=settings.corpus or (_embedded_corpus(run),)), without=[settings.vocab_file]
     )
+    if vocabulary is None and run.source:
+        vocabulary = run.source.required_vocabulary()
     if vocabulary is None:
-        if run.source:
-            raise UserError(
-                f"{run.source.name} comes with no vocabulary. Give the one it was trained with: --vocab_file."
-            )
         size = run.asked_config.vocab_size if run.asked_config and run.config_fixes_vocabulary else None
         size = settings.vocab_size or size or (_DEFAULT_VOCAB_SIZE if settings.corpus else _DEMO_VOCAB_SIZE)
         run.model_config(size)
@@ -144,10 +142,9 @@ def prepare_data(run: Run[PretrainSettings]) -> PretrainingData:
         raise UserError("--input_eval_files needs --corpus or --input_train_files to train on, or --mode eval.")
     found = [each for each in (train, evaluation) if each]
     vocabulary = run.vocabulary(*((each.name, each.folder.vocabulary()) for each in found if each.folder))
-    config = run.model_config(len(vocabulary) if vocabulary else None)
-
     if found and "max_seq_length" not in run.chosen:  # the records' own, over what a resumed run had
         run.settings = replace(settings, max_seq_length=found[0].length)
+    config = run.model_config(len(vocabulary) if vocabulary else None)
     run.settle(max_seq_length=min(128, config.max_position_embeddings))
     length = run.settings.max_seq_length or 0
     for each in found:
@@ -157,7 +154,7 @@ def prepare_data(run: Run[PretrainSettings]) -> PretrainingData:
         raise UserError(
             f"--max_predictions_per_seq is {settings.max_predictions_per_seq}, more than the length, {length}."
         )
-    if settings.next_sentence and config.type_vocab_size < 2:
+    if settings.next_sentence and config.type_vocab_size == 1:
         raise UserError("next-sentence prediction needs a type_vocab_size of 2. Raise it, or pass --nonext_sentence.")
 
     if train is None and not only_evaluates:

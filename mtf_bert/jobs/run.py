@@ -15,7 +15,10 @@ from mtf_bert.messages import UserError, say, warn
 from mtf_bert.storage import files, run_folder
 from mtf_bert.storage.run_folder import RunFolder
 from mtf_bert.text.vocabulary import Vocabulary, read_vocabulary
-from mtf_bert.weights.source import Source, open_source, run_source
+from mtf_bert.weights.finding import open_source, with_vocabulary
+from mtf_bert.weights.resizing import with_more_positions, with_new_vocabulary
+from mtf_bert.weights.source import Source
+from mtf_bert.weights.tensorflow_formats import run_source
 
 S = TypeVar("S", bound=RunSettings)
 
@@ -29,6 +32,8 @@ class RunResult:
     step: int
     metrics: Mapping[str, float]
     """Of the last evaluation; empty if there was none."""
+    predictions: Sequence[Any] = ()
+    """After fine-tuning: those for the first task's examples to predict, in order."""
 
 
 class Run(Generic[S]):
@@ -57,14 +62,15 @@ class Run(Generic[S]):
         self.check_plan(plan_for(self.settings))
         self._warn_of_unused_flags()
 
+        name = self.settings.bert_config_file
+        self.asked_config: BertConfig | None
+        self.asked_config, self.config_fixes_vocabulary = read_config(name) if name else (None, False)
         self.source: Source | None = None
         if checkpoint:
             self.source = run_source(folder, checkpoint)
         elif self.settings.init_checkpoint:
-            self.source = open_source(self.settings.init_checkpoint)
-        name = self.settings.bert_config_file
-        self.asked_config: BertConfig | None
-        self.asked_config, self.config_fixes_vocabulary = read_config(name) if name else (None, False)
+            source = open_source(self.settings.init_checkpoint, self.asked_config)
+            self.source = with_vocabulary(source, None, self.settings.do_lower_case, self.settings.strip_accents)
 
     def _warn_of_unused_flags(self) -> None:
         backend = backend_name(self.settings)
@@ -74,6 +80,10 @@ class Run(Generic[S]):
             warn(f"--{', --'.join(unused)}: no effect without --use_tpu. This run is not on a TPU.")
         if self.settings.tpu_topology and backend != "simulated_tpu":
             warn("--tpu_topology has no effect without --simulate_tpu.")
+
+    @property
+    def _may_resize(self) -> bool:
+        return self.settings.resize and not self.saved_step
 
     def settle(self, **defaults: Any) -> None:
         """Fill in the settings whose defaults depend on the source or the task."""
@@ -91,27 +101,42 @@ class Run(Generic[S]):
         known = [*([(source.name, source.vocabulary)] if source and source.vocabulary else []), *others]
         flags = {"do_lower_case": settings.do_lower_case, "strip_accents": settings.strip_accents}
         if settings.vocab_file:
-            casing = known[0][1].casing.values() if known else flags.values()
+            follows = others or (known and not self._may_resize)
+            casing = known[-1][1].casing.values() if follows else flags.values()
             known.append((settings.vocab_file, read_vocabulary(settings.vocab_file, *casing)))
         if not known:
             return None
+        if source and source.vocabulary and self._may_resize and known[1:] and known[1][1] != source.vocabulary:
+            known = known[1:]
+            self.source = with_new_vocabulary(source, known[0][1])
         first_name, first = known[0]
         for name, other in known[1:]:
             if other != first:
                 how = "casing" if other.tokens == first.tokens else f"tokens ({len(first):,} and {len(other):,})"
-                raise UserError(f"the vocabularies of {first_name} and {name} differ in their {how}. Use the same one.")
+                raise UserError(
+                    f"the vocabularies of {first_name} and {name} differ in their {how}.\n"
+                    "Use the same one, or pass --resize to carry a source's weights over."
+                )
         for (flag, asked), actual in zip(flags.items(), first.casing.values(), strict=True):
             if asked is not None and asked != actual:
                 raise UserError(f"--{flag} is {asked}, but {first_name} was made with {actual}. Leave the flag out.")
         return first
 
     def model_config(self, vocabulary_size: int | None) -> BertConfig:
-        config, source = self.asked_config, self.source
+        config = self.asked_config
+        if self.source and self._may_resize:
+            positions = max(self.settings.max_seq_length or 0, config.max_position_embeddings if config else 0)
+            self.source = with_more_positions(self.source, positions)
+        source = self.source
         if config is None:
             config = source.config if source else BertConfig.preset("starter")
         if not self.config_fixes_vocabulary:
             config = config.replace(vocab_size=source.config.vocab_size if source else vocabulary_size)
         if source:
+            # A config file can't tell which GELU and epsilon the weights were trained with; their format can.
+            inherited = ["layer_norm_eps", *["hidden_act"] * config.hidden_act.startswith(source.config.hidden_act[:4])]
+            inherited += ["vocab_size", "max_position_embeddings"] * self.settings.resize
+            config = config.replace(**{key: getattr(source.config, key) for key in inherited})
             self._check_same_model(config, source)
         if vocabulary_size and vocabulary_size > config.vocab_size:
             raise UserError(
@@ -134,7 +159,8 @@ class Run(Generic[S]):
         if config.position_signal == "embedding" and length > config.max_position_embeddings:
             raise UserError(
                 f"the sequence length is {length}, but the model's max_position_embeddings is "
-                f"{config.max_position_embeddings}. Use a shorter --max_seq_length, or raise it in the config."
+                f"{config.max_position_embeddings}. Use a shorter --max_seq_length, or "
+                f"{'pass --resize' if self.source else 'raise it in the config'}."
             )
         plan = plan or plan_for(self.settings)
         for dimension, size, label in (

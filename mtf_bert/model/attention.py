@@ -45,13 +45,13 @@ def attention_biases(
     biases = [(1.0 - mtf.to_float(each)) * ops.MASKED for each in visible]
     if layers.config.position_signal == "relative_attention_bias":
         table = variable(mesh, "relative_attention_bias", [dims.num_heads, dims.buckets], tf.zeros_initializer())
-        buckets = _distance_buckets(dims.seq.size, dims.buckets.size)
+        buckets = distance_buckets(dims.seq.size, dims.buckets.size)
         buckets = mtf.import_tf_tensor(mesh, buckets, [dims.seq, dims.memory_seq])
         biases.append(ops.lookup(mtf.transpose(table, [dims.buckets, dims.num_heads]), buckets, dims.buckets))
     return biases
 
 
-def _distance_buckets(length: int, count: int) -> tf.Tensor:
+def distance_buckets(length: int | tf.Tensor, count: int) -> tf.Tensor:
     """T5's buckets: half for each direction; within each, half for exact distances and half on a log scale."""
     side, exact = count // 2, count // 4
 
@@ -63,4 +63,5 @@ def _distance_buckets(length: int, count: int) -> tf.Tensor:
         return distance + (side if offset > 0 else 0)
 
     offsets = tf.range(length)[None, :] - tf.range(length)[:, None]
-    return tf.gather([bucket(offset) for offset in range(1 - length, length)], offsets + length - 1)
+    table = [bucket(offset) for offset in range(-_FARTHEST_BUCKET, _FARTHEST_BUCKET + 1)]
+    return tf.gather(table, tf.clip_by_value(offsets, -_FARTHEST_BUCKET, _FARTHEST_BUCKET) + _FARTHEST_BUCKET)

@@ -70,14 +70,14 @@ class BertModel:
                     self._blocks.append(x)
             self._sequence = layers.normalize(x) if self.config.residual_structure == "direct" else x
             first = ops.lookup(self._sequence, mtf.zeros(mesh, [dims.batch], tf.int32), dims.seq)
-            self._pooled = mtf.tanh(layers.dense(first, [dims.hidden], [dims.hidden], "pooler"))
+            pooled = layers.dense(first, [dims.hidden], [dims.hidden], "pooler")
+            self._pooled = ops.activation(pooled, self.config.pooler_activation)
 
     def _block(self, x: mtf.Tensor, biases: list[mtf.Tensor]) -> mtf.Tensor:
-        layers, kinds = self._layers, self.config.block_layers
+        layers = self._layers
         normalize_first = self.config.residual_structure == "direct"
-        for place, kind in enumerate(kinds):
-            repeats = kinds[:place].count(kind)
-            with tf.variable_scope(f"{kind}_{repeats}" if repeats else kind):
+        for scope, kind in self.config.layer_scopes():
+            with tf.variable_scope(scope):
                 y = layers.normalize(x) if normalize_first else x
                 y = attention(layers, y, biases) if kind == "attention" else feedforward(layers, y)
                 x += layers.dropout(y)

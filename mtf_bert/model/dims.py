@@ -18,6 +18,7 @@ class Dims:
     seq: mtf.Dimension
     memory_seq: mtf.Dimension
     hidden: mtf.Dimension
+    embedding: mtf.Dimension
     vocab: mtf.Dimension
     num_heads: mtf.Dimension
     attention_head: mtf.Dimension
@@ -39,11 +40,13 @@ class Dims:
             axis = rules.tensor_dimension_to_mesh_axis(mtf.Dimension(name, size), mesh)
             return padded_dimension(name, size, 1 if axis is None else mesh[axis].size)
 
+        hidden = mtf.Dimension("hidden", config.d_model)
         return cls(
             batch=batch,
             seq=seq,
             memory_seq=mtf.Dimension("memory_seq", seq.size),
-            hidden=mtf.Dimension("hidden", config.d_model),
+            hidden=hidden,
+            embedding=mtf.Dimension("embedding", config.embedding_size) if config.embedding_size else hidden,
             vocab=padded("vocab", config.vocab_size),
             num_heads=padded("num_heads", config.attention_num_heads),
             attention_head=mtf.Dimension("attention_head", config.head_size),

@@ -21,14 +21,16 @@ def embed(
     dims, config, mesh = layers.dims, layers.config, input_ids.mesh
 
     def rows(name: str, dim: mtf.Dimension, ids: mtf.Tensor, what: str, limit: str) -> tuple[mtf.Tensor, mtf.Tensor]:
-        table = variable(mesh, name, [dim, dims.hidden], layers.initializer([dims.hidden]))
+        table = variable(mesh, name, [dim, dims.embedding], layers.initializer([dims.embedding]))
         return table, ops.lookup(table, ops.check_ids(ids, logical_size(dim), what, limit), dim)
 
     table, words = rows("word_embeddings", dims.vocab, input_ids, "a token id", "vocab_size")
-    if token_type_ids is None:
-        token_type_ids = mtf.zeros(mesh, [dims.seq], tf.int32)
-    _, types = rows("token_type_embeddings", dims.token_types, token_type_ids, "a token type", "type_vocab_size")
-    total = ops.add_bias(words, types)
+    total = words
+    if config.type_vocab_size:
+        if token_type_ids is None:
+            token_type_ids = mtf.zeros(mesh, [dims.seq], tf.int32)
+        _, types = rows("token_type_embeddings", dims.token_types, token_type_ids, "a token type", "type_vocab_size")
+        total = ops.add_bias(total, types)
     if config.position_signal == "embedding":
         if position_ids is None:
             if dims.seq.size > dims.positions.size:
@@ -39,4 +41,7 @@ def embed(
             position_ids = mtf.range(mesh, dims.seq, tf.int32)
         _, places = rows("position_embeddings", dims.positions, position_ids, "a position", "max_position_embeddings")
         total = ops.add_bias(total, places)
-    return Embeddings(table, words, layers.dropout(mtf.cast(layers.normalize(total), layers.dtype)))
+    output = layers.dropout(mtf.cast(layers.normalize(total) if config.normalize_embeddings else total, layers.dtype))
+    if dims.embedding != dims.hidden:
+        output = layers.dense(output, [dims.embedding], [dims.hidden], "projection")
+    return Embeddings(table, words, output)

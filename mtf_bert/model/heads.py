@@ -14,7 +14,7 @@ def masked_lm_logits(layers: Layers, sequence: mtf.Tensor, table: mtf.Tensor, po
     x = ops.lookup(sequence, ops.check_ids(positions, dims.seq.size, "a masked position", "the length"), dims.seq)
     with tf.variable_scope("cls/predictions"):
         with tf.variable_scope("transform"):
-            x = layers.normalize(layers.activate(layers.dense(x, [dims.hidden], [dims.hidden], "dense")))
+            x = layers.normalize(layers.activate(layers.dense(x, [dims.hidden], [dims.embedding], "dense")))
         bias = variable(x.mesh, "output_bias", [dims.vocab], tf.zeros_initializer())
         if logical_size(dims.vocab) < dims.vocab.size:
             is_padding = mtf.greater_equal(mtf.range(x.mesh, dims.vocab, tf.int32), logical_size(dims.vocab))

@@ -4,8 +4,8 @@ import glob
 import os
 
 from mtf_bert.compat import environment, tf2
-from mtf_bert.config.settings import MeshSettings
-from mtf_bert.layout.hardware import plan_for
+from mtf_bert.config.settings import LayoutSettings
+from mtf_bert.layout.plan import make_plan
 from mtf_bert.messages import warn
 from mtf_bert.sharding.backend import Backend
 
@@ -27,8 +27,8 @@ def _unused_accelerator() -> str | None:
     return None
 
 
-def open_local(settings: MeshSettings) -> Backend:
+def open_local(settings: LayoutSettings) -> Backend:
     devices = local_devices()
     if "CPU" in devices[0] and (reason := _unused_accelerator()):
         warn(f"{reason}. Running on the CPU.")
-    return Backend(plan_for(settings, len(devices)), devices)
+    return Backend(make_plan(settings.mesh_shape, settings.layout, len(devices)), devices)

@@ -76,12 +76,17 @@ class _SharedVariable:
 
 
 class SharedMeshImpl(_Stock):  # type: ignore[misc, valid-type]
-    LaidOutVariable = _SharedVariable
-
     def __init__(self, shape: Any, layout: Any, devices: list[str]) -> None:
         super().__init__(shape, layout, devices)
+        self._variables: dict[str, _SharedVariable] = {}
         self.last_restore: list[tf.Operation] = []
         self.last_gather: list[tf.Operation] = []
+
+    def LaidOutVariable(self, variable: mtf.Variable, _: Any) -> _SharedVariable:
+        """Graphs that are lowered on one mesh, as for several lengths, use the same slices."""
+        if variable.name not in self._variables:
+            self._variables[variable.name] = _SharedVariable(variable, self)
+        return self._variables[variable.name]
 
     def slicewise(self, fn: Callable[..., Any], *inputs: Any) -> Any:
         def call(*arguments: Any) -> Any:

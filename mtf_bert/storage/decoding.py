@@ -7,6 +7,7 @@ import gzip
 import io
 import lzma
 import re
+import sys
 import zlib
 from collections.abc import Iterator
 from typing import Any
@@ -23,6 +24,8 @@ _BYTE_ORDER_MARKS = {  # UTF-32's mark starts with UTF-16's, so it comes first
     codecs.BOM_UTF16_BE: "utf-16",
 }
 _SAMPLE_BYTES = 4096
+STANDARD_INPUT = "standard input"
+"""In place of a path. Real paths are made absolute, so none is spelt like this."""
 
 
 class TextFile:
@@ -62,7 +65,8 @@ def _choose_encoding(path: str, sample: bytes, asked: str | None) -> str:
 
 @contextlib.contextmanager
 def open_text(path: str, encoding: str | None = None, *, has_encoding_flag: bool = False) -> Iterator[TextFile]:
-    with files.open_read(path) as raw:
+    piped: Any = io.BytesIO(sys.stdin.buffer.read()) if path == STANDARD_INPUT else None
+    with io.BufferedReader(piped) if piped else files.open_read(path) as raw:
         try:
             yield TextFile(path, raw, encoding)
         except UnicodeDecodeError as error:

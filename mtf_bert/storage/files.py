@@ -5,6 +5,8 @@ import glob
 import io
 import os
 import posixpath
+import shutil
+import tempfile
 from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO
 
@@ -190,3 +192,26 @@ def write(path: str, content: str | bytes) -> None:
 def read(path: str) -> bytes:
     with open_read(path) as file:
         return file.read()
+
+
+@contextlib.contextmanager
+def new_folder(path: str) -> Iterator[str]:
+    """A local folder to fill, which takes the place of `path`, absent or empty, only when it is whole."""
+    if names_in(path) or (exists(path) and not is_folder(path)):
+        raise UserError(f"{path} already exists, and is not an empty folder. Remove it, or choose another.")
+    parent = None if is_remote(path) else os.path.dirname(path)
+    if parent:
+        make_folder(parent)
+    with tempfile.TemporaryDirectory(".partial", ".", parent) as scratch:
+        filling = os.path.join(scratch, "content")
+        os.mkdir(filling)
+        yield filling
+        if parent:
+            os.replace(filling, path)
+            return
+        # Deepest first, so that the descriptions at the top, by which a model is recognised, arrive last.
+        for folder, _, names in os.walk(filling, topdown=False):
+            make_folder(there := path + folder.removeprefix(filling))
+            for name in sorted(names, key=lambda name: name.endswith((".json", ".pb"))):
+                with open(os.path.join(folder, name), "rb") as local, writing(join(there, name)) as remote:
+                    shutil.copyfileobj(local, remote)

@@ -8,7 +8,7 @@ import numpy as np
 from mtf_bert import ops
 from mtf_bert.compat import mtf
 from mtf_bert.data.google_records import PREDICTION_FEATURES
-from mtf_bert.training.task import TOKEN_FEATURES, Context, Inputs, Loss, Outputs, Task, TaskOutput
+from mtf_bert.training.task import Context, Inputs, Loss, Outputs, Task, TaskOutput
 
 
 @dataclass
@@ -17,7 +17,7 @@ class MaskedLM(Task):
 
     def features(self) -> Mapping[str, tuple[str, ...]]:
         pair = ("next_sentence_labels", "next_sentence_weights") if self.next_sentence else ()
-        return {**TOKEN_FEATURES, **dict.fromkeys(PREDICTION_FEATURES, ("predictions",)), **dict.fromkeys(pair, ())}
+        return {**dict.fromkeys(PREDICTION_FEATURES, ("predictions",)), **dict.fromkeys(pair, ())}
 
     def build(self, inputs: Inputs, context: Context) -> TaskOutput:
         model = context.encoder(inputs)

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from mtf_bert.text.vocabulary import UNK, Vocabulary
+from mtf_bert.text.vocabulary import CLS, SEP, SPECIAL_TOKENS, UNK, Vocabulary
 
 _MAX_CACHED_WORDS = 200_000
 _MAX_CACHED_LENGTH = 40
@@ -21,6 +21,15 @@ def word_piece_tokenizer(vocabulary: Vocabulary) -> Tokenizer:
     """It knows no special tokens, so `[MASK]` in a user's text stays text."""
     model = models.WordPiece(vocabulary.ids, unk_token=UNK)
     return bert_tokenizer(model, vocabulary.lower_case, vocabulary.strip_accents)
+
+
+def model_tokenizer(vocabulary: Vocabulary) -> Tokenizer:
+    """As `transformers` sets it up: `[MASK]` and the like in a text are those tokens."""
+    tokenizer = word_piece_tokenizer(vocabulary)
+    tokenizer.add_special_tokens([token for token in SPECIAL_TOKENS if token in vocabulary.ids])
+    tokenizer.post_processor = processors.BertProcessing((SEP, vocabulary.ids[SEP]), (CLS, vocabulary.ids[CLS]))
+    tokenizer.decoder = decoders.WordPiece()
+    return tokenizer
 
 
 class WordCache(dict[str, list[int]]):

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 
 import numpy as np
+from tqdm import tqdm
 
 from mtf_bert.compat import tf
 from mtf_bert.data.stream import IS_REAL
@@ -14,9 +15,10 @@ from mtf_bert.training.runner import Feed, Runner
 from mtf_bert.training.task import Outputs
 
 
-def all_outputs(runner: Runner, feed: Feed) -> Outputs:
+def all_outputs(runner: Runner, feed: Feed, batch_count: int | None = None) -> Outputs:
     """The outputs of every example, once each."""
-    batches = [{name: rows[batch[IS_REAL] > 0] for name, rows in batch.items()} for batch in runner.outputs(feed)]
+    computed = tqdm(runner.outputs(feed), "predicting", batch_count, leave=False, unit="batch", delay=5, disable=None)
+    batches = [{name: rows[batch[IS_REAL] > 0] for name, rows in batch.items()} for batch in computed]
     return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0] if name != IS_REAL}
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from mtf_bert.compat import mtf, tf
 from mtf_bert.data.stream import IS_REAL, Features
+from mtf_bert.messages import say
 from mtf_bert.model.bert import weighted_mean
 from mtf_bert.optim.update import build_update
 from mtf_bert.sharding.placement import describe_placement
@@ -13,8 +14,8 @@ from mtf_bert.sharding.tpu import TpuBackend
 from mtf_bert.training.program import Program
 from mtf_bert.training.reporters import LoopReporter, StepReporter
 from mtf_bert.training.saving import CheckpointHook, make_saver
-from mtf_bert.training.task import Context, TaskOutput
-from mtf_bert.weights.warm_start import weight_loader
+from mtf_bert.training.task import Context
+from mtf_bert.training.task_graph import TaskGraph
 
 Modes = tf.estimator.ModeKeys
 
@@ -27,49 +28,37 @@ def make_model_fn(program: Program) -> Callable[..., Any]:
     return model_fn
 
 
-class _Step:
-    """One step's mtf graph, and the spec that each mode makes of it."""
+class _Step(TaskGraph):
+    """One step, and the spec that each mode makes of it."""
 
     def __init__(self, program: Program, features: Features, mode: str, params: Mapping[str, Any]) -> None:
-        self._program, self._features, self._mode, self._params = program, features, mode, params
-        self._mesh = mtf.Mesh(mtf.Graph(), "mesh", program.backend.variable_placer(params))
-        self._is_on_tpu = isinstance(program.backend, TpuBackend)
-        inputs = {}
-        for name, names in {**program.task.features(), IS_REAL: ()}.items():
-            dims = map(mtf.Dimension, ("batch", *names), features[name].shape.as_list())
-            inputs[name] = mtf.import_tf_tensor(self._mesh, features[name], list(dims))
-        plan = program.backend.plan
-        options = {"mesh_shape": plan.mesh_shape, "layout": plan.layout, "seed": program.seed}
-        options["dtype"] = tf.as_dtype(program.precision)
-        self._context = Context(program.config, mode == Modes.TRAIN, options)
-        self._result: TaskOutput = program.task.build(inputs, self._context)
-        self._means = {name: weighted_mean(loss.total, loss.weight) for name, loss in self._result.losses.items()}
-        self._loss = mtf.add_n([mean * self._result.losses[name].scale for name, mean in self._means.items()])
-
-    def _lower(self, exports: Mapping[str, mtf.Tensor]) -> tuple[mtf.Lowering, Features]:
-        whole = {name: mtf.anonymize(x) if x.shape.ndims else x for name, x in exports.items()}  # a TPU needs this
-        lowering = mtf.Lowering(self._mesh.graph, {self._mesh: self._program.backend.mesh_impl(self._params)}, False)
-        return lowering, {name: lowering.export_to_tf_tensor(x) for name, x in whole.items()}
+        backend = program.backend
+        context = Context(program.config, mode == Modes.TRAIN, backend.plan, program.seed, program.precision)
+        super().__init__(program.task, features, context, backend.mesh_impl(params), backend.variable_placer(params))
+        self._program, self._features, self._mode, self._context = program, features, mode, context
+        self._is_on_tpu = isinstance(backend, TpuBackend)
+        self._means = {name: weighted_mean(loss.total, loss.weight) for name, loss in self.result.losses.items()}
+        self._loss = mtf.add_n([mean * self.result.losses[name].scale for name, mean in self._means.items()])
 
     def _scaffold(self) -> tf.train.Scaffold:
-        program = self._program
-        load = None
+        program, load = self._program, None
         if program.source and not program.folder.latest_checkpoint():
-            load = weight_loader(program.source, [var._master for var in self._mesh.graph.trainable_variables])
+            start = self.warm_start(program.source)
+
+            def load(_: tf.train.Scaffold, session: tf.Session) -> None:
+                start.load(session)
+                say(start.report())
+
         with mtf.utils.outside_all_rewrites():
             ready = tf.constant([], tf.string)  # the default asks every variable, in a graph as large as the model's
-            return tf.train.Scaffold(
-                init_fn=(lambda _, session: load(session)) if load else None,
-                saver=make_saver(program.saving),
-                ready_op=ready,
-                ready_for_local_init_op=ready,
-            )
+            saver = make_saver(program.saving)
+            return tf.train.Scaffold(init_fn=load, saver=saver, ready_op=ready, ready_for_local_init_op=ready)
 
     def train(self) -> Any:
         program = self._program
-        loss = self._loss + mtf.add_n([encoder.get_extra_loss() for encoder in self._context.encoders])
+        loss = self._loss + mtf.add_n([encoder.get_extra_loss() for encoder in self._context.encoders.values()])
         update = build_update(loss, replace(program.recipe, groups=program.task.parameter_groups()))
-        lowering, figures = self._lower({"loss": loss, "grad_norm": update.grad_norm, **self._means})
+        lowering, figures = self.lower({"loss": loss, "grad_norm": update.grad_norm, **self._means})
         real_tokens = tf.cast(self._features["input_mask"], tf.float32) * self._features[IS_REAL][:, None]
         figures |= {"learning_rate": update.learning_rate, "tokens": tf.reduce_sum(real_tokens)}
         # The step moves last, after everything that reads it.
@@ -94,8 +83,8 @@ class _Step:
 
     def evaluate(self) -> Any:
         """For `Estimator.evaluate`: each loss over all batches. Whole-set metrics come from `predict`'s outputs."""
-        weights = {f"{name}_weight": loss.weight for name, loss in self._result.losses.items()}
-        lowering, values = self._lower({"loss": self._loss, **self._means, **weights})
+        weights = {f"{name}_weight": loss.weight for name, loss in self.result.losses.items()}
+        lowering, values = self.lower({"loss": self._loss, **self._means, **weights})
 
         def metrics(**on_host: tf.Tensor) -> dict[str, Any]:
             return {name: tf.metrics.mean(on_host[name], on_host[f"{name}_weight"]) for name in self._means}
@@ -104,7 +93,7 @@ class _Step:
         return self._spec(self._scaffold(), loss=values["loss"], evaluation_hooks=[mtf.MtfRestoreHook(lowering)], **how)
 
     def predict(self) -> Any:
-        lowering, outputs = self._lower(self._result.outputs)
+        lowering, outputs = self.lower(self.result.outputs)
         outputs[IS_REAL] = self._features[IS_REAL]
         return self._spec(self._scaffold(), predictions=outputs, prediction_hooks=[mtf.MtfRestoreHook(lowering)])
 

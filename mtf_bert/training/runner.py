@@ -3,22 +3,27 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mtf_bert.compat import tf
 from mtf_bert.training.model_fn import Modes, make_model_fn
 from mtf_bert.training.program import Program
 from mtf_bert.training.saving import CheckpointHook
-from mtf_bert.training.task import Outputs
+from mtf_bert.training.task import Outputs, Task
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Feed:
     batch_size: int
     dataset: Callable[[int, int], Any]
     """Makes the batches, from the batch size and the first step."""
     max_batches: int | None = None
+    task: Task | None = None
+    """Where it is not the program's own: one part of a multi-task model."""
+
+    def program(self, whole: Program) -> Program:
+        return replace(whole, task=self.task or whole.task)
 
 
 class _LiveGraph:
@@ -39,7 +44,7 @@ class _LiveGraph:
                 )
                 self.batches = tf.data.make_initializable_iterator(feed.dataset(feed.batch_size, first_step))
                 features = self.batches.get_next()
-            self.spec = make_model_fn(program)(features, None, mode, {})
+            self.spec = make_model_fn(feed.program(program))(features, None, mode, {})
             self.hooks = self.spec.training_hooks + self.spec.prediction_hooks
             self.checkpoint = self._folder.latest_checkpoint()
             # Not MonitoredSession, which would silently start again with stale input when a worker is lost.
@@ -92,7 +97,7 @@ class Runner:
                 return
 
     def close(self) -> None:
-        """Without the hooks' `end`: after a failure, what is in memory must not be saved."""
+        """Free all graphs. It skips the hooks' `end`: after a failure, what is in memory must not be saved."""
         for live in self._graphs.values():
             with contextlib.suppress(tf.errors.OpError):
                 live.raw.close()

@@ -1,18 +1,24 @@
 """What a task gives the trainer. A task knows nothing of meshes, hooks or checkpoints."""
 
 import abc
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from mtf_bert.compat import mtf
+from mtf_bert.compat import mtf, tf
 from mtf_bert.config.bert import BertConfig
+from mtf_bert.config.shapes import head_scope
+from mtf_bert.layout.plan import Plan
+from mtf_bert.messages import UserError
 from mtf_bert.model.bert import BertModel
+from mtf_bert.text.windows import Row, Tokenizer
 
 Inputs = Mapping[str, mtf.Tensor]
 Outputs = Mapping[str, np.ndarray]
+
+TOKEN_FEATURES = {"input_ids": ("seq",), "input_mask": ("seq",), "segment_ids": ("seq",)}
 
 
 class Loss(NamedTuple):
@@ -37,45 +43,94 @@ class TaskOutput:
 
 @dataclass
 class Context:
-    """Makes a task's encoders with the run's seed, precision and padding."""
+    """Makes a task's layers with the run's seed, precision and padding."""
 
     config: BertConfig
     is_training: bool
-    model_options: Mapping[str, Any]
-    encoders: list[BertModel] = field(default_factory=list)
+    _plan: Plan
+    _seed: int = 0
+    _precision: str = "float32"
+    encoders: dict[tuple[str, mtf.Tensor], BertModel] = field(default_factory=dict)
 
     def encoder(self, inputs: Inputs, scope: str = "bert", config: BertConfig | None = None) -> BertModel:
-        model = BertModel(
-            config or self.config,
-            self.is_training,
-            inputs["input_ids"],
-            inputs.get("input_mask"),
-            inputs.get("segment_ids"),
-            scope,
-            position_ids=inputs.get("position_ids"),
-            example_ids=inputs.get("example_ids"),
-            **self.model_options,
-        )
-        self.encoders.append(model)
-        return model
+        """Tasks that ask for the same scope over the same ids share one pass."""
+        key = (scope, inputs["input_ids"])
+        if key not in self.encoders:
+            self.encoders[key] = BertModel(
+                config or self.config,
+                self.is_training,
+                inputs["input_ids"],
+                inputs.get("input_mask"),
+                inputs.get("segment_ids"),
+                scope,
+                self._plan.mesh_shape,
+                self._plan.layout,
+                position_ids=inputs.get("position_ids"),
+                example_ids=inputs.get("example_ids"),
+                seed=self._seed,
+                dtype=tf.as_dtype(self._precision),
+            )
+        return self.encoders[key]
 
-
-TOKEN_FEATURES = {"input_ids": ("seq",), "input_mask": ("seq",), "segment_ids": ("seq",)}
+    def head(
+        self, model: BertModel, x: mtf.Tensor, outputs: mtf.Dimension, name: str, dropout: bool = True
+    ) -> mtf.Tensor:
+        """Float32 logits: a dense layer from the hidden states `x` to `outputs`."""
+        layers = model._layers
+        with tf.variable_scope(head_scope(name)):
+            x = layers.dropout(x) if dropout else x
+        return mtf.to_float(layers.dense(x, [model.model_dim], [outputs], head_scope(name)))
 
 
 class Task(abc.ABC):
+    """Subclass it with `features` and `build`; the other methods run on the host, and have defaults."""
+
     @abc.abstractmethod
     def features(self) -> Mapping[str, tuple[str, ...]]:
-        """Each input, with the names of its dimensions after the batch."""
+        """Each input beyond `input_ids`, `input_mask` and `segment_ids`, with its dimensions after the batch."""
 
     @abc.abstractmethod
     def build(self, inputs: Inputs, context: Context) -> TaskOutput:
-        """The model. `inputs["is_real"]` is 0 for rows that only fill up a last batch: weight losses by it."""
-
-    @abc.abstractmethod
-    def metrics(self, outputs: Outputs) -> Mapping[str, float]:
-        """Scores of a whole data set, from the outputs of all its examples."""
+        """The model. `inputs["is_real"]` is 0 for rows that are not this task's examples: weight losses by it."""
 
     def parameter_groups(self) -> Mapping[str, float]:
         """For variables whose names match a pattern, the share of the learning rate that they get. 0 freezes them."""
         return {}
+
+    def encode(self, example: Any, tokenizer: Tokenizer) -> list[Row]:
+        """An example's rows. By default it is a dict: `text`, perhaps `text_pair`, and the task's features."""
+        if not isinstance(example, Mapping) or not isinstance(example.get("text"), str):
+            raise UserError("an example must be a dict with a 'text', unless the task has its own `encode`.")
+        return [{**example, **tokenizer.row(example["text"], example.get("text_pair"))}]
+
+    def feature_examples(self) -> Row:
+        """A value for each feature that unlabelled examples lack, to show its type and size."""
+        return {}
+
+    def decode(self, example: Any, rows: Sequence[Row], outputs: Outputs) -> Any:
+        """An example's prediction, from the outputs of its rows."""
+        return {name: values[0].tolist() for name, values in outputs.items()}
+
+    def metrics(self, outputs: Outputs) -> Mapping[str, float]:
+        """Scores of a whole data set, from the outputs of all its rows. By default, the mean of a `loss` output."""
+        if "loss" not in outputs:
+            return {}
+        weights = outputs.get("weight", np.ones(len(outputs["loss"])))
+        return {"eval_loss": outputs["loss"].sum(dtype=np.float64) / max(weights.sum(), 1)}
+
+    def score(self, examples: Sequence[Any], predictions: Sequence[Any]) -> Mapping[str, float]:
+        """More scores, from whole predictions."""
+        return {}
+
+
+def all_features(task: Task) -> dict[str, tuple[str, ...]]:
+    return {**TOKEN_FEATURES, **task.features()}
+
+
+def decode_all(task: Task, examples: Sequence[Any], rows: Sequence[Sequence[Row]], outputs: Outputs) -> list[Any]:
+    """`outputs` has one entry for each of each example's `rows`, in order."""
+    ends = np.cumsum([len(own) for own in rows])
+    return [
+        task.decode(example, own, {name: values[end - len(own) : end] for name, values in outputs.items()})
+        for example, own, end in zip(examples, rows, ends, strict=True)
+    ]

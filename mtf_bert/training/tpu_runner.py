@@ -48,7 +48,9 @@ def _input_fn(feed: Feed, first_step: int) -> Callable[..., Any]:
 class TpuRunner(Runner):
     def train(self, feed: Feed, until_step: int) -> None:
         input_fn = _input_fn(feed, self.program.folder.saved_step())
-        make_estimator(self.program, feed.batch_size).train(input_fn, max_steps=until_step)
+        make_estimator(feed.program(self.program), feed.batch_size).train(input_fn, max_steps=until_step)
 
     def outputs(self, feed: Feed) -> Iterator[Outputs]:
-        return make_estimator(self.program, feed.batch_size).predict(_input_fn(feed, 0), yield_single_examples=False)
+        return make_estimator(feed.program(self.program), feed.batch_size).predict(
+            _input_fn(feed, 0), yield_single_examples=False
+        )

@@ -1,17 +1,19 @@
-"""What a source of weights holds. Finding out needs no TensorFlow; reading its tensors may."""
+"""What a source of weights holds."""
 
-import posixpath
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from mtf_bert.config.bert import BertConfig
+from mtf_bert.config.heads import Head
 from mtf_bert.messages import UserError
-from mtf_bert.storage import files, run_folder
-from mtf_bert.storage.run_folder import RunFolder
-from mtf_bert.text.vocabulary import Vocabulary, read_tokens
+from mtf_bert.text.vocabulary import Vocabulary
+
+SHARD_BYTES = 1_500_000_000
 
 
 class Stored(NamedTuple):
@@ -20,6 +22,29 @@ class Stored(NamedTuple):
     shape: tuple[int, ...]
     read: Callable[[], np.ndarray]
 
+    def changed(self, shape: tuple[int, ...], change: Callable[[np.ndarray], np.ndarray]) -> "Stored":
+        return Stored(shape, lambda: change(self.read()))
+
+
+def summarise(names: Iterable[str]) -> str:
+    """Variables by the layer that they belong to, with all blocks as one."""
+    layers = [*dict.fromkeys(re.sub(r"(?<=[_.])\d+(?=[/.])", "*", re.sub(r"[/.]\w+$", "", name)) for name in names)]
+    return ", ".join(layers[:12]) + (", ..." if len(layers) > 12 else "") if layers else "none"
+
+
+def shards(tensors: Mapping[str, Stored]) -> list[dict[str, Stored]]:
+    """Groups that are small enough to hold in memory while writing."""
+    groups: list[dict[str, Stored]] = []
+    room = 0
+    for name, stored in tensors.items():
+        size = 4 * math.prod(stored.shape)
+        if size > room:
+            groups.append({})
+            room = SHARD_BYTES
+        groups[-1][name] = stored
+        room -= size
+    return groups
+
 
 @dataclass(frozen=True)
 class Source:
@@ -27,31 +52,22 @@ class Source:
     config: BertConfig
     vocabulary: Vocabulary | None
     tensors: Callable[[], Mapping[str, Stored]]
-    """Weights under our names and shapes; those that we have no name for keep their own."""
+    """Weights under our names and shapes; those that we have no name for keep their own. It may load TensorFlow."""
+    heads: Mapping[str, Head] = field(default_factory=dict)
+    max_seq_length: int | None = None
+    """The length that it was fine-tuned at, if it says."""
 
+    def required_vocabulary(self) -> Vocabulary:
+        if self.vocabulary is None:
+            raise UserError(f"{self.name} comes with no vocabulary. Give the one it was trained with: --vocab_file.")
+        return self.vocabulary
 
-def run_source(folder: RunFolder, prefix: str) -> Source:
-    def tensors() -> Mapping[str, Stored]:
-        from mtf_bert.weights.checkpoint import checkpoint_weights
-
-        return checkpoint_weights(prefix)
-
-    description = folder.description() or {}
-    casing = description["casing"]
-    vocabulary = Vocabulary.of(read_tokens(folder.file(run_folder.VOCABULARY)), **casing) if casing else None
-    return Source(prefix, BertConfig.from_dict(description["model"], folder.path), vocabulary, tensors)
-
-
-def open_source(name: str) -> Source:
-    path = files.absolute(name)
-    parent, last = posixpath.split(path)
-    if last == "latest" and not files.exists(path):
-        path = parent
-    is_folder = files.is_folder(path)
-    folder = RunFolder(path if is_folder else parent)
-    if not folder.description():
-        raise UserError(f"{name} is not a run folder or a checkpoint in one. Check the path.")
-    prefix = folder.latest_checkpoint() if is_folder else path.removesuffix(".index")
-    if prefix is None or not files.exists(f"{prefix}.index"):
-        raise UserError(f"there is no checkpoint at {name}. Name a run folder that has saved one.")
-    return run_source(folder, prefix)
+    def head(self, name: str | None = None) -> tuple[str, Head]:
+        """The head of that name, or the only one."""
+        if not self.heads:
+            raise UserError(f"{self.name} has no fine-tuned head. Fine-tune it first, with `mtf-bert finetune`.")
+        if name is None and len(self.heads) == 1:
+            (name,) = self.heads
+        if name is None or name not in self.heads:
+            raise UserError(f"choose one of the heads of {self.name} with --head: {', '.join(self.heads)}.")
+        return name, self.heads[name]

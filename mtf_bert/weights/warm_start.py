@@ -1,39 +1,49 @@
 """Starts a model from a source's weights."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
 
 from mtf_bert.compat import tf
-from mtf_bert.messages import UserError, say
-from mtf_bert.weights.source import Source
+from mtf_bert.config.shapes import POOLER
+from mtf_bert.messages import UserError
+from mtf_bert.weights.source import Source, Stored, summarise
 
 
-def _summarise(names: Iterable[str]) -> str:
-    """Variables by the layer that they belong to, with all blocks as one."""
-    layers = list(dict.fromkeys(re.sub(r"(?<=[_.])\d+(?=[/.])", "*", re.sub(r"[/.]\w+$", "", name)) for name in names))
-    return ", ".join(layers[:12]) + (", ..." if len(layers) > 12 else "") if layers else "none"
+@dataclass(frozen=True)
+class WarmStart:
+    name: str
+    stored: Mapping[str, Stored]
+    variables: Mapping[str, tf.Variable]
 
+    @classmethod
+    def checked(cls, source: Source, variables: Iterable[tf.Variable], required: Collection[str]) -> "WarmStart":
+        """The source must have the `required` master variables, and the whole encoder."""
+        stored, by_name = source.tensors(), {var.op.name: var for var in variables}
+        if not any("/encoder/" in name for name in stored.keys() & by_name):
+            raise UserError(f"nothing in {source.name} matches this model's encoder. It holds {summarise(stored)}.")
+        new = [name for name in by_name if name not in stored]
+        if missing := [name for name in new if name in required or re.match(f"(?!{POOLER})bert/", name)]:
+            hint = " Pass --nonext_sentence." if "seq_relationship" in missing[-1] else ""
+            raise UserError(f"{source.name} has no weights for {summarise(missing)}, which would be random.{hint}")
+        for name in stored.keys() & by_name:
+            if list(stored[name].shape) != by_name[name].shape.as_list():
+                raise UserError(
+                    f"{name} has shape {list(stored[name].shape)} in {source.name} and "
+                    f"{by_name[name].shape.as_list()} in this model. Use the source's own config."
+                )
+        return cls(source.name, stored, by_name)
 
-def weight_loader(source: Source, variables: Sequence[tf.Variable]) -> Callable[[tf.Session], None]:
-    """Check `source` against the master `variables` now; the result loads it into a session."""
-    stored = source.tensors()
-    by_name = {var.op.name: var for var in variables}
-    loaded = [name for name in by_name if name in stored]
-    if not any("/encoder/" in name for name in loaded):
-        raise UserError(f"nothing in {source.name} matches this model's encoder. It holds {_summarise(stored)}.")
-    for name in loaded:
-        if list(stored[name].shape) != by_name[name].shape.as_list():
-            raise UserError(
-                f"{name} has shape {list(stored[name].shape)} in {source.name} and {by_name[name].shape.as_list()} "
-                "in this model. Use the source's own config."
-            )
+    def load(self, session: tf.Session, names: Iterable[str] | None = None) -> None:
+        """By feeding: a constant would count against the graph's limit of 2 GB."""
+        for name in filter(self.stored.__contains__, self.variables if names is None else names):
+            initializer = self.variables[name].initializer
+            session.run(initializer, {initializer.inputs[1]: self.stored[name].read()})
 
-    def load(session: tf.Session) -> None:
-        for name in loaded:  # fed, since a constant in the graph would count against its 2 GB limit
-            initializer = by_name[name].initializer
-            session.run(initializer, {initializer.inputs[1]: stored[name].read()})
-        new, unused = [name for name in by_name if name not in stored], sorted(set(stored) - set(by_name))
-        say(f"Loaded {len(loaded)} variables from {source.name}.")
-        say(f"  {len(new)} new: {_summarise(new)}\n  {len(unused)} unused: {_summarise(unused)}")
-
-    return load
+    def report(self) -> str:
+        new = [name for name in self.variables if name not in self.stored]
+        unused = sorted(self.stored.keys() - self.variables)
+        return (
+            f"Loaded {len(self.variables) - len(new)} variables from {self.name}.\n"
+            f"  {len(new)} new: {summarise(new)}\n  {len(unused)} unused: {summarise(unused)}"
+        )

@@ -1,0 +1,161 @@
+"""The settings of fine-tuning, and of using a model."""
+
+from dataclasses import dataclass
+
+from mtf_bert.config.declare import setting
+from mtf_bert.config.heads import TEXT_KINDS
+from mtf_bert.config.settings import (
+    MAX_BATCH_SIZE,
+    MAX_SEQ_LENGTH,
+    MAX_STEPS,
+    LayoutSettings,
+    RunSettings,
+    TextSettings,
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WindowSettings:
+    doc_stride: int | None = setting(
+        None,
+        "Tokens between the starts of a long text's windows. Default: 128 for SQuAD; else half a window.",
+        at_least=1,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class LongTextSettings(WindowSettings):
+    long_texts: str | None = setting(
+        None,
+        "Cut a long text short, or average over windows of it. Default: as the model was trained, or truncate.",
+        choices=("truncate", "windows"),
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ColumnSettings(LongTextSettings):
+    text_column: str = setting("text", "The column that holds the text.")
+    text_pair_column: str | None = setting(None, "That of a second text. Default: text_pair, if there is one.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableSettings(ColumnSettings):
+    label_column: tuple[str, ...] = setting(("label",), "The column of labels; or several of 0 and 1, one a label.")
+    label_type: str | None = setting(None, "Default: as the labels look.", choices=TEXT_KINDS)
+    label_separator: str | None = setting(None, "What stands between several labels in one cell, such as ;")
+
+
+@dataclass(frozen=True, kw_only=True)
+class AnswerSettings(WindowSettings):
+    max_query_length: int = setting(64, "Most tokens of a question.", at_least=1)
+    n_best_size: int = setting(20, "Answers to list for a question.", at_least=1)
+    max_answer_length: int = setting(30, "Most tokens of an answer.", at_least=1)
+    version_2_with_negative: bool | None = setting(
+        None, "A question may have no answer. Default: as the model was trained, or as the file is."
+    )
+    null_score_diff_threshold: float | None = setting(
+        None, "Give no answer when its score beats the best span's by more than this. Default: 0."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileSettings:
+    train_file: str | None = setting(None, "Labelled examples to learn from.", is_path=True)
+    eval_file: str | None = setting(None, "Labelled examples to score.", is_path=True, aliases=("dev_file",))
+    predict_file: str | None = setting(None, "Examples to predict.", is_path=True, remembered=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchmarkSettings:
+    task_name: tuple[str, ...] = setting(
+        (),
+        "A GLUE task or xnli, with --data_dir; or classification, tagging or squad. Several train together. "
+        "Default: as the files look.",
+    )
+    data_dir: str | None = setting(None, "The task's folder, or one that holds a folder for each task.", is_path=True)
+    language: str = setting("en", "XNLI's language.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskSettings(AnswerSettings, TableSettings, FileSettings, BenchmarkSettings):
+    """One task. A file in `--tasks` holds these."""
+
+    name: str | None = setting(None, "What the task's head and results are called. Default: task_name, or its file's.")
+    loss_weight: float = setting(1.0, "The weight of this task's loss among several.", at_least=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EpochSettings(FileSettings, RunSettings):
+    do_train: bool | None = setting(None, "Default: if there is data, and no other do_ flag.", remembered=False)
+    do_eval: bool | None = setting(None, "Default: with --eval_file, or as for do_train.", remembered=False)
+    do_predict: bool | None = setting(None, "Default: with --predict_file.", remembered=False)
+    predict_batch_size: int | None = setting(
+        None, "Rows a prediction step. Default: eval_batch_size.", at_least=1, at_most=MAX_BATCH_SIZE
+    )
+    num_train_epochs: float = setting(3.0, "Passes over the training data.", above=0, at_most=1e6)
+    num_train_steps: int | None = setting(
+        None, "The step at which to end, in place of that.", at_least=1, at_most=MAX_STEPS
+    )
+    warmup_proportion: float = setting(0.1, "Share of the steps over which the rate rises.", at_least=0, at_most=1)
+    cached_train_file: str | None = setting(None, "Does nothing: records are kept in the run folder.", remembered=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassifierSettings(TableSettings, BenchmarkSettings, EpochSettings):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class SquadSettings(AnswerSettings, EpochSettings):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class FinetuneSettings(TaskSettings, EpochSettings):
+    tasks: tuple[str, ...] = setting(
+        (), "YAML files, each with the settings of one task, to train together on one encoder.", is_path=True
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceSettings(TextSettings):
+    bert_config_file: str | None = setting(None, "For a checkpoint that comes without its config.")
+    vocab_file: str | None = setting(None, "For a source that comes without its vocabulary.", is_path=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadSettings(LayoutSettings, SourceSettings):
+    max_seq_length: int | None = setting(
+        None,
+        "Most tokens in a row. Default: what the model was fine-tuned at, or up to 512.",
+        at_least=5,
+        at_most=MAX_SEQ_LENGTH,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictionOptions(AnswerSettings, LongTextSettings):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictSettings(PredictionOptions, ColumnSettings, LoadSettings):
+    predict_file: str | None = setting(
+        None,
+        "A table, a SQuAD or CoNLL file, or one text a line. Default: standard input.",
+        is_path=True,
+        aliases=("input",),
+    )
+    output: str | None = setting(None, "A new file for the JSON Lines. Default: standard output.", is_path=True)
+    head: str | None = setting(None, "Which head of a multi-task model.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FillMaskSettings(LoadSettings):
+    top_k: int = setting(5, "Tokens to list for each [MASK].", at_least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvertSettings(SourceSettings):
+    to: str | None = setting(None, "The format to write.", choices=("huggingface", "google"))
+    head: str | None = setting(None, "Which head of a multi-task model.")

@@ -1,0 +1,87 @@
+"""Fine-tuning rows as records, and those records as batches."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from mtf_bert.compat import tf
+from mtf_bert.data.records import Index, RecordSet
+from mtf_bert.data.stream import Features, Order, batches
+from mtf_bert.data.tfrecord import encode_record
+from mtf_bert.messages import UserError
+from mtf_bert.storage import files
+from mtf_bert.text.windows import Row
+
+FeatureDims = Mapping[str, tuple[str, ...]]
+_LENGTH_MULTIPLE = 8
+
+
+@dataclass(frozen=True)
+class RowFormat:
+    """The shape and type of each feature. What a row lacks, or leaves short, is zeros."""
+
+    shapes: Mapping[str, tuple[int, ...]]
+    floats: frozenset[str]
+
+    @classmethod
+    def of(cls, features: FeatureDims, rows: Sequence[Row], length: int, defaults: Row) -> "RowFormat":
+        """`defaults` holds an example of each feature that the rows may all lack, such as a label."""
+        shapes, floats = {}, set()
+        for name, dims in features.items():
+            values = [row[name] for row in (defaults, *rows) if name in row] if name != "input_mask" else [[1]]
+            if not values:
+                raise UserError(f"the task needs the feature '{name}', which no example has.")
+            if len(dims) > 1 or any(np.ndim(value) != len(dims) for value in values[:100]):
+                raise UserError(f"the feature '{name}' must be a number, or a list along one dimension, as declared.")
+            shapes[name] = tuple(length if dim == "seq" else max(1, *map(len, values)) for dim in dims)
+            if any(isinstance(x, float | np.floating) for value in values for x in (value if dims else [value])):
+                floats.add(name)
+        return cls(shapes, frozenset(floats))
+
+    def dtype(self, name: str) -> type:
+        return np.float32 if name in self.floats else np.int32
+
+    def values(self, row: Row, name: str) -> list[float] | list[int]:
+        value = [1] * len(row["input_ids"]) if name == "input_mask" else row.get(name, [])
+        return np.asarray(value, self.dtype(name)).reshape(-1).tolist()
+
+    def arrays(self, rows: Sequence[Row], batch_size: int) -> dict[str, np.ndarray]:
+        """One padded batch, for feeding."""
+        batch: dict[str, np.ndarray] = {
+            name: np.zeros((batch_size, *shape), self.dtype(name)) for name, shape in self.shapes.items()
+        }
+        for name, array in batch.items():
+            for place, row in enumerate(rows):
+                values = self.values(row, name)
+                array.reshape(batch_size, -1)[place, : len(values)] = values
+        return batch
+
+
+def padded_length(rows: Sequence[Row], max_seq_length: int, parts: int = 1) -> int:
+    """No longer than the longest row needs. Padding changes no result."""
+    longest, multiple = max(len(row["input_ids"]) for row in rows), int(np.lcm(_LENGTH_MULTIPLE, parts))
+    return min(longest + -longest % multiple, max_seq_length)
+
+
+def write_rows(rows: Sequence[Row], form: RowFormat, stem: str) -> RecordSet:
+    index, offset = Index(0), 0
+    with files.writing(f"{stem}.tfrecord") as file:
+        for row in rows:
+            index.add(0, offset)
+            offset += file.write(encode_record({name: v for name in form.shapes if (v := form.values(row, name))}))
+    index.write(f"{stem}.index")
+    return RecordSet((f"{stem}.tfrecord",), f"{stem}.index", index.count)
+
+
+def row_batches(records: RecordSet, form: RowFormat, order: Order, batch_size: int, first_step: int) -> tf.data.Dataset:
+    spec = {name: tf.io.RaggedFeature(tf.float32 if name in form.floats else tf.int64) for name in form.shapes}
+
+    def parse(rows: Features, _: tf.Tensor) -> Features:
+        features = {}
+        for name, ragged in tf.io.parse_example(rows["record"], spec).items():
+            padded = ragged.to_tensor(shape=[batch_size, *(form.shapes[name] or [1])])
+            features[name] = tf.cast(tf.reshape(padded, [batch_size, *form.shapes[name]]), form.dtype(name))
+        return features
+
+    return batches(records, order, batch_size, first_step, parse)

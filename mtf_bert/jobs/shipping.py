@@ -1,0 +1,47 @@
+"""Weights out: to another library's format, or to a SavedModel."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from mtf_bert.config.declare import make_settings
+from mtf_bert.config.finetuning import ConvertSettings, SourceSettings
+from mtf_bert.jobs.inference import find_source
+from mtf_bert.messages import UserError, say
+from mtf_bert.storage import files
+from mtf_bert.weights.hugging_face_writer import model_type_for, write_hugging_face
+from mtf_bert.weights.limits import refuse_unless
+from mtf_bert.weights.source import Source, summarise
+from mtf_bert.weights.tensorflow_formats import write_google
+
+
+def _write(source: Source, destination: str, writer: Callable[[Source, str], list[str]]) -> None:
+    path = files.absolute(destination)
+    with files.new_folder(path) as folder:
+        if not any(name.startswith("bert/encoder/block_") for name in source.tensors()):
+            raise UserError(f"nothing in {source.name} is a BERT encoder. It holds {summarise(source.tensors())}.")
+        left_out = writer(source, folder)
+    say(f"Wrote {path}" + (f", without {summarise(left_out)}." if left_out else ""))
+
+
+def convert(source_name: str, destination: str, **given: Any) -> None:
+    settings = make_settings(ConvertSettings, given)
+    if settings.to is None:
+        raise UserError("say which format to write: --to huggingface or --to google.")
+    source = find_source(source_name, settings)
+    if source.heads or settings.head:  # these formats hold one head
+        source = replace(source, heads=dict([source.head(settings.head)]))
+    if settings.to == "google":
+        refuse_unless("Google's format", source.config)
+    else:
+        model_type_for(source.config)
+    _write(source, destination, write_google if settings.to == "google" else write_hugging_face)
+
+
+def export(source_name: str, destination: str, **given: Any) -> None:
+    def writer(source: Source, folder: str) -> list[str]:
+        from mtf_bert.serving.saved_model import write_saved_model
+
+        return write_saved_model(source, folder)
+
+    _write(find_source(source_name, make_settings(SourceSettings, given)), destination, writer)

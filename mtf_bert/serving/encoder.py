@@ -1,0 +1,174 @@
+"""What `mtf_bert.load` returns."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from mtf_bert.config.declare import make_settings
+from mtf_bert.config.finetuning import LoadSettings, PredictionOptions
+from mtf_bert.config.shapes import POOLER
+from mtf_bert.messages import UserError, quote
+from mtf_bert.serving.engine import Engine
+from mtf_bert.sharding.local import open_local
+from mtf_bert.tasks.classification import probabilities
+from mtf_bert.tasks.heads import task_for
+from mtf_bert.tasks.inspection import MaskLogits, States
+from mtf_bert.text.conll import Sentence
+from mtf_bert.text.labelled import LabelledText
+from mtf_bert.text.squad import Question
+from mtf_bert.text.vocabulary import MASK
+from mtf_bert.text.windows import Tokenizer, warn_of_cuts
+from mtf_bert.weights.source import Source
+
+_LONGEST_BY_DEFAULT, _SQUAD_LENGTH = 512, 384
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """NumPy arrays, padded with zeros to the longest text."""
+
+    sequence_output: np.ndarray
+    pooled_output: np.ndarray
+    """From the pooler; for a model that has none, the state of [CLS]."""
+    input_ids: np.ndarray
+    input_mask: np.ndarray
+
+
+def _as_list(inputs: Any) -> list[Any]:
+    return [inputs] if isinstance(inputs, str | Mapping) else list(inputs)
+
+
+def _texts(value: Any, keys: tuple[str, str] = ("text", "text_pair")) -> tuple[str, str | None]:
+    parts = (
+        [value.get(key) for key in keys]
+        if isinstance(value, Mapping)
+        else [value, None]
+        if isinstance(value, str)
+        else value
+    )
+    if not (
+        isinstance(parts, Sequence)
+        and len(parts) == 2
+        and isinstance(parts[0], str)
+        and isinstance(parts[1], str | None)
+    ):
+        raise UserError(f"each input must be a text, a pair of texts, or a dict with '{keys[0]}'; not {quote(value)}.")
+    return parts[0], parts[1]
+
+
+def _example(kind: str, value: Any, number: int) -> Any:
+    if isinstance(value, Question | Sentence | LabelledText):
+        return value
+    if kind == "tagging":
+        is_words = isinstance(value, list | tuple) and all(isinstance(word, str) for word in value)
+        return Sentence(tuple(value)) if is_words else _texts(value)[0]
+    if kind != "squad":
+        return LabelledText(*_texts(value))
+    question, context = _texts(value, ("question", "context"))
+    if context is None:
+        raise UserError(f"input {number + 1} has no context. Give a question and a context.")
+    return Question(str(value.get("id", number) if isinstance(value, Mapping) else number), question, context)
+
+
+class Encoder:
+    """A model on this machine's devices. Its methods take a list of inputs, and keep their order."""
+
+    def __init__(self, source: Source, settings: LoadSettings) -> None:
+        tensors = source.tensors()
+        self._source, self._max_seq_length = replace(source, tensors=lambda: tensors), settings.max_seq_length
+        self._engine = Engine(self._source, open_local(settings), settings.precision)
+        self._tokenizers: dict[int, Tokenizer] = {}
+        self.config = source.config
+
+    def _tokenizer(self, usual_length: int) -> Tokenizer:
+        length = self._max_seq_length or min(usual_length, self.config.max_position_embeddings)
+        if length not in self._tokenizers:
+            self._tokenizers[length] = Tokenizer(self._source.required_vocabulary(), length)
+        return self._tokenizers[length]
+
+    def encode(self, texts: Any) -> Encoded:
+        """Hidden states of texts, or of (text, text) pairs."""
+        tokenizer = self._tokenizer(_LONGEST_BY_DEFAULT)
+        rows = [tokenizer.row(*_texts(each)) for each in _as_list(texts)]
+        warn_of_cuts([[row] for row in rows], tokenizer.max_seq_length, "to encode")
+        shape = (len(rows), max((len(row["input_ids"]) for row in rows), default=0))
+        result = Encoded(
+            np.zeros((*shape, self.config.d_model), np.float32),
+            np.zeros((len(rows), self.config.d_model), np.float32),
+            np.full(shape, tokenizer.vocabulary.pad_id, np.int32),
+            np.zeros(shape, np.int32),
+        )
+        task = States(f"{POOLER}/kernel" in self._source.tensors())
+        for number, outputs in enumerate(self._engine.outputs(task, rows, tokenizer.max_seq_length)):
+            length = len(rows[number]["input_ids"])
+            result.sequence_output[number, :length] = outputs["sequence"][:length]
+            result.pooled_output[number] = outputs.get("pooled", outputs["sequence"][0])
+            result.input_ids[number, :length], result.input_mask[number, :length] = rows[number]["input_ids"], 1
+        return result
+
+    def predict(self, inputs: Any, head: str | None = None, **options: Any) -> list[dict[str, Any]]:
+        """One dict for each input, from a fine-tuned head. `options` are flags of `mtf-bert predict`.
+
+        An input is a text or a pair; for tagging, a text or a list of words; for SQuAD, a question and a context.
+        """
+        name, stored = self._source.head(head)
+        asked = make_settings(PredictionOptions, options)
+        task = task_for(
+            name,
+            stored.as_asked(asked.long_texts, asked.version_2_with_negative, asked.null_score_diff_threshold),
+            asked,
+        )
+        usual = _SQUAD_LENGTH if stored.kind == "squad" else _LONGEST_BY_DEFAULT
+        tokenizer = self._tokenizer(self._source.max_seq_length or usual)
+        examples = [_example(stored.kind, value, number) for number, value in enumerate(_as_list(inputs))]
+        rows = [task.encode(example, tokenizer) for example in examples]
+        warn_of_cuts(rows, tokenizer.max_seq_length, "to predict")
+        computed = iter(self._engine.outputs(task, [row for own in rows for row in own], tokenizer.max_seq_length))
+        return [
+            task.decode(example, own, _stacked([next(computed) for _ in own]))
+            for example, own in zip(examples, rows, strict=True)
+        ]
+
+    def fill_mask(self, texts: Any, top_k: int = 5) -> list[list[list[dict[str, Any]]]]:
+        """For each text, for each [MASK] in it, the likeliest tokens."""
+        tokenizer = self._tokenizer(_LONGEST_BY_DEFAULT)
+        vocabulary, rows = tokenizer.vocabulary, []
+        for text in _as_list(texts):
+            row = tokenizer.row(*_texts(text))
+            rows.append(
+                [row | {"position": [at]} for at, n in enumerate(row["input_ids"]) if n == vocabulary.ids[MASK]]
+            )
+            if not rows[-1]:
+                raise UserError(
+                    f"{quote(text)} has no {MASK} in its first {tokenizer.max_seq_length} tokens. Write one in."
+                )
+        computed = iter(
+            self._engine.outputs(MaskLogits(), [row for own in rows for row in own], tokenizer.max_seq_length)
+        )
+
+        def likeliest() -> list[dict[str, Any]]:
+            chances = probabilities(next(computed)["logits"][0])[: len(vocabulary)]
+            return [{"token": vocabulary.tokens[n], "score": float(chances[n])} for n in np.argsort(-chances)[:top_k]]
+
+        return [[likeliest() for _ in own] for own in rows]
+
+    def close(self) -> None:
+        self._engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _stacked(outputs: list[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    """An example's windows may have run at different lengths."""
+    stacked = {}
+    for name in outputs[0]:
+        shape = np.max([each[name].shape for each in outputs], 0)
+        values = [each[name] for each in outputs]
+        stacked[name] = np.stack([np.pad(x, [(0, n) for n in shape - x.shape]) if x.ndim else x for x in values])
+    return stacked

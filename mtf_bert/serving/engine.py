@@ -1,0 +1,80 @@
+"""Runs tasks over rows on the local backend, with one copy of the weights."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mtf_bert.compat import tf
+from mtf_bert.data.rows import RowFormat
+from mtf_bert.data.stream import IS_REAL
+from mtf_bert.sharding.backend import Backend
+from mtf_bert.text.windows import Row
+from mtf_bert.training.task import Context, Task, all_features
+from mtf_bert.training.task_graph import TaskGraph
+from mtf_bert.weights.source import Source
+
+_TOKENS_A_BATCH = 2048
+_SHORTEST = 32
+
+
+class Engine:
+    """Dimensions are static, so it lowers a graph for each size of batch that it meets. Sizes are few."""
+
+    def __init__(self, source: Source, backend: Backend, precision: str) -> None:
+        self._source, self._backend, self._precision = source, backend, precision
+        self._graph = tf.Graph()
+        self._session = tf.Session(graph=self._graph, config=backend.session_config())
+        self._mesh_impl = backend.mesh_impl({})
+        self._lowered: dict[Any, tuple[dict[str, tf.Tensor], dict[str, tf.Tensor]]] = {}
+        self._loaded: set[str] = set()
+        self._building = threading.Lock()
+
+    def _lower(self, task: Task, batch: dict[str, np.ndarray]) -> tuple[dict[str, tf.Tensor], dict[str, tf.Tensor]]:
+        with self._graph.as_default(), tf.variable_scope(tf.get_variable_scope(), reuse=tf.AUTO_REUSE):
+            feeds = {name: tf.placeholder(values.dtype, values.shape) for name, values in batch.items()}
+            context = Context(self._source.config, False, self._backend.plan, 0, self._precision)
+            graph = TaskGraph(task, feeds, context, self._mesh_impl)
+            start = graph.warm_start(self._source)
+            lowering, fetches = graph.lower(graph.result.outputs)
+            if new := start.variables.keys() - self._loaded:
+                self._session.run([start.variables[name].initializer for name in new - start.stored.keys()])
+                start.load(self._session, new)
+                self._session.run(lowering.copy_masters_to_slices())
+                self._loaded |= new
+        return feeds, fetches
+
+    def _batch_shape(self, longest: int, rows: int, max_length: int) -> tuple[int, int]:
+        plan, length, size = self._backend.plan, _SHORTEST, 1
+        while length < longest:
+            length *= 2
+        length = min(length + -length % (plan.parts("seq") * plan.parts("memory_seq")), max_length)
+        while size < rows:
+            size *= 8
+        size = min(size, max(_TOKENS_A_BATCH // length, 1))
+        return size + -size % plan.parts("batch"), length
+
+    def outputs(self, task: Task, rows: Sequence[Row], max_length: int) -> list[dict[str, np.ndarray]]:
+        """Each row's, in order. Rows run longest first, so that a batch holds rows of about one length."""
+        waiting = sorted(range(len(rows)), key=lambda number: len(rows[number]["input_ids"]))
+        results: dict[int, dict[str, np.ndarray]] = {}
+        while waiting:
+            size, length = self._batch_shape(len(rows[waiting[-1]]["input_ids"]), len(rows), max_length)
+            numbers = [waiting.pop() for _ in range(min(size, len(waiting)))]
+            taken = [rows[number] for number in numbers]
+            batch = RowFormat.of(all_features(task), taken, length, task.feature_examples()).arrays(taken, size)
+            batch[IS_REAL] = np.ones(size, np.float32)
+            key = (type(task), getattr(task, "name", None), size, length)
+            with self._building:
+                if key not in self._lowered:
+                    self._lowered[key] = self._lower(task, batch)
+            feeds, fetches = self._lowered[key]
+            computed = self._session.run(fetches, {feeds[name]: values for name, values in batch.items()})
+            results |= {
+                number: {name: v[place] for name, v in computed.items()} for place, number in enumerate(numbers)
+            }
+        return [results[number] for number in range(len(rows))]
+
+    def close(self) -> None:
+        self._session.close()

@@ -1,0 +1,71 @@
+"""A text or a pair, to one label, several labels or a number."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mtf_bert import ops
+from mtf_bert.compat import mtf
+from mtf_bert.config.heads import Head
+from mtf_bert.text.labelled import LabelledText
+from mtf_bert.text.scores import label_scores, number_scores
+from mtf_bert.text.windows import Row, Tokenizer
+from mtf_bert.training.task import Context, Inputs, Loss, Outputs, Task, TaskOutput
+
+
+def probabilities(logits: np.ndarray) -> np.ndarray:
+    scaled = np.exp(np.float64(logits) - logits.max(-1, keepdims=True))
+    return scaled / scaled.sum(-1, keepdims=True)
+
+
+@dataclass
+class Classification(Task):
+    name: str
+    head: Head
+    stride: int | None = None
+
+    def features(self) -> Mapping[str, tuple[str, ...]]:
+        return {"label": () if self.head.kind == "classification" else (f"{self.name}_labels",)}
+
+    def feature_examples(self) -> Row:
+        return {"label": 0 if self.head.kind == "classification" else [0.0] * len(self.head.labels)}
+
+    def build(self, inputs: Inputs, context: Context) -> TaskOutput:
+        model, truth = context.encoder(inputs), inputs["label"]
+        labels = mtf.Dimension(f"{self.name}_labels", len(self.head.labels))
+        logits = context.head(model, model.get_pooled_output(), labels, self.name)
+        if self.head.kind == "classification":
+            losses = ops.cross_entropy(logits, truth, labels)
+        elif self.head.kind == "multilabel":
+            losses = mtf.reduce_mean(mtf.softplus(logits) - logits * truth, reduced_dim=labels)
+        else:
+            losses = mtf.reduce_mean(mtf.square(logits - truth), reduced_dim=labels)
+        return TaskOutput({f"{self.name}_loss": Loss.of(losses, inputs["is_real"])}, {"logits": logits, "loss": losses})
+
+    def encode(self, example: LabelledText, tokenizer: Tokenizer) -> list[Row]:
+        if self.head.windowed:
+            rows = tokenizer.windowed_rows(example.text, example.pair, self.stride)
+        else:
+            rows = [tokenizer.row(example.text, example.pair)]
+        return rows if example.label is None else [row | {"label": example.label} for row in rows]
+
+    def decode(self, example: LabelledText, rows: Sequence[Row], outputs: Outputs) -> dict[str, Any]:
+        logits, names = outputs["logits"].mean(0), self.head.labels
+        if self.head.kind == "regression":
+            return {"score": float(logits[0]) if len(names) == 1 else logits.tolist()}
+        if self.head.kind == "classification":
+            chances = dict(zip(names, probabilities(logits).tolist(), strict=True))
+            best = names[int(logits.argmax())]
+            return {"label": best, "score": chances[best], "probabilities": chances}
+        chances = dict(zip(names, np.exp(-np.logaddexp(0, -np.float64(logits))).tolist(), strict=True))
+        return {"labels": [name for name in names if chances[name] > 0.5], "probabilities": chances}
+
+    def score(self, examples: Sequence[LabelledText], predictions: Sequence[Any]) -> Mapping[str, float]:
+        truth = np.array([example.label for example in examples])
+        if self.head.kind == "regression":
+            return number_scores(truth[:, 0], np.array([each["score"] for each in predictions]))
+        chances = np.array([list(each["probabilities"].values()) for each in predictions])
+        predicted = chances.argmax(1) if self.head.kind == "classification" else (chances > 0.5).astype(float)
+        return label_scores(truth, predicted, len(self.head.labels))

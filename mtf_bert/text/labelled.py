@@ -1,0 +1,148 @@
+"""Texts with one label, several labels or a number."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from mtf_bert.config.finetuning import TableSettings
+from mtf_bert.config.heads import Head
+from mtf_bert.messages import UserError, quote, suggest, warn
+from mtf_bert.text.tables import Table, parse_table, read_table_text
+
+_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d{1,2})?", re.ASCII)
+_MOST_WHOLE_NUMBERS_AS_CLASSES = 1000
+
+
+@dataclass(frozen=True)
+class LabelledText:
+    text: str
+    pair: str | None = None
+    label: Any = None
+    """As read: a name, or a tuple of names. After `numbered`: a class, or a list of values, one for each output."""
+    place: str = ""
+
+
+def _name(value: Any, place: str) -> str:
+    """`1`, `1.0` and ` 1` are one label."""
+    if isinstance(value, dict | list):
+        raise UserError(f"{place} has {quote(value)} for a label. Use text, a number, or a list of those.")
+    text = "" if value is None else str(value).strip()
+    whole = re.fullmatch(r"\+?(-?\d+)[.,]0{1,2}", text)
+    return whole[1] if whole else text.lower() if text.lower() in ("true", "false") else text
+
+
+def _label(cells: dict[str, Any], columns: list[str], separator: str | None, place: str) -> str | tuple[str, ...]:
+    if len(columns) > 1:
+        marks = {column: _name(cells.get(column), place) for column in columns}
+        if wrong := [mark for mark in marks.values() if mark not in ("0", "1", "true", "false", "")]:
+            raise UserError(f"{place} has {quote(wrong[0])}, but each of several label columns holds 0 or 1.")
+        return tuple(column for column, mark in marks.items() if mark in ("1", "true"))
+    value = cells.get(columns[0])
+    if isinstance(value, list) or separator:
+        parts = value if isinstance(value, list) else _name(value, place).split(separator)
+        return tuple(filter(None, (_name(part, place) for part in parts)))
+    if not _name(value, place):
+        raise UserError(f"{place} has no label. Give it one, or remove the row.")
+    return _name(value, place)
+
+
+def texts_in(table: Table, settings: TableSettings, has_labels: bool) -> list[LabelledText]:
+    text = table.require(settings.text_column, "text_column")
+    pair_column = settings.text_pair_column or "text_pair"
+    pair = (
+        table.require(pair_column, "text_pair_column") if settings.text_pair_column or table.has(pair_column) else None
+    )
+    labels = [table.require(column, "label_column") for column in settings.label_column] if has_labels else []
+    examples = []
+    for line, cells in table.rows:
+        place = f"{table.path}, line {line},"
+        if text not in cells or any(isinstance(cells.get(column), list | dict) for column in (text, pair or text)):
+            raise UserError(f"{place} has no text in {quote(text)}.")
+        first, second = ("" if cells.get(column) is None else str(cells[column]) for column in (text, pair or text))
+        label = _label(cells, labels, settings.label_separator, place) if labels else None
+        examples.append(LabelledText(first, second if pair else None, label, place))
+    if not examples:
+        raise UserError(f"{table.path} has a header and no rows.")
+    return examples
+
+
+def read_texts(path: str, settings: TableSettings, encoding: str | None, has_labels: bool) -> list[LabelledText]:
+    table = parse_table(read_table_text(path, encoding), path, settings.text_column, "text_column")
+    return texts_in(table, settings, has_labels)
+
+
+def _find_kind(labels: set[Any]) -> str:
+    if any(isinstance(label, tuple) for label in labels):
+        return "multilabel"
+    are_numbers = [bool(_NUMBER.fullmatch(label)) for label in labels]
+    has_fractions = any(_NUMBER.fullmatch(label) and not label.lstrip("+-").isdigit() for label in labels)
+    for label in sorted(labels):
+        parts = [part.strip() for part in re.split("[|;,]", label)]
+        # 2,5 beside 2 and 5 is a number as soon as some fraction can't be a list of labels.
+        is_surely_number = all(are_numbers) and any(set(each.split(",")) - labels for each in labels)
+        if len(parts) > 1 and set(parts) <= labels and not is_surely_number:
+            raise UserError(
+                f"the label {quote(label)} may be several. If so, pass --label_separator "
+                f"'{re.findall('[|;,]', label)[0]}'; if not, --label_type classification or regression."
+            )
+    if has_fractions and sum(are_numbers) > len(labels) / 2:
+        return "regression"
+    if all(are_numbers) and len(labels) > _MOST_WHOLE_NUMBERS_AS_CLASSES:
+        raise UserError(f"there are {len(labels):,} different numbers as labels. Say what they are with --label_type.")
+    return "classification"
+
+
+def _in_order(label: str) -> tuple[float, str]:
+    return int(label) if re.fullmatch(r"-?\d{1,18}", label, re.ASCII) else float("inf"), label.casefold()
+
+
+def find_head(examples: Sequence[LabelledText], kind: str | None) -> Head:
+    """What to predict, from the training labels."""
+    labels = {example.label for example in examples}
+    kind = kind or _find_kind(labels)
+    if kind == "regression":
+        return Head(kind, ("score",))
+    spellings: dict[str, set[str]] = {}
+    for label in labels:
+        for name in label if isinstance(label, tuple) else [label]:
+            spellings.setdefault(name.casefold(), set()).add(name)
+    if mixed := [sorted(names) for names in spellings.values() if len(names) > 1]:
+        warn(f"labels that differ only in case count as one: {' and '.join(map(quote, mixed[0]))}.")
+    names = sorted((max(names) for names in spellings.values()), key=_in_order)
+    if len(names) < (2 if kind == "classification" else 1):
+        raise UserError(f"{examples[0].place.partition(', line')[0]} has too few different labels to learn from.")
+    return Head(kind, tuple(names))
+
+
+def numbered(examples: Sequence[LabelledText], head: Head) -> list[LabelledText]:
+    numbers = {name.casefold(): number for number, name in enumerate(head.labels)}
+    if not any(name.lstrip("-").isdigit() for name in numbers):  # data may give a named class by its number
+        numbers = {str(number): number for number in range(len(head.labels))} | numbers
+    commas = [e.label for e in examples if head.kind == "regression" and isinstance(e.label, str) and "," in e.label]
+    if commas and all(re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", label) for label in commas):
+        raise UserError(f"the label {commas[0]} may have a decimal comma or a thousands comma. Write it without one.")
+
+    def number_of(name: str, place: str) -> int:
+        if name.casefold() not in numbers:
+            raise UserError(
+                f"{place} has the label {quote(name)}, which training never saw.{suggest(name, head.labels)} "
+                f"Known labels: {', '.join(head.labels[:20])}."
+            )
+        return numbers[name.casefold()]
+
+    def value_of(label: Any, place: str) -> Any:
+        if head.kind == "multilabel":
+            present = {number_of(name, place) for name in (label if isinstance(label, tuple) else [label])}
+            return [float(number in present) for number in range(len(head.labels))]
+        if isinstance(label, tuple):
+            raise UserError(
+                f"{place} has a list of labels, and this is {head.kind}. Give one, or --label_type multilabel."
+            )
+        if head.kind == "classification":
+            return number_of(label, place)
+        if not _NUMBER.fullmatch(label) or abs(float(label.replace(",", "."))) > 1e15:
+            raise UserError(f"{place} has {quote(label)} where a number is needed.")
+        return [float(label.replace(",", "."))]
+
+    return [each if each.label is None else replace(each, label=value_of(each.label, each.place)) for each in examples]

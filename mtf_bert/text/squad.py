@@ -1,0 +1,113 @@
+"""Reads SQuAD 1.1 and 2.0 files."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from mtf_bert.messages import UserError, quote, warn
+from mtf_bert.storage.structured import read_json
+
+MAX_CHARACTERS = 2 << 30
+_NEARBY_CHARACTERS = 100
+
+
+@dataclass(frozen=True)
+class Question:
+    id: str
+    question: str
+    context: str
+    answers: tuple[str, ...] | None = None
+    """Empty if it has no answer; None if the file does not say."""
+    start: int = 0
+    """Where the file says that the first answer starts."""
+    may_be_impossible: bool = False
+    """Whether it comes from a file of version 2.0."""
+
+    def answer_span(self) -> tuple[int, int] | None:
+        """The characters of the first answer: where the file says, or else the nearest place that has its text."""
+        text = self.answers[0].strip() if self.answers else ""
+        first = max(self.start - _NEARBY_CHARACTERS, 0)
+        nearby = self.context[first : max(self.start, 0) + _NEARBY_CHARACTERS + 2 * len(text)]
+        pattern = "(?=(" + r"\s+".join(map(re.escape, text.split())) + "))"
+        spans = (
+            [(first + found.start(1), first + found.end(1)) for found in re.finditer(pattern, nearby)] if text else []
+        )
+        return min(spans, key=lambda span: abs(span[0] - self.start), default=None)
+
+
+def _field(record: Any, key: str, kind: Any, place: str) -> Any:
+    if not isinstance(record, dict) or not isinstance(record.get(key), kind):
+        raise UserError(
+            f"{place} lacks a proper '{key}'. SQuAD has data > paragraphs > context and qas > id, question."
+        )
+    return record[key]
+
+
+def _question(record: Any, context: str, is_version_2: bool, place: str) -> Question:
+    identifier = str(_field(record, "id", str | int, place))
+    place = f"{place}, question {quote(identifier)},"
+    answers, start = None, 0
+    if record.get("is_impossible"):
+        answers = ()
+    elif record.get("answers") is not None:
+        listed = _field(record, "answers", list, place)
+        answers = tuple(_field(answer, "text", str, place) for answer in listed)
+        start = int(_field(listed[0], "answer_start", int, place)) if listed and "answer_start" in listed[0] else 0
+    return Question(identifier, _field(record, "question", str, place), context, answers, start, is_version_2)
+
+
+def read_squad(path: str) -> list[Question]:
+    content = read_json(path, MAX_CHARACTERS)
+    records = [
+        (record, _field(paragraph, "context", str, place), place)
+        for number, article in enumerate(_field(content, "data", list, path), 1)
+        for place in [f"{path}, article {number}"]
+        for paragraph in _field(article, "paragraphs", list, place)
+        for record in _field(paragraph, "qas", list, place)
+    ]
+    if not records:
+        raise UserError(f"{path} has no questions.")
+    marked = [record for record, _, _ in records if isinstance(record, dict)]
+    has_answers = any(record.get("answers") or record.get("is_impossible") for record in marked)
+    is_version_2 = str(content.get("version")).lstrip("v").startswith("2") or any(
+        record.get("is_impossible") or (has_answers and record.get("answers") == []) for record in marked
+    )
+    questions = [
+        _question(
+            record if has_answers or not isinstance(record, dict) else record | {"answers": None},
+            context,
+            is_version_2,
+            place,
+        )
+        for record, context, place in records
+    ]
+    ((identifier, count),) = Counter(each.id for each in questions).most_common(1)
+    if count > 1:
+        raise UserError(f"{path} has {count} questions with the id {quote(identifier)}. Give each its own.")
+    return questions
+
+
+def require_answers(questions: Sequence[Question], path: str) -> None:
+    if unanswered := next((each for each in questions if each.answers is None), None):
+        raise UserError(f"{path} gives no answers for question {quote(unanswered.id)}, so it can't be scored.")
+
+
+def usable_for_training(questions: list[Question], path: str, learns_no_answer: bool) -> list[Question]:
+    kept, counts = [], Counter[str]()
+    for each in questions:
+        span = each.answer_span()
+        if each.answers is None or (not each.answers and not learns_no_answer):
+            counts["skipped {:,} questions without an answer"] += 1
+        elif each.answers and span is None:
+            counts["skipped {:,} answers whose text is not at or near answer_start"] += 1
+        else:
+            is_off = each.answers and not each.context.startswith(each.answers[0], max(each.start, 0))
+            counts["repaired {:,} answer_start offsets"] += bool(is_off)
+            kept.append(each)
+    if +counts:
+        warn(f"{path}: {'; '.join(what.format(count) for what, count in (+counts).items())}.")
+    if not kept:
+        raise UserError(f"{path} has no question with a usable answer to train on.")
+    return kept

@@ -1,0 +1,156 @@
+"""The one reader of tables: CSV and its relatives, TSV, JSON Lines and JSON lists."""
+
+import csv
+import io
+import itertools
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from mtf_bert.messages import UserError, quote, suggest
+from mtf_bert.storage.decoding import read_text
+
+MAX_CHARACTERS = 2 << 30
+_SEPARATORS = "\t,;|"
+_LINES_TO_FIND_A_HEADER = 30
+_QUOTED_FIELD = re.compile(r'"(?:[^"]|"")*"')
+
+csv.field_size_limit(2**31 - 1)
+
+
+class Row(NamedTuple):
+    line: int
+    cells: dict[str, Any]
+    """By `column_key`."""
+
+
+@dataclass(frozen=True)
+class Table:
+    path: str
+    columns: list[str]
+    rows: list[Row]
+
+    def has(self, column: str) -> bool:
+        return column_key(column) in self.columns
+
+    def require(self, column: str, flag: str) -> str:
+        if not self.has(column):
+            raise _no_column(self.path, column, flag, self.columns)
+        return column_key(column)
+
+
+class NoHeader(UserError):
+    pass
+
+
+def column_key(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", name.strip().lower())
+
+
+def _no_column(path: str, column: str, flag: str, columns: Sequence[str]) -> NoHeader:
+    return NoHeader(
+        f"{path} has no column {quote(column)}.{suggest(column, columns)} "
+        f"Name one with --{flag}, from: {', '.join(quote(each, 30) for each in columns[:12])}."
+    )
+
+
+def read_table_text(path: str, encoding: str | None) -> str:
+    return read_text(path, MAX_CHARACTERS, encoding, has_encoding_flag=True)
+
+
+def parse_table(text: str, path: str, key_column: str, flag: str) -> Table:
+    """`key_column` must be there. It tells the header from a title above it, and the separator from other marks."""
+    if re.match(r'\s*(\[\s*)?\{\s*"', text):
+        table = _parse_json(text, path)
+        table.require(key_column, flag)
+        return table
+    lines = text.split("\n")
+    number, separator, header = _find_header(lines, path, key_column, flag)
+    while not header[-1]:
+        header.pop()
+    repeated = [name for name in set(header) if name and header.count(name) > 1]
+    if repeated:
+        raise UserError(f"{path} has two columns named {quote(repeated[0])}. Rename one.")
+    rows = []
+    for line, fields in _records(lines[number:], number, separator, len(header), path):
+        if any(field.strip() for field in fields) and list(map(column_key, fields[: len(header)])) != header:
+            if any(field.strip() for field in fields[len(header) :]) or len(fields) < len(header) - 1:
+                raise UserError(
+                    f"{path}, line {line}, has {len(fields)} fields, and the header has {len(header)}. "
+                    f"Put double quotes around text that holds {separator!r} or a line break."
+                )
+            rows.append(Row(line, dict(itertools.zip_longest(header, fields[: len(header)], fillvalue=""))))
+    return Table(path, header, rows)
+
+
+def _find_header(lines: list[str], path: str, key_column: str, flag: str) -> tuple[int, str, list[str]]:
+    """Its line number, its separator, and its names."""
+    filled = itertools.islice(((n, line) for n, line in enumerate(lines, 1) if line.strip()), _LINES_TO_FIND_A_HEADER)
+    # A table of one column shows no separator, so there the file's name decides whether quotes are special.
+    separators = ",\t;|" if re.search(r"\.csv(\.\w+)?$", path, re.I) else _SEPARATORS
+    first: list[str] = []
+    for number, line in filled:
+        splits = {
+            each: next(csv.reader([line[:100_000]], delimiter=each, skipinitialspace=True)) for each in separators
+        }
+        found = {each: list(map(column_key, fields)) for each, fields in splits.items()}
+        first = first or max(found.values(), key=len)
+        if matching := [each for each in separators if column_key(key_column) in found[each]]:
+            separator = max(matching, key=lambda each: len(found[each]))
+            return number, separator, found[separator]
+    if not first:
+        raise NoHeader(f"{path} is empty.")
+    raise _no_column(path, key_column, flag, first)
+
+
+def _records(
+    lines: list[str], lines_before: int, separator: str, width: int, path: str
+) -> Iterator[tuple[int, list[str]]]:
+    if separator == "\t":  # quotes there are often plain text, as in GLUE
+        split = [line.split("\t") for line in lines]
+        is_well_quoted = all(_QUOTED_FIELD.fullmatch(field) for fields in split for field in fields if field[:1] == '"')
+        if not is_well_quoted and not _is_quoted_tsv(lines, split, width):
+            yield from enumerate(split, lines_before + 1)
+            return
+    reader = csv.reader(io.StringIO("\n".join(lines)), delimiter=separator, strict=True, skipinitialspace=True)
+    start = 1
+    try:
+        for fields in reader:
+            yield lines_before + start, fields
+            start = reader.line_num + 1
+    except csv.Error:
+        raise UserError(
+            f"{path}, line {lines_before + start}, has a double quote that is not closed where its field ends. "
+            'Inside a quoted field, write each quote twice ("").'
+        ) from None
+
+
+def _is_quoted_tsv(lines: list[str], split: list[list[str]], width: int) -> bool:
+    """Whether quotes explain lines that would otherwise have the wrong number of fields."""
+    if width > 1 and all(len(fields) == width or not "".join(fields).strip() for fields in split):
+        return False
+    try:
+        reader = csv.reader(io.StringIO("\n".join(lines)), delimiter="\t", strict=True)
+        return all(len(fields) == width or not "".join(fields).strip() for fields in reader)
+    except csv.Error:
+        return False
+
+
+def _parse_json(text: str, path: str) -> Table:
+    is_list = text.lstrip().startswith("[")
+    rows = []
+    for number, line in enumerate([text] if is_list else text.split("\n"), 1):
+        try:
+            records = json.loads(line if is_list else f"[{line}]", strict=False)
+        except (ValueError, RecursionError) as error:
+            place = getattr(error, "lineno", 1) + number - 1
+            raise UserError(
+                f"{path}, line {place}, is not valid JSON. JSON Lines has one whole object a line."
+            ) from None
+        for place, record in enumerate(records, number):
+            if not isinstance(record, dict):
+                raise UserError(f"{path}, record {place}, is not a JSON object.")
+            rows.append(Row(place, {column_key(key): value for key, value in record.items()}))
+    return Table(path, list(dict.fromkeys(key for row in rows for key in row.cells)), rows)

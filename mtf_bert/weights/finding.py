@@ -1,0 +1,82 @@
+"""From a path or a hub name to a source."""
+
+import os
+import re
+from dataclasses import replace
+
+from mtf_bert.config.bert import BertConfig
+from mtf_bert.messages import UserError, warn
+from mtf_bert.storage import files, run_folder
+from mtf_bert.storage.run_folder import RunFolder
+from mtf_bert.text.vocabulary import read_vocabulary
+from mtf_bert.weights import hugging_face
+from mtf_bert.weights.source import Source
+from mtf_bert.weights.tensorflow_formats import foreign_source, run_source
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_PART_OF_A_CHECKPOINT = re.compile(r"\.(index|meta|data-\d+-of-\d+)$")
+
+
+def _only_or_latest_checkpoint(folder: str) -> str | None:
+    prefixes = [name.removesuffix(".index") for name in files.names_in(folder) if name.endswith(".index")]
+    if len(prefixes) > 1 and not files.exists(files.join(folder, run_folder.CHECKPOINT_LIST)):
+        raise UserError(f"{folder} holds several checkpoints. Name one, such as {files.join(folder, prefixes[-1])}.")
+    if len(prefixes) == 1:
+        return files.join(folder, prefixes[0])
+    return RunFolder(folder).latest_checkpoint()
+
+
+def _in_folder(folder: str, config: BertConfig | None) -> Source:
+    run, names = RunFolder(folder), files.names_in(folder)
+    if run.description():
+        if prefix := run.latest_checkpoint():
+            return run_source(run, prefix)
+        raise UserError(f"the run in {folder} has saved no checkpoint yet.")
+    if ("config.json" in names and run_folder.CONFIG not in names) or hugging_face.WEIGHTS in names:
+        if files.is_remote(folder):
+            raise UserError(f"a Hugging Face model must be local or on the hub. Copy {folder} to this machine.")
+        return hugging_face.hugging_face_source(folder, hugging_face.in_folder(folder))
+    if prefix := _only_or_latest_checkpoint(folder):
+        return foreign_source(folder, prefix, config)
+    raise UserError(f"{folder} holds no model: no run.json, no config.json and no checkpoint. Check the path.")
+
+
+def open_source(name: str, config: BertConfig | None = None) -> Source:
+    """`config` is used only for a checkpoint that comes without one."""
+    path = files.absolute(name)
+    folder, last = os.path.split(path)
+    if files.is_folder(path):
+        return _in_folder(path, config)
+    if files.is_folder(folder) and (last == "latest" or (last == hugging_face.WEIGHTS and files.exists(path))):
+        return _in_folder(folder, config)
+    prefix = _PART_OF_A_CHECKPOINT.sub("", path)
+    if files.exists(f"{prefix}.index"):
+        run = RunFolder(folder)
+        return run_source(run, prefix) if run.description() else foreign_source(folder, prefix, config)
+    if files.exists(path):
+        raise UserError(
+            f"{name} is not a model that mtf-bert reads. Name the folder that holds the weights and config."
+        )
+    if _HUB_NAME.fullmatch(name) and ".ckpt" not in name and last != "latest":
+        return hugging_face.hugging_face_source(name, hugging_face.on_hub(name))
+    raise UserError(f"there is no run folder, model folder or checkpoint at {name}. Check the path.")
+
+
+def with_vocabulary(source: Source, path: str | None, lower_case: bool | None, strip_accents: bool | None) -> Source:
+    """A vocabulary or a casing that the user gives replaces the source's."""
+    vocabulary = source.vocabulary
+    if vocabulary and lower_case is None:
+        lower_case = vocabulary.lower_case
+        strip_accents = vocabulary.strip_accents if strip_accents is None else strip_accents
+    if path:
+        vocabulary = read_vocabulary(path, lower_case, strip_accents)
+    elif vocabulary:
+        vocabulary = vocabulary.of(vocabulary.tokens, lower_case, strip_accents)
+    if vocabulary and source.vocabulary and not path and vocabulary.casing != source.vocabulary.casing:
+        warn(f"{source.name} seems to expect {source.vocabulary.casing}, and the flags give {vocabulary.casing}.")
+    if vocabulary and len(vocabulary) > source.config.vocab_size:
+        raise UserError(
+            f"the vocabulary has {len(vocabulary)} tokens, but {source.name} has a vocab_size of "
+            f"{source.config.vocab_size}. Use the model's own vocabulary."
+        )
+    return replace(source, vocabulary=vocabulary)

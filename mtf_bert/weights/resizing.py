@@ -1,0 +1,52 @@
+"""Carries weights over to another vocabulary, or to more positions."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+import numpy as np
+from tokenizers import models
+
+from mtf_bert.config.shapes import POSITIONS, WORD_BIAS, WORDS
+from mtf_bert.messages import say
+from mtf_bert.text.vocabulary import CONTINUATION, UNK, Vocabulary
+from mtf_bert.weights.source import Source, Stored
+
+
+def _with_rows(source: Source, names: set[str], count: int, change: Callable[[np.ndarray], np.ndarray]) -> Source:
+    def tensors() -> Mapping[str, Stored]:
+        stored = source.tensors()
+        return {
+            **stored,
+            **{name: stored[name].changed((count, *stored[name].shape[1:]), change) for name in names & {*stored}},
+        }
+
+    return replace(source, tensors=tensors)
+
+
+def with_new_vocabulary(source: Source, new: Vocabulary) -> Source:
+    """A token keeps its row. A new one starts as the mean of the pieces that the old vocabulary spells it with."""
+    old = source.required_vocabulary()
+    word_piece = models.WordPiece(old.ids, unk_token=UNK)
+
+    def old_rows(token: str) -> list[int]:
+        if token in old.ids:
+            return [old.ids[token]]
+        word = token.removeprefix(CONTINUATION)
+        return [piece.id for piece in word_piece.tokenize(word.lower() if old.lower_case else word)] or [old.ids[UNK]]
+
+    def change(table: np.ndarray) -> np.ndarray:
+        return np.stack([table[old_rows(token)].mean(0) for token in new.tokens])
+
+    kept = sum(token in old.ids for token in new.tokens)
+    say(f"Of the new vocabulary's {len(new):,} tokens, {kept:,} keep their weights; the rest start from their pieces'.")
+    resized = _with_rows(source, {WORDS, WORD_BIAS}, len(new), change)
+    return replace(resized, vocabulary=new, config=source.config.replace(vocab_size=len(new)))
+
+
+def with_more_positions(source: Source, count: int) -> Source:
+    """The learned positions repeat, which keeps neighbours looking like neighbours (Beltagy et al., 2020)."""
+    if count <= source.config.max_position_embeddings:
+        return source
+    say(f"Repeating the {source.config.max_position_embeddings} learned positions to fill {count}.")
+    resized = _with_rows(source, {POSITIONS}, count, lambda table: table[np.arange(count) % len(table)])
+    return replace(resized, config=source.config.replace(max_position_embeddings=count))

@@ -1,0 +1,114 @@
+"""Sources that are TensorFlow checkpoints: our runs, Google's BERT and `mesh_tensorflow.bert`."""
+
+import re
+from collections.abc import Mapping
+
+from mtf_bert.config.bert import BertConfig
+from mtf_bert.config.heads import Head, heads_from_json, heads_to_json
+from mtf_bert.config.shapes import WORD_BIAS, WORDS, weight_shapes
+from mtf_bert.messages import UserError
+from mtf_bert.storage import files, run_folder
+from mtf_bert.storage.run_folder import RunFolder
+from mtf_bert.storage.structured import read_versioned, write_json
+from mtf_bert.text.vocabulary import Vocabulary, read_tokens
+from mtf_bert.weights.source import Source, Stored
+from mtf_bert.weights.tables import google_naming, upstream_naming
+
+NOTES = "mtf_bert.json"
+"""Beside a checkpoint in Google's format: what that format has no place for."""
+_NOTES_FORMAT, _NOTES_VERSION = "mtf-bert google", 1
+_UPSTREAM_VOCABULARY_MULTIPLE = 128
+
+
+def _weights(prefix: str) -> dict[str, Stored]:
+    from mtf_bert.weights.checkpoint import checkpoint_weights
+
+    return checkpoint_weights(prefix)
+
+
+def _vocabulary(folder: str, casing: Mapping[str, bool]) -> Vocabulary | None:
+    path = files.join(folder, run_folder.VOCABULARY)
+    return Vocabulary.of(read_tokens(path), **casing) if files.exists(path) else None
+
+
+def run_source(folder: RunFolder, prefix: str) -> Source:
+    described = folder.description() or {}
+    return Source(
+        prefix,
+        BertConfig.from_dict(described["model"], folder.path),
+        _vocabulary(folder.path, described["casing"]) if described["casing"] else None,
+        lambda: _weights(prefix),
+        heads_from_json(described.get("heads", {})),
+        described["settings"].get("max_seq_length") if described.get("heads") else None,
+    )
+
+
+def foreign_source(folder: str, prefix: str, config: BertConfig | None) -> Source:
+    """`config` stands in where the folder has none."""
+    if files.exists(files.join(folder, run_folder.CONFIG)):
+        config = BertConfig.from_json_file(files.join(folder, run_folder.CONFIG))
+    if config is None:
+        raise UserError(f"there is no {run_folder.CONFIG} beside {prefix}. Give its config with --bert_config_file.")
+    index = files.read(f"{prefix}.index")  # names are not compressed there, so a look needs no TensorFlow
+    if b"block_0/" not in index:
+        return _google_source(folder, prefix, config, index)
+    if b"dense_1/" not in index:  # one of ours, away from its run folder
+        return Source(prefix, config, _vocabulary(folder, {}), lambda: _weights(prefix))
+    return _upstream_source(folder, prefix, config)
+
+
+def _google_source(folder: str, prefix: str, config: BertConfig, index: bytes) -> Source:
+    heads: dict[str, Head] = {}
+    casing = {}
+    if files.exists(files.join(folder, NOTES)):
+        notes = read_versioned(files.join(folder, NOTES), _NOTES_FORMAT, _NOTES_VERSION)
+        config, heads, casing = config.replace(**notes["model"]), heads_from_json(notes["heads"]), notes["casing"]
+    elif b"squad/output_" in index:
+        heads = {"squad": Head.squad()}
+    elif re.search(rb"\x00\x0b.output_bias", index, re.S):  # a name of 11 letters that shares none with the last
+        (count,) = _weights(prefix)["output_bias"].shape
+        kind = "classification" if count > 1 else "regression"
+        heads = {kind: Head(kind, tuple(map(str, range(count))))}
+
+    def tensors() -> Mapping[str, Stored]:
+        return google_naming(heads).to_ours(_weights(prefix), weight_shapes(config, heads), prefix)
+
+    return Source(prefix, config, _vocabulary(folder, casing), tensors, heads)
+
+
+def _upstream_source(folder: str, prefix: str, config: BertConfig) -> Source:
+    is_gelu = config.feedforward_intermediate_act == "gelu"
+    config = config.replace(layer_norm_eps=1e-6, **({"hidden_act": "gelu_tanh"} if is_gelu else {}))
+
+    def tensors() -> Mapping[str, Stored]:
+        stored, size = _weights(prefix), config.vocab_size
+        for name in stored.keys() & {WORDS, WORD_BIAS}:
+            rows, *rest = stored[name].shape
+            if rows == size + -size % _UPSTREAM_VOCABULARY_MULTIPLE:
+                stored[name] = stored[name].changed((size, *rest), lambda values: values[:size])
+        return upstream_naming(config).to_ours(stored, weight_shapes(config, {}), prefix)
+
+    return Source(prefix, config, _vocabulary(folder, {}), tensors)
+
+
+def write_google(source: Source, folder: str) -> list[str]:
+    """Returns the names of the weights that the format has no place for."""
+    from mtf_bert.weights.checkpoint import write_checkpoint
+
+    config, tensors, naming = source.config, source.tensors(), google_naming(source.heads)
+    write_checkpoint(
+        files.join(folder, "bert_model.ckpt"), naming.to_theirs(tensors, weight_shapes(config, source.heads))
+    )
+    keys = config.in_googles_spelling()
+    write_json(files.join(folder, run_folder.CONFIG), keys | {"hidden_act": keys["hidden_act"].removesuffix("_tanh")})
+    if source.vocabulary:
+        files.write(files.join(folder, run_folder.VOCABULARY), source.vocabulary.to_text())
+    notes = {
+        "format": _NOTES_FORMAT,
+        "format_version": _NOTES_VERSION,
+        "model": {name: getattr(config, name) for name in ("hidden_act", "layer_norm_eps")},
+        "casing": source.vocabulary.casing if source.vocabulary else {},
+        "heads": heads_to_json(source.heads),
+    }
+    write_json(files.join(folder, NOTES), notes)
+    return [name for name in tensors if not naming.their_name(name)]

@@ -1,0 +1,45 @@
+import json
+
+import numpy as np
+import pytest
+
+from mtf_bert.cli.main import mtf_bert
+from mtf_bert.text.scores import entity_scores, label_scores, number_scores
+from mtf_bert.text.squad import Question
+from mtf_bert.text.squad_scores import best_thresholds
+
+OUR_NAMES = {
+    "HasAns_exact": "has_answer_exact_match",
+    "HasAns_f1": "has_answer_f1",
+    "NoAns_exact": "no_answer_exact_match",
+    "NoAns_f1": "no_answer_f1",
+    "HasAns_total": "has_answer_questions",
+    "NoAns_total": "no_answer_questions",
+}
+
+
+def test_squad_gives_the_official_figures(shared, capsys):
+    folder = shared / "squad"
+    for case in json.loads((folder / "expected_scores.json").read_text())["scores"]:
+        assert mtf_bert(["score", "squad", str(folder / case["data"]), str(folder / case["predictions"])]) == 0
+        expected = {OUR_NAMES.get(key, key): value for key, value in case.items() if not isinstance(value, str)}
+        assert json.loads(capsys.readouterr().out) == pytest.approx(expected, abs=1e-9)
+
+
+def test_the_best_threshold():
+    questions = [
+        Question(name, "", "", answers, 0, True) for name, answers in (("a", ("x",)), ("b", ()), ("c", ("y",)))
+    ]
+    found = best_thresholds(questions, {"a": "x", "b": "z", "c": "y"}, {"a": -1.0, "b": 5.0, "c": 2.0})
+    assert (found["best_f1"], found["best_f1_threshold"]) == (1.0, 2.0)
+
+
+def test_worked_examples():
+    found = label_scores(np.array([1, 1, 1, 0, 0]), np.array([1, 1, 0, 0, 1]), 2)
+    assert found == pytest.approx({"eval_accuracy": 3 / 5, "eval_f1": 2 / 3, "eval_mcc": 1 / 6})
+    found = number_scores(np.array([1.0, 2, 3]), np.array([1.0, 2, 9]))
+    assert found == pytest.approx({"eval_pearson": 8 / np.sqrt(2 * 38), "eval_spearman": 1})
+    found = entity_scores([["B-a", "I-a", "O", "B-b"]], [["B-a", "B-a", "O", "B-b"]])
+    assert found == pytest.approx(
+        {"eval_precision": 1 / 3, "eval_recall": 1 / 2, "eval_f1": 0.4, "eval_accuracy": 3 / 4}
+    )

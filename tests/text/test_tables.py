@@ -1,0 +1,125 @@
+import csv
+import io
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mtf_bert import UserError
+from mtf_bert.config.declare import make_settings
+from mtf_bert.config.finetuning import TableSettings
+from mtf_bert.text import conll, glue
+from mtf_bert.text.labelled import find_head, numbered, read_texts
+
+
+def read(content, name="t.csv", **flags):
+    Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
+    settings = make_settings(TableSettings, flags)
+    examples = read_texts(name, settings, None, True)
+    head = find_head(examples, settings.label_type)
+    return head.kind, head.labels, [(each.text, each.label) for each in numbered(examples, head)]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'text,label\n"a, ""b""",1\n,0\n',
+        'My data\r\n\r\n Text ;LABEL;\r\n"a, ""b""";1.0;\r\n;;\r\n;0,0;\r\n'.encode("utf-8-sig"),
+        'text\tlabel\na, "b"\t1\n\t0'.encode("utf-16"),
+        'text\tlabel\n"a, ""b"""\t 1\n\t0',
+        'sep=|\nlabel|text\n1|a, "b"\nlabel|text\n0|\n',
+        '{"text": "a, \\"b\\"", "label": 1}\n\n{"Text": null, "label": "0"}\n',
+        json.dumps([{"text": 'a, "b"', "label": 1.0}, {"text": "", "label": 0}], indent=1),
+    ],
+    ids=lambda _: "",
+)
+def test_however_it_was_saved(content):
+    assert read(content) == ("classification", ("0", "1"), [('a, "b"', 1), ("", 0)])
+
+
+def test_a_bare_quote_in_a_tsv_swallows_no_row():
+    assert read('text\tlabel\n"a\t0\nb"\t1\n', "t.tsv")[2] == [('"a', 0), ('b"', 1)]
+
+
+@given(st.lists(st.text('ab,;|"\t\n é', max_size=8).map(str.strip), min_size=2, max_size=6), st.sampled_from(",;\t|"))
+def test_what_the_csv_module_writes_reads_back(texts, separator):
+    file = io.StringIO()
+    csv.writer(file, delimiter=separator).writerows(
+        [("text", "label"), *((text, n % 2) for n, text in enumerate(texts))]
+    )
+    assert read(file.getvalue())[2] == [(text, n % 2) for n, text in enumerate(texts)]
+
+
+def test_kinds_of_label():
+    assert read("text;label\na;2,5\nb;4\n") == ("regression", ("score",), [("a", [2.5]), ("b", [4.0])])
+    assert read("text,label\na,10\nb,9\n")[1] == ("9", "10")
+    assert read("text,label\na,1\nb,5\n", label_type="regression")[2] == [("a", [1.0]), ("b", [5.0])]
+    several = ("multilabel", ("x", "y"), [("a", [1.0, 1.0]), ("b", [0.0, 0.0])])
+    assert read("text,label\na,y; x\nb,\n", label_separator=";") == several
+    assert read("text,x,y\na,1,TRUE\nb,0,0\n", label_column="x,y") == several
+    assert read('{"text": "a", "label": ["x", "y"]}\n{"text": "b", "label": []}') == several
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("sentence,label\na,1\n", "--text_column, from: 'sentence', 'label'"),
+        ("text,label\na,b,1\n", "line 2, has 3 fields"),
+        ('text,label\nx,0\n"a,1\nb,0\n', "line 3, has a double quote"),
+        ("text,label\na,1\n\nb,\n", "line 4, has no label"),
+        ("text,label\na,x|y\nb,x\nc,y\n", "--label_separator"),
+        ("text;label\na;1,234\nb;2,500\n", "thousands"),
+        ("text,label\na,1.5\nb,2.5\nc,n/a\n", "line 4, has 'n/a' where a number"),
+        ("text,label,label\na,1,2\n", "two columns"),
+        ("text,label\n", "no rows"),
+        ('{"text": "a", "label": 1}\n{"text"\n', "line 2"),
+    ],
+)
+def test_bad_tables(content, message):
+    with pytest.raises(UserError, match=message):
+        read(content)
+
+
+@pytest.mark.parametrize(
+    ("name", "counts"),
+    [
+        ("mrpc", [3668, 408, 1725]),
+        ("cola", [8551, 1043, 1063]),
+        ("rte", [2490, 277, 3000]),
+        ("stsb", [5749, 1500, 1379]),
+        ("sst2", [67349, 872, 1821]),
+        ("wnli", [635, 71, 146]),
+        ("mnli", [1] * 5),
+        ("qnli", [1] * 3),
+        ("qqp", [1] * 3),
+        ("xnli", [4, 1, 1]),
+    ],
+)
+def test_benchmarks(shared, name, counts):
+    folder = glue.benchmark_folder(name, str(shared / ("glue" if counts[0] > 4 else "glue_layout_samples")))
+    benchmark = glue.BENCHMARKS[name]
+    files = [(file, True) for file in (benchmark.train.format("zh"), *benchmark.evaluation.values())]
+    files += [(file, False) for file in benchmark.test.values()]
+    found = [
+        numbered(glue.read_benchmark(name, f"{folder}/{file}", "zh", None, has), benchmark.head) for file, has in files
+    ]
+    assert list(map(len, found)) == counts
+
+
+def test_wnut(shared):
+    names = ("wnut17train.conll", "emerging.dev.conll", "emerging.test.annotated")
+    assert [len(conll.read_conll(str(shared / "wnut17" / name), None, True)) for name in names] == [3394, 1009, 1287]
+
+
+def test_conll():
+    found = conll.parse_conll("-DOCSTART- -X- O\n\n# id = 1\n#go NN B-x\nto IN O\n \t\nit PRP O", "f", True)
+    assert [(each.words, each.tags, each.line) for each in found] == [
+        (("#go", "to"), ("B-x", "O"), 4),
+        (("it",), ("O",), 7),
+    ]
+    with pytest.raises(UserError, match="line 2, has 1 fields"):
+        conll.parse_conll("a O\nb\nc O\n", "f", True)
+    tags = ["I-a", "I-a", "B-a", "I-b", "O", "S-a", "B-a", "E-a", "I-a"]
+    assert conll.entities(tags) == [("a", 0, 2), ("a", 2, 3), ("b", 3, 4), ("a", 5, 6), ("a", 6, 8), ("a", 8, 9)]
