@@ -131,7 +131,7 @@ class BertConfig:
 
 def read_config(name_or_path: str) -> tuple[BertConfig, bool]:
     """The config in a file or preset, and whether it fixes the size of the vocabulary."""
-    if files.exists(name_or_path):
+    if files.exists(name_or_path) and not files.is_folder(name_or_path):
         keys = read_json(name_or_path)
         has_size = any(key.strip().lower() == "vocab_size" and value is not None for key, value in keys.items())
         return BertConfig.from_dict(keys, name_or_path), has_size

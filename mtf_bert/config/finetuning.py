@@ -41,6 +41,9 @@ class ColumnSettings(LongTextSettings):
 @dataclass(frozen=True, kw_only=True)
 class TableSettings(ColumnSettings):
     label_column: tuple[str, ...] = setting(("label",), "The column of labels; or several of 0 and 1, one a label.")
+    labels: tuple[str, ...] = setting(
+        (), "The labels, in the order of the head's outputs. Default: the source's, or sorted."
+    )
     label_type: str | None = setting(None, "Default: as the labels look.", choices=TEXT_KINDS)
     label_separator: str | None = setting(None, "What stands between several labels in one cell, such as ;")
 

@@ -17,6 +17,8 @@ class Head:
     """For a `squad` head that may decline to answer: the null odds above which it does."""
     windowed: bool = False
     """For a head over whole texts: whether a long one is read in windows, or cut short."""
+    is_pair: bool | None = None
+    """Whether it was trained on pairs of texts, where that is known."""
 
     def as_asked(self, long_texts: str | None, may_decline: bool | None, null_threshold: float | None) -> "Head":
         """With those of the user's choices that were made."""

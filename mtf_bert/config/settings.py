@@ -14,7 +14,9 @@ class TextSettings:
     do_lower_case: bool | None = setting(
         None, "Lower-case the text. Default: as the source does, or as the vocabulary looks.", aliases=("lower_case",)
     )
-    strip_accents: bool | None = setting(None, "Remove accents. Default: when lower-casing.")
+    strip_accents: bool | None = setting(
+        None, "Remove accents. Default: when lower-casing, unless the vocabulary has them."
+    )
     encoding: str | None = setting(None, "Encoding of text files that are not Unicode, such as cp1252.")
 
 

@@ -163,6 +163,9 @@ def build_records(
     for name in earlier.own_names() - written if earlier else ():
         files.remove(files.join(folder, name))
     _report(built, corpus, time.monotonic() - started)
+    held = parts.get(HELD_OUT, {}).get("tokens", 0) / sum(part["tokens"] for part in parts.values())
+    if held < (settings.held_out_fraction or 0) / 10:
+        warn(f"only {held:.3%} of the text could be held out. For sound figures, give --input_eval_files.")
     return built
 
 

@@ -25,12 +25,12 @@ def assign_parts(passages: Iterable[Passage], fraction: float) -> Iterator[tuple
         waiting = passage
     if waiting is None:
         return
-    if held or not fraction:
+    if held >= fraction * seen / 5:
         yield TRAIN, waiting
-    elif waiting.is_first and waiting.is_last and len(waiting.text) <= seen * max(fraction, 0.26):
+    elif waiting.is_first and waiting.is_last and len(waiting.text) <= 2.5 * fraction * seen:
         yield HELD_OUT, waiting
     else:
-        warn("the corpus has too few documents to hold out a whole one, so evaluation uses the end of the last.")
-        cut = last_word_break(waiting.text, max(len(waiting.text) - int(fraction * seen), 0))
+        warn("the corpus has too few documents to hold out whole ones, so evaluation uses the end of the last.")
+        cut = last_word_break(waiting.text, max(len(waiting.text) - int(fraction * seen - held), 0))
         yield TRAIN, replace(waiting, text=waiting.text[:cut])
         yield HELD_OUT, replace(waiting, text=waiting.text[cut:])

@@ -17,6 +17,8 @@ class RecordFolder:
     def __init__(self, path: str) -> None:
         self.path = path
         self.manifest = read_versioned(files.join(path, MANIFEST), FORMAT, FORMAT_VERSION)
+        if missing := {"fingerprint", "max_seq_length", "vocabulary", "casing", "parts"} - self.manifest.keys():
+            raise UserError(f"the manifest in {path} lacks '{min(missing)}'. Build the records again, in a new folder.")
         self.max_seq_length: int = self.manifest["max_seq_length"]
         self.parts: dict[str, dict[str, Any]] = self.manifest["parts"]
 

@@ -11,6 +11,7 @@ from mtf_bert.jobs.problems import Problem, Stages, read_problem, with_heads_of
 from mtf_bert.jobs.run import Run, RunResult
 from mtf_bert.messages import UserError, warn
 from mtf_bert.storage import files
+from mtf_bert.storage.run_folder import is_prediction_file
 from mtf_bert.storage.structured import read_yaml
 
 if TYPE_CHECKING:
@@ -95,6 +96,9 @@ def _read_problems(run: Run[FinetuneSettings]) -> list[Problem]:
     settings, problems = run.settings, []
     any_asked = settings.do_train or settings.do_eval or settings.do_predict
     for task in _task_settings(settings):
+        for path in filter(None, (task.train_file, task.eval_file, task.predict_file)):
+            if os.path.dirname(path) == run.folder.path and is_prediction_file(os.path.basename(path)):
+                raise UserError(f"{path} has the name of one of this run's outputs, which would replace it. Move it.")
         defaults = (not any_asked, not any_asked or "eval_file" in run.chosen, bool(task.predict_file))
         flags = (settings.do_train, settings.do_eval, settings.do_predict)
         stages = Stages(*(default if flag is None else flag for flag, default in zip(flags, defaults, strict=True)))

@@ -1,6 +1,8 @@
 """The part of fine-tuning that needs TensorFlow: rows, training, scores and predictions."""
 
 import functools
+import hashlib
+import json
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -71,17 +73,20 @@ class FineTuning:
 
     def execute(self) -> RunResult:
         run, rows = self._run, len(self._train_rows)
-        if rows and run.description.get("train_rows", rows) != rows:
+        digest = hashlib.sha256()
+        for row in self._train_rows:
+            digest.update(json.dumps([row.get(name) for name in all_features(self._whole)], default=str).encode())
+        if rows and run.description.get("train_digest", digest.hexdigest()) != digest.hexdigest():
             raise UserError(
-                f"the run in {run.folder.path} was trained on {run.description['train_rows']:,} rows, and this "
-                f"data has {rows:,}. Choose another --output_dir, and pass this one as --init_checkpoint."
+                f"the run in {run.folder.path} was trained on other examples, or at another length.\n"
+                "Choose another --output_dir; to go on from this run, pass it as --init_checkpoint."
             )
         run.claim_folder()
         if rows and self._steps <= run.saved_step:
             say(f"Nothing to do in training: {run.folder.path} is at step {run.saved_step:,} of {self._steps:,}.")
         elif rows:
             heads = heads_to_json({problem.name: problem.head for problem in self._problems if problem.head})
-            run.write_folder(self._config, self._tokenizer.vocabulary, heads=heads, train_rows=rows)
+            run.write_folder(self._config, self._tokenizer.vocabulary, heads=heads, train_digest=digest.hexdigest())
         warmup = int(self._steps * self._settings.warmup_proportion)
         return execute(run, self._whole, self._config, self._steps, warmup, self._work)
 

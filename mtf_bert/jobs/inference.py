@@ -24,7 +24,7 @@ from mtf_bert.storage import files
 from mtf_bert.storage.decoding import STANDARD_INPUT
 from mtf_bert.text import conll, squad
 from mtf_bert.text.labelled import texts_in
-from mtf_bert.text.tables import NoHeader, parse_table, read_table_text
+from mtf_bert.text.tables import is_json_table, parse_table, read_table_text
 from mtf_bert.weights.finding import open_source, with_vocabulary
 from mtf_bert.weights.source import Source
 
@@ -80,16 +80,12 @@ def _read_inputs(kind: str, settings: PredictSettings) -> Sequence[Any]:
             raise UserError(f"{path} is a SQuAD file, and this model's head is for {kind}.")
         return squad.read_squad(path)
     text = read_table_text(path, settings.encoding)
-    if file_kind == kind == "tagging":
+    if kind == "tagging" and (file_kind == "tagging" or conll.looks_tagged(text[: 1 << 16])):
         return conll.parse_conll(text, path, has_tags=False)
     first, second = ("question", "context") if kind == "squad" else (settings.text_column, settings.text_pair_column)
-    is_table = _TABLE_NAME.search(path) or settings.text_column != "text" or re.match(r'\s*(\[\s*)?\{\s*"', text)
-    try:
-        # Where it may be plain text, only the very first line can be a header.
-        parse_table(text if is_table else text.partition("\n")[0], path, first, "text_column")
-    except NoHeader:
-        if is_table:
-            raise
+    top = text.partition("\n")[0].strip().lower()
+    has_header = re.fullmatch(r"[\w,;|\t]+", top) and first in re.split("[,;|\t]", top)
+    if not (has_header or _TABLE_NAME.search(path) or settings.text_column != "text" or is_json_table(text)):
         lines = text.removesuffix("\n").split("\n") if text else []
         return lines if kind == "tagging" else [tuple(line.split("\t", 1)) if "\t" in line else line for line in lines]
     table = parse_table(text, path, first, "text_column")

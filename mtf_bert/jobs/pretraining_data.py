@@ -5,7 +5,8 @@ import math
 from dataclasses import dataclass, replace
 
 from mtf_bert.config.bert import BertConfig
-from mtf_bert.config.settings import PretrainSettings
+from mtf_bert.config.declare import declared
+from mtf_bert.config.settings import PretrainSettings, RecordSettings
 from mtf_bert.data.builder import build_records
 from mtf_bert.data.google_records import GoogleFormat, inspect_google_records
 from mtf_bert.data.holdout import HELD_OUT, TRAIN
@@ -110,7 +111,18 @@ def _embedded_corpus(run: Run[PretrainSettings]) -> str:
 
 def _build(run: Run[PretrainSettings], vocabulary: Vocabulary | None, has_evaluation: bool) -> tuple[Input, Vocabulary]:
     settings = run.settings
-    assert settings.max_seq_length
+    place = run.folder.file("records")
+    earlier = RecordFolder.find(place) if run.saved_step else None
+    is_unchanged = not run.chosen.keys() & {*declared(RecordSettings), "max_seq_length", "input_eval_files"}
+    if earlier and vocabulary and is_unchanged and not earlier.first_damaged():  # the corpus itself may be gone
+        return Input(place, earlier), vocabulary
+    if (
+        settings.mode == "eval"
+        and run.saved_step
+        and list(settings.corpus) != run.description["settings"].get("corpus", [])
+    ):
+        place, has_evaluation = files.join(place, "evaluation"), True
+        settings = replace(settings, held_out_fraction=None)
     corpus = Corpus(
         replace(settings, corpus=settings.corpus or (_embedded_corpus(run),)), without=[settings.vocab_file]
     )
@@ -127,7 +139,7 @@ def _build(run: Run[PretrainSettings], vocabulary: Vocabulary | None, has_evalua
             settings, held_out_fraction=min(_HELD_OUT_FRACTION, _MOST_HELD_OUT_BYTES / corpus.total_bytes)
         )
     run.claim_folder()
-    folder = build_records(corpus, vocabulary, settings.max_seq_length or 0, run.folder.file("records"), settings)
+    folder = build_records(corpus, vocabulary, settings.max_seq_length or 0, place, settings)
     return Input(folder.path, folder), vocabulary
 
 
@@ -162,6 +174,8 @@ def prepare_data(run: Run[PretrainSettings]) -> PretrainingData:
             raise UserError("--input_eval_files are in Google's format: give their vocabulary with --vocab_file.")
         train, vocabulary = _build(run, vocabulary, evaluation is not None)
         config = run.model_config(len(vocabulary))
+    is_other_text = train and train.name == run.folder.file("records/evaluation")
+    evaluation = evaluation or (train if is_other_text else None)
     evaluation = (evaluation.held_out() or evaluation) if evaluation else train and train.held_out()
     return PretrainingData(train, evaluation, vocabulary, config)
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from mtf_bert.config.finetuning import TaskSettings
 from mtf_bert.config.heads import TEXT_KINDS, Head
 from mtf_bert.config.shapes import head_scope
-from mtf_bert.messages import UserError, quote, say, suggest
+from mtf_bert.messages import UserError, quote, say, suggest, warn
 from mtf_bert.storage import files
 from mtf_bert.storage.decoding import open_text
 from mtf_bert.text import conll, glue, labelled, squad
@@ -42,7 +42,11 @@ def kind_of_file(path: str, encoding: str | None) -> str:
         start = file.stream.read(1 << 16)
     if re.match(r"\s*\{", start) and '"paragraphs"' in start:
         return "squad"
-    return "tagging" if re.search(r"conll|\.(iob|bio)", os.path.basename(path), re.I) else "classification"
+    name = os.path.basename(path)
+    is_tagged = re.search(r"conll|\.(iob|bio)", name, re.I) or (
+        conll.looks_tagged(start) and ".csv" not in name.lower()
+    )
+    return "tagging" if is_tagged else "classification"
 
 
 def task_kind(settings: TaskSettings, encoding: str | None) -> str:
@@ -99,6 +103,21 @@ def _head_of_data(kind: str, problem: Problem) -> Head | None:
     )
 
 
+def _with_real_names(head: Head, wanted: Head | None, settings: TaskSettings) -> Head:
+    """Some formats only number a head's outputs."""
+    count = len(head.labels)
+    if settings.labels:
+        return replace(head, labels=settings.labels) if len(settings.labels) == count else head
+    is_numbered = [label.removeprefix("LABEL_") for label in head.labels] == list(map(str, range(count)))
+    if not (is_numbered and wanted and len(wanted.labels) == count > 1 and wanted.labels != head.labels):
+        return head
+    if wanted.labels[0] != "0":
+        if count > 2 and head.labels[0] != "0":  # only Google's scripts, which use bare numbers, share our order
+            raise UserError(f"the source does not name its {count} labels. Give them in its order, with --labels.")
+        warn(f"the source does not name its labels. Taking them as {', '.join(wanted.labels)}; --labels changes that.")
+    return replace(head, labels=wanted.labels)
+
+
 def _settle_head(kind: str, problem: Problem, source: Source | None, is_resumed: bool) -> None:
     """Keep the source's head, with its order of labels, where it predicts the same thing."""
     wanted = _head_of_data(kind, problem)
@@ -113,6 +132,10 @@ def _settle_head(kind: str, problem: Problem, source: Source | None, is_resumed:
         )
     if head is None and not problem.train:
         raise UserError(f"there is no trained {kinds[0]} head to use. Train one, or give one with --init_checkpoint.")
+    if head and not is_resumed:
+        head = _with_real_names(head, wanted, problem.settings)
+    if wanted and problem.settings.labels and not head:
+        wanted = replace(wanted, labels=problem.settings.labels)
     if head and wanted and problem.train and not is_resumed:
         theirs, ours = ({label.casefold() for label in each.labels} for each in (head, wanted))
         if not (theirs == ours or (head.kind == "tagging" and set(wanted.labels) <= set(head.labels))):
@@ -136,6 +159,9 @@ def read_problem(
     name = settings.name or kind
     if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII):
         raise UserError(f"a task's name is made of letters, digits and underscores, unlike {quote(name)}.")
+    columns = (settings.text_column, settings.text_pair_column, settings.label_column, settings.label_type)
+    if kind != "classification" and columns != ("text", None, ("label",), None):
+        warn(f"{kind} has columns and labels of its own, so the flags that name them do nothing.")
     read = _reader(kind, settings, encoding)
     train, evaluations, tests = (
         paths if wanted else {} for paths, wanted in zip(_paths(kind, settings), stages, strict=True)
@@ -160,6 +186,11 @@ def read_problem(
         for sentences in (problem.train, *problem.evaluations.values()):
             conll.check_tags(sentences, head)
     else:
+        head = problem.head = (
+            replace(head, is_pair=problem.train[0].pair is not None) if train and not is_resumed else head
+        )
+        for examples in (problem.train, *problem.evaluations.values(), *problem.tests.values()):
+            labelled.check_pairs(examples, head)
         problem.train = labelled.numbered(problem.train, head)
         problem.evaluations = {prefix: labelled.numbered(each, head) for prefix, each in problem.evaluations.items()}
     say(_summary(problem, head))
@@ -172,7 +203,8 @@ def _summary(problem: Problem, head: Head) -> str:
     counts = [f"{len(problem.train):,} to train on"] if problem.train else []
     counts += [f"{len(each):,} to evaluate" for each in problem.evaluations.values()]
     counts += [f"{len(each):,} to predict" for each in problem.tests.values()]
-    return f"Task {problem.name}: {head.kind}{labels}. Examples: {', '.join(counts)}."
+    language = f" ({problem.settings.language})" if problem.name == "xnli" else ""
+    return f"Task {problem.name}{language}: {head.kind}{labels}. Examples: {', '.join(counts)}."
 
 
 def with_heads_of(source: Source, problems: Sequence[Problem]) -> Source:

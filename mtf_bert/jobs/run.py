@@ -44,7 +44,12 @@ class Run(Generic[S]):
         self.chosen = chosen = chosen_values(cls, given)
         self.folder = folder = RunFolder(chosen["output_dir"]) if "output_dir" in chosen else RunFolder.fresh()
         own_files = {run_folder.VOCABULARY: "vocab_file", run_folder.CONFIG: "bert_config_file"}
-        folder.check_is_ours({name: files.absolute(chosen[key]) for name, key in own_files.items() if key in chosen})
+        given_here = {
+            name for name, key in own_files.items() if files.absolute(chosen.get(key, ".")) == folder.file(name)
+        }
+        folder.check_is_ours(given_here)
+        earlier = folder.description()
+        self._users_files = earlier["users_files"] if earlier else sorted(given_here)
         checkpoint = folder.latest_checkpoint()
         self.saved_step = folder.saved_step()
         self.description = (folder.description() or {}) if checkpoint else {}
@@ -58,6 +63,9 @@ class Run(Generic[S]):
         )
         if chosen.keys() & inputs:
             self.remembered = {name: value for name, value in self.remembered.items() if name not in inputs}
+        if "num_train_epochs" in chosen:
+            self.remembered.pop("num_train_steps", None)
+        self._check_changes()
         self.settings: S = cls(**self.remembered | chosen)
         self.check_plan(plan_for(self.settings))
         self._warn_of_unused_flags()
@@ -71,6 +79,25 @@ class Run(Generic[S]):
         elif self.settings.init_checkpoint:
             source = open_source(self.settings.init_checkpoint, self.asked_config)
             self.source = with_vocabulary(source, None, self.settings.do_lower_case, self.settings.strip_accents)
+
+    def _check_changes(self) -> None:
+        before = self.remembered
+        changed = {name for name, value in self.chosen.items() if self.saved_step and value != before.get(name)}
+        fixed = {"max_optimized_variable_size"}  # these decide which variables a checkpoint has
+        fixed |= {"next_sentence"} if before.get("next_sentence") is False else set()
+        fixed |= {"train_batch_size", "seed", "shuffle_size"} if before.get("single_pass") else set()
+        if refused := sorted(changed & fixed):
+            raise UserError(
+                f"--{refused[0]} can't change when the run in {self.folder.path} resumes. "
+                "Choose another --output_dir, and pass this one as --init_checkpoint."
+            )
+        if "init_checkpoint" in changed:
+            warn(f"--init_checkpoint is not used, since {self.folder.path} has a checkpoint of its own to resume from.")
+            del self.chosen["init_checkpoint"]
+        if "train_batch_size" in changed:
+            warn(
+                "another --train_batch_size moves the run's place in its data, which is the step times the batch size."
+            )
 
     def _warn_of_unused_flags(self) -> None:
         backend = backend_name(self.settings)
@@ -178,21 +205,21 @@ class Run(Generic[S]):
 
     def claim_folder(self) -> None:
         if not self.folder.description():
-            self.folder.describe(task=self.task)
+            self.folder.describe(task=self.task, users_files=self._users_files)
 
     def write_folder(self, config: BertConfig, vocabulary: Vocabulary | None, **more: Any) -> None:
         """All that is needed, beside the checkpoints, to resume or to use the model."""
         self.claim_folder()
-        inputs = (self.settings.vocab_file, files.absolute(self.settings.bert_config_file or "."))
         texts = {run_folder.CONFIG: config.to_json_string(), run_folder.VOCABULARY: vocabulary and vocabulary.to_text()}
         for name, text in texts.items():
-            is_users_own = self.folder.file(name) in inputs
-            if text and not is_users_own:
+            if text and name not in self._users_files:
                 files.write(self.folder.file(name), text)
         values = {name: getattr(self.settings, name) for name, each in self._declared.items() if each.remembered}
         self.folder.describe(
             task=self.task,
+            users_files=self._users_files,
             mtf_bert_version=__version__,
+            created=self.description.get("created", self.started),
             model=config.to_dict(),
             casing=vocabulary.casing if vocabulary else None,
             settings={name: value for name, value in values.items() if value not in (None, ())},

@@ -20,7 +20,7 @@ def tf_config() -> tuple[tuple[str, ...], int | None]:
     try:
         config = json.loads(text)
         cluster, task = config.get("cluster", {}), config.get("task", {})
-        workers = cluster["worker"] if cluster else []
+        workers = cluster.get("worker", [])
         if not isinstance(workers, list):
             raise TypeError
         return tuple(map(str, workers)), int(task["index"]) if task.get("type") == "worker" else None

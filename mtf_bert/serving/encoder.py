@@ -16,7 +16,7 @@ from mtf_bert.tasks.classification import probabilities
 from mtf_bert.tasks.heads import task_for
 from mtf_bert.tasks.inspection import MaskLogits, States
 from mtf_bert.text.conll import Sentence
-from mtf_bert.text.labelled import LabelledText
+from mtf_bert.text.labelled import LabelledText, check_pairs
 from mtf_bert.text.squad import Question
 from mtf_bert.text.vocabulary import MASK
 from mtf_bert.text.windows import Tokenizer, warn_of_cuts
@@ -123,6 +123,7 @@ class Encoder:
         usual = _SQUAD_LENGTH if stored.kind == "squad" else _LONGEST_BY_DEFAULT
         tokenizer = self._tokenizer(self._source.max_seq_length or usual)
         examples = [_example(stored.kind, value, number) for number, value in enumerate(_as_list(inputs))]
+        check_pairs([example for example in examples if isinstance(example, LabelledText)], stored)
         rows = [task.encode(example, tokenizer) for example in examples]
         warn_of_cuts(rows, tokenizer.max_seq_length, "to predict")
         computed = iter(self._engine.outputs(task, [row for own in rows for row in own], tokenizer.max_seq_length))

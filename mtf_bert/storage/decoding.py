@@ -49,6 +49,8 @@ def _choose_encoding(path: str, sample: bytes, asked: str | None) -> str:
     for mark, encoding in _BYTE_ORDER_MARKS.items():
         if sample.startswith(mark):
             return encoding
+    if sample.startswith(b"\x28\xb5\x2f\xfd"):
+        raise UserError(f"{path} is compressed with Zstandard. Decompress it, or use gzip, bzip2 or xz.")
     if asked:
         try:
             "".encode(asked)
@@ -76,7 +78,9 @@ def open_text(path: str, encoding: str | None = None, *, has_encoding_flag: bool
                 f"{path} is not {error.encoding.upper()}: byte 0x{error.object[error.start]:02x} follows "
                 f"{quote(before)}. Save it as UTF-8{flag}."
             ) from None
-        except (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile) as error:
+        except (EOFError, zlib.error, lzma.LZMAError, OSError) as error:
+            if getattr(error, "errno", None):  # the system's own, not a decompressor's
+                raise
             raise UserError(f"{path} is damaged or cut short ({error}). Copy it again.") from None
 
 

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Mapping
+import time
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from mtf_bert.messages import UserError
@@ -19,6 +20,10 @@ PLACEMENT = "placement.json"
 EVAL_RESULTS = "eval_results.txt"
 CHECKPOINT_STEM = "model.ckpt"
 CHECKPOINT_LIST = "checkpoint"
+
+
+def is_prediction_file(name: str) -> bool:
+    return bool(re.search(r"(^|_)(predictions\.(jsonl?|conll)|null_odds\.json|test_results\.tsv)$", name))
 
 
 class RunFolder:
@@ -47,15 +52,15 @@ class RunFolder:
         files.make_folder(self.path)
         write_json(self.file(DESCRIPTION), {"format": FORMAT, "format_version": FORMAT_VERSION, **description})
 
-    def check_is_ours(self, inputs: Mapping[str, str | None]) -> None:
-        """Refuse a folder where a run would replace someone else's files, other than its own `inputs`, by name."""
+    def check_is_ours(self, inputs: Collection[str]) -> None:
+        """Refuse a folder where a run would replace someone else's files, other than its own `inputs`."""
         if files.exists(self.path) and not files.is_folder(self.path):
             raise UserError(f"--output_dir {self.path} is a file. Name a folder.")
         if self.description():
             return
         ours = {CONFIG, VOCABULARY, METRICS, PLACEMENT, EVAL_RESULTS, CHECKPOINT_LIST}
         for name in files.names_in(self.path):
-            if (name in ours or name.startswith(CHECKPOINT_STEM)) and inputs.get(name) != self.file(name):
+            if (name in ours or name.startswith(CHECKPOINT_STEM) or is_prediction_file(name)) and name not in inputs:
                 raise UserError(
                     f"{self.path} already holds {name}, which mtf-bert did not write. Choose another --output_dir."
                 )
@@ -69,6 +74,14 @@ class RunFolder:
         if prefix is None or not files.exists(f"{prefix}.index"):
             raise UserError(f"{self.file(CHECKPOINT_LIST)} names no checkpoint that exists. Restore the missing files.")
         return prefix
+
+    def last_kept_time(self) -> float:
+        """When the newest checkpoint that is kept for good was written; before there is one, when the run began."""
+        listed = files.read(self.file(CHECKPOINT_LIST)) if files.exists(self.file(CHECKPOINT_LIST)) else b""
+        prefixes = (name.removesuffix(".index") for name in files.names_in(self.path) if name.endswith(".index"))
+        kept = [self.file(f"{prefix}.index") for prefix in prefixes if f'{prefix}"'.encode() not in listed]
+        began = (self.description() or {}).get("created", time.time())
+        return max([began, *(files.size_and_time(path)[1] / 1e9 for path in kept)])
 
     def saved_step(self) -> int:
         prefix = self.latest_checkpoint()

@@ -46,8 +46,13 @@ def write_json(path: str, value: Any) -> None:
     files.write(path, json.dumps(value, indent=2) + "\n")
 
 
+def _settings_text(path: str) -> str:
+    """Text pasted from a page often has no-break spaces between its words."""
+    return read_text(path, MAX_SETTINGS_CHARACTERS).replace("\xa0", " ")
+
+
 def read_toml(path: str) -> dict[str, Any]:
-    text = read_text(path, MAX_SETTINGS_CHARACTERS)
+    text = _settings_text(path)
     try:
         return tomllib.loads(text)
     except RecursionError:
@@ -80,7 +85,7 @@ class _TextLoader(yaml.BaseLoader):
 
 
 def read_yaml(path: str) -> dict[str, Any]:
-    text = read_text(path, MAX_SETTINGS_CHARACTERS)
+    text = _settings_text(path)
     try:
         value = yaml.load(text, _TextLoader)
     except (yaml.YAMLError, ValueError) as error:

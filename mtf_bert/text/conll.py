@@ -20,6 +20,11 @@ class Sentence:
     line: int = 0
 
 
+def looks_tagged(text: str) -> bool:
+    lines = [line for line in text.split("\n") if line.strip()]
+    return sum(bool(re.search(r"\S[ \t]+(O|[BIESLU]-\S+)\s*$", line[-200:])) for line in lines) > 0.8 * len(lines)
+
+
 def parse_conll(text: str, path: str, has_tags: bool) -> list[Sentence]:
     """A word a line: the word first, its tag last. A line with nothing but white space ends a sentence."""
     lines = [re.split(" *\t *" if "\t" in line else " +", line.strip(" \t")) for line in text.split("\n")]
@@ -30,7 +35,7 @@ def parse_conll(text: str, path: str, has_tags: bool) -> list[Sentence]:
     sentences = []
     rows: list[list[str]] = []
     for number, fields in enumerate([*lines, [""]], 1):
-        is_comment = fields[0].startswith("#") and not rows and (len(fields) != width or "=" in fields)
+        is_comment = fields[0][:1] == "#" and not rows and (len(fields) != width or "=" in "".join(fields[1:]))
         if fields == [""] or fields[0] == "-DOCSTART-" or is_comment:
             if rows:
                 tags = tuple(row[-1] for row in rows) if has_tags else ()
@@ -45,6 +50,8 @@ def parse_conll(text: str, path: str, has_tags: bool) -> list[Sentence]:
             rows.append(fields)
     if not sentences:
         raise UserError(f"{path} has no sentences.")
+    if width > 2 and all(each.words[0] in ("0", "1", "1-2", "1-3") for each in sentences):
+        raise UserError(f"{path} numbers its words, as CoNLL-U does. Keep only two columns: the word, then its tag.")
     return sentences
 
 

@@ -19,6 +19,7 @@ from mtf_bert.text.sentences import ENDS_A_SENTENCE
 PASSAGE_CHARACTERS = 1 << 20
 MAX_JSON_LINE_CHARACTERS = 256 << 20
 MANIFEST = "manifest.json"
+_BUILDERS_FILES = re.compile(r"manifest\.json|(train|held_out|vocab)-[0-9a-f]{10}(-\d+\.tfrecord|\.index|\.txt)")
 _SAMPLE_CHARACTERS = 1 << 17
 _SURROGATES = re.compile("[\ud800-\udfff]")
 
@@ -37,15 +38,23 @@ class Passage:
 def corpus_files(patterns: Sequence[str], without: Sequence[str | None] = ()) -> list[str]:
     """Folders give all their files, but for hidden ones, those in `without`, and our own runs and records."""
 
+    def is_ours(folder: str, name: str) -> bool:
+        path = files.join(folder, name)
+        if not files.exists(path) or files.is_folder(path):
+            return False
+        with files.open_read(path) as file:
+            return b'"format": "mtf-bert ' in file.read(100)
+
     def inside(folder: str) -> Iterator[str]:
+        has_records = is_ours(folder, MANIFEST)
         for name in files.names_in(folder):
             path = files.join(folder, name)
             if name.startswith(".") or name in ("__MACOSX", "Thumbs.db", "desktop.ini") or path in without:
                 continue
-            if not files.is_folder(path):
+            if files.is_folder(path):
+                yield from () if is_ours(path, run_folder.DESCRIPTION) else inside(path)
+            elif not (has_records and _BUILDERS_FILES.fullmatch(name)):
                 yield path
-            elif not {run_folder.DESCRIPTION, MANIFEST} & set(files.names_in(path)):
-                yield from inside(path)
 
     matched = files.match(patterns, "corpus")
     found = [file for path in matched for file in (inside(path) if files.is_folder(path) else [path])]
@@ -154,7 +163,7 @@ def _json_texts(file: TextFile, field: str) -> Iterator[str]:
         except (ValueError, RecursionError):
             record = None
         if not isinstance(record, dict):
-            raise UserError(f'{place} is not a JSON object. JSON Lines has one a line, such as {{"{field}": "..."}}.')
+            raise UserError(f"{place} is not a JSON object. JSON Lines has one a line, with no list around them.")
         keys = [field] if field in record else [key for key in record if key.strip().lower() == field.lower()]
         if len(keys) != 1:
             raise UserError(

@@ -1,5 +1,6 @@
 """The files, columns and labels of the GLUE tasks and XNLI."""
 
+import re
 from dataclasses import dataclass, field, replace
 
 from mtf_bert.config.finetuning import TableSettings
@@ -7,7 +8,7 @@ from mtf_bert.config.heads import Head
 from mtf_bert.messages import UserError, warn
 from mtf_bert.storage import files
 from mtf_bert.text.labelled import LabelledText, texts_in
-from mtf_bert.text.tables import Row, Table, column_key, read_table_text
+from mtf_bert.text.tables import MissingColumn, Row, Table, column_key, parse_table, read_table_text
 
 _BINARY, _ENTAILMENT = ("0", "1"), ("entailment", "not_entailment")
 _INFERENCE = ("contradiction", "entailment", "neutral")
@@ -51,7 +52,8 @@ BENCHMARKS = {
     ),
 }
 _COLA_COLUMNS = ["source", "label", "mark", "sentence"]
-_XNLI_TRAINING_COLUMNS = {"premise": "sentence1", "hypo": "sentence2", "label": "gold_label"}
+_XNLI_TRAINING_COLUMNS = ["sentence1", "sentence2", "gold_label"]
+_QQP_COLUMNS = ["id", "qid1", "qid2", "question1", "question2", "is_duplicate"]
 
 
 def plain_name(name: str) -> str:
@@ -66,28 +68,39 @@ def benchmark_folder(name: str, data_dir: str) -> str:
     return inside[0] if inside else data_dir
 
 
-def read_benchmark(name: str, path: str, language: str, encoding: str | None, has_labels: bool) -> list[LabelledText]:
-    """Quotes in these files are plain text."""
-    benchmark = BENCHMARKS[name]
-    lines = [
-        (n, line.split("\t")) for n, line in enumerate(read_table_text(path, encoding).split("\n"), 1) if line.strip()
-    ]
-    header = list(map(column_key, lines[0][1])) if lines else []
-    if name == "cola" and "sentence" not in header:
-        header = _COLA_COLUMNS
-    else:
-        lines = lines[1:]
-    if name == "xnli" and "premise" in header:
-        header = [_XNLI_TRAINING_COLUMNS.get(column, column) for column in header]
-    if missing := [c for c in (*benchmark.texts, *[benchmark.label] * has_labels) if column_key(c) not in header]:
-        raise UserError(f"{path} is not a file of {name}: it has no column '{missing[0]}'. Check --task_name.")
-
-    broken = [number for number, fields in lines if len(fields) != len(header)]
-    if broken and (name != "qqp" or not has_labels):  # QQP as first released has a few lines broken in two
-        raise UserError(f"{path}, line {broken[0]}, does not have the {len(header)} fields of {name}.")
-    if broken:
+def _split_at_tabs(text: str, columns: list[str], path: str, skips_broken: bool) -> Table:
+    lines = [(number, line.split("\t")) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    if broken := [number for number, fields in lines if len(fields) != len(columns)]:
+        if not skips_broken:
+            raise UserError(f"{path}, line {broken[0]}, does not have {len(columns)} fields apart by tabs.")
         warn(f"{path}: skipped {len(broken)} broken lines, the first being line {broken[0]}.")
-    rows = [Row(n, dict(zip(header, fields, strict=True))) for n, fields in lines if len(fields) == len(header)]
+    rows = [
+        Row(number, dict(zip(columns, fields, strict=True))) for number, fields in lines if len(fields) == len(columns)
+    ]
+    return Table(path, columns, rows)
+
+
+def read_benchmark(name: str, path: str, language: str, encoding: str | None, has_labels: bool) -> list[LabelledText]:
+    benchmark = BENCHMARKS[name]
+    text = read_table_text(path, encoding)
+    if name == "cola" and "sentence" not in map(
+        column_key, re.split("[\t,;]", text.lstrip().partition("\n")[0].replace('"', ""))
+    ):
+        table = _split_at_tabs(text, _COLA_COLUMNS, path, skips_broken=False)
+    elif name == "xnli" and text.startswith("premise\thypo\tlabel\n"):
+        table = _split_at_tabs("\n" + text.partition("\n")[2], _XNLI_TRAINING_COLUMNS, path, skips_broken=False)
+    elif name == "qqp" and text.startswith(
+        "\t".join(_QQP_COLUMNS) + "\n"
+    ):  # first released with a few lines broken in two
+        table = _split_at_tabs("\n" + text.partition("\n")[2], _QQP_COLUMNS, path, skips_broken=True)
+    else:
+        try:
+            table = parse_table(text, path, benchmark.texts[0], "text_column")
+        except MissingColumn:
+            table = Table(path, [], [])
+    if missing := [column for column in (*benchmark.texts, *[benchmark.label] * has_labels) if not table.has(column)]:
+        raise UserError(f"{path} is not a file of {name}: it has no column '{missing[0]}'. Check --task_name.")
+    header, rows = table.columns, table.rows
     rows = [row for row in rows if row.cells.get("language", language) == language]
     if not rows:
         raise UserError(f"{path} has no rows{f' in --language {language}' if 'language' in header else ''}.")

@@ -1,6 +1,7 @@
 """Texts with one label, several labels or a number."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,7 +11,9 @@ from mtf_bert.config.heads import Head
 from mtf_bert.messages import UserError, quote, suggest, warn
 from mtf_bert.text.tables import Table, parse_table, read_table_text
 
-_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d{1,2})?", re.ASCII)
+_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d{1,3})?", re.ASCII)
+_LIST_ITEM = r"""'([^']*)'|"([^"]*)"|(-?\d+)"""
+_WRITTEN_LIST = re.compile(rf"\[((?:\s*(?:{_LIST_ITEM})\s*(?:,|(?=\])))*)\s*\]")
 _MOST_WHOLE_NUMBERS_AS_CLASSES = 1000
 
 
@@ -27,7 +30,7 @@ def _name(value: Any, place: str) -> str:
     """`1`, `1.0` and ` 1` are one label."""
     if isinstance(value, dict | list):
         raise UserError(f"{place} has {quote(value)} for a label. Use text, a number, or a list of those.")
-    text = "" if value is None else str(value).strip()
+    text = "" if value is None else unicodedata.normalize("NFKC", str(value)).strip()
     whole = re.fullmatch(r"\+?(-?\d+)[.,]0{1,2}", text)
     return whole[1] if whole else text.lower() if text.lower() in ("true", "false") else text
 
@@ -39,8 +42,10 @@ def _label(cells: dict[str, Any], columns: list[str], separator: str | None, pla
             raise UserError(f"{place} has {quote(wrong[0])}, but each of several label columns holds 0 or 1.")
         return tuple(column for column, mark in marks.items() if mark in ("1", "true"))
     value = cells.get(columns[0])
+    if isinstance(value, str) and (listed := _WRITTEN_LIST.fullmatch(value.strip())):  # as pandas saves a list
+        value = ["".join(item) for item in re.findall(_LIST_ITEM, listed[1])]
     if isinstance(value, list) or separator:
-        parts = value if isinstance(value, list) else _name(value, place).split(separator)
+        parts = value if isinstance(value, list) else ("" if value is None else str(value)).split(separator)
         return tuple(filter(None, (_name(part, place) for part in parts)))
     if not _name(value, place):
         raise UserError(f"{place} has no label. Give it one, or remove the row.")
@@ -101,6 +106,9 @@ def find_head(examples: Sequence[LabelledText], kind: str | None) -> Head:
     """What to predict, from the training labels."""
     labels = {example.label for example in examples}
     kind = kind or _find_kind(labels)
+    joined = sorted(label for label in labels if isinstance(label, str) and re.search("[|;,]", label))
+    if kind == "multilabel" and joined:
+        raise UserError(f"say how to split labels such as {quote(joined[0])}, with --label_separator.")
     if kind == "regression":
         return Head(kind, ("score",))
     spellings: dict[str, set[str]] = {}
@@ -110,15 +118,37 @@ def find_head(examples: Sequence[LabelledText], kind: str | None) -> Head:
     if mixed := [sorted(names) for names in spellings.values() if len(names) > 1]:
         warn(f"labels that differ only in case count as one: {' and '.join(map(quote, mixed[0]))}.")
     names = sorted((max(names) for names in spellings.values()), key=_in_order)
+    if missing := [name for name in names if name.lower() in ("na", "n/a", "#n/a", "nan", "null")]:
+        warn(f"{quote(missing[0])} counts as a label. If it marks a missing one, remove those rows.")
     if len(names) < (2 if kind == "classification" else 1):
         raise UserError(f"{examples[0].place.partition(', line')[0]} has too few different labels to learn from.")
     return Head(kind, tuple(names))
 
 
+def check_pairs(examples: Sequence[LabelledText], head: Head) -> None:
+    for example in examples:
+        if head.is_pair is not None and head.is_pair != (example.pair is not None):
+            found, fix = (
+                ("one text", "Name the second's column with --text_pair_column")
+                if head.is_pair
+                else ("two texts", "Give one")
+            )
+            trained_on = "pairs" if head.is_pair else "single texts"
+            raise UserError(
+                f"{example.place or 'an input'} has {found}, but the model learns from {trained_on}. {fix}."
+            )
+
+
 def numbered(examples: Sequence[LabelledText], head: Head) -> list[LabelledText]:
     numbers = {name.casefold(): number for number, name in enumerate(head.labels)}
-    if not any(name.lstrip("-").isdigit() for name in numbers):  # data may give a named class by its number
-        numbers = {str(number): number for number in range(len(head.labels))} | numbers
+    by_number = {str(number): number for number in range(len(head.labels))}
+    given = {each.label for each in examples if isinstance(each.label, str)}
+    if head.kind == "classification" and given and given <= by_number.keys() and not numbers.keys() & by_number:
+        meanings = ", ".join(f"{number} = {name}" for number, name in enumerate(head.labels[:10]))
+        warn(
+            f"the data numbers its labels and the model names them. Reading them as {meanings}; --labels changes that."
+        )
+        numbers = by_number
     commas = [e.label for e in examples if head.kind == "regression" and isinstance(e.label, str) and "," in e.label]
     if commas and all(re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", label) for label in commas):
         raise UserError(f"the label {commas[0]} may have a decimal comma or a thousands comma. Write it without one.")

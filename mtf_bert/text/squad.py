@@ -54,7 +54,10 @@ def _question(record: Any, context: str, is_version_2: bool, place: str) -> Ques
     elif record.get("answers") is not None:
         listed = _field(record, "answers", list, place)
         answers = tuple(_field(answer, "text", str, place) for answer in listed)
-        start = int(_field(listed[0], "answer_start", int, place)) if listed and "answer_start" in listed[0] else 0
+        offset = str(listed[0].get("answer_start", 0) if listed else 0)
+        if not re.fullmatch(r"-?\d{1,12}(\.0*)?", offset, re.ASCII):
+            raise UserError(f"{place} has {quote(offset)} for answer_start, which must be a whole number.")
+        start = int(float(offset))
     return Question(identifier, _field(record, "question", str, place), context, answers, start, is_version_2)
 
 

@@ -41,16 +41,20 @@ class Table:
         return column_key(column)
 
 
-class NoHeader(UserError):
+class MissingColumn(UserError):
     pass
+
+
+def is_json_table(text: str) -> bool:
+    return bool(re.match(r'\s*(\[\s*)?\{\s*"', text))
 
 
 def column_key(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().lower())
 
 
-def _no_column(path: str, column: str, flag: str, columns: Sequence[str]) -> NoHeader:
-    return NoHeader(
+def _no_column(path: str, column: str, flag: str, columns: Sequence[str]) -> MissingColumn:
+    return MissingColumn(
         f"{path} has no column {quote(column)}.{suggest(column, columns)} "
         f"Name one with --{flag}, from: {', '.join(quote(each, 30) for each in columns[:12])}."
     )
@@ -62,7 +66,7 @@ def read_table_text(path: str, encoding: str | None) -> str:
 
 def parse_table(text: str, path: str, key_column: str, flag: str) -> Table:
     """`key_column` must be there. It tells the header from a title above it, and the separator from other marks."""
-    if re.match(r'\s*(\[\s*)?\{\s*"', text):
+    if is_json_table(text) or re.search(r"\.(jsonl?|ndjson)(\.\w+)?$", path, re.I):
         table = _parse_json(text, path)
         table.require(key_column, flag)
         return table
@@ -75,7 +79,8 @@ def parse_table(text: str, path: str, key_column: str, flag: str) -> Table:
         raise UserError(f"{path} has two columns named {quote(repeated[0])}. Rename one.")
     rows = []
     for line, fields in _records(lines[number:], number, separator, len(header), path):
-        if any(field.strip() for field in fields) and list(map(column_key, fields[: len(header)])) != header:
+        is_filled = any(field.strip() for field in fields) and list(map(column_key, fields[: len(header)])) != header
+        if is_filled or (len(header) == len(fields) == 1 and lines[line - 1].strip()):  # alone, "" is an empty text
             if any(field.strip() for field in fields[len(header) :]) or len(fields) < len(header) - 1:
                 raise UserError(
                     f"{path}, line {line}, has {len(fields)} fields, and the header has {len(header)}. "
@@ -91,6 +96,7 @@ def _find_header(lines: list[str], path: str, key_column: str, flag: str) -> tup
     # A table of one column shows no separator, so there the file's name decides whether quotes are special.
     separators = ",\t;|" if re.search(r"\.csv(\.\w+)?$", path, re.I) else _SEPARATORS
     first: list[str] = []
+    widths: dict[str, int] = {}
     for number, line in filled:
         splits = {
             each: next(csv.reader([line[:100_000]], delimiter=each, skipinitialspace=True)) for each in separators
@@ -100,8 +106,11 @@ def _find_header(lines: list[str], path: str, key_column: str, flag: str) -> tup
         if matching := [each for each in separators if column_key(key_column) in found[each]]:
             separator = max(matching, key=lambda each: len(found[each]))
             return number, separator, found[separator]
+        above, widths = widths, {each: sum(map(bool, fields)) for each, fields in found.items()}
+        if any(above.get(each) == width > 1 for each, width in widths.items()):
+            break  # the table has begun, and what follows is data
     if not first:
-        raise NoHeader(f"{path} is empty.")
+        raise UserError(f"{path} is empty.")
     raise _no_column(path, key_column, flag, first)
 
 
@@ -114,7 +123,9 @@ def _records(
         if not is_well_quoted and not _is_quoted_tsv(lines, split, width):
             yield from enumerate(split, lines_before + 1)
             return
-    reader = csv.reader(io.StringIO("\n".join(lines)), delimiter=separator, strict=True, skipinitialspace=True)
+    reader = csv.reader(
+        io.StringIO("\n".join(lines)), delimiter=separator, strict=True, skipinitialspace=separator != "\t"
+    )
     start = 1
     try:
         for fields in reader:

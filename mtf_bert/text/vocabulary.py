@@ -1,6 +1,7 @@
 """A WordPiece vocabulary, with the casing that goes with it."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -27,7 +28,8 @@ class Vocabulary:
         cls, tokens: Sequence[str], lower_case: bool | None = None, strip_accents: bool | None = None
     ) -> "Vocabulary":
         lower_case = not looks_cased(tokens) if lower_case is None else lower_case
-        return cls(tuple(tokens), lower_case, lower_case if strip_accents is None else strip_accents)
+        strip_accents = lower_case and not looks_accented(tokens) if strip_accents is None else strip_accents
+        return cls(tuple(tokens), lower_case, strip_accents)
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -62,6 +64,12 @@ class Vocabulary:
 def looks_cased(tokens: Sequence[str]) -> bool:
     capitalised = sum(token != token.lower() and token[0] not in "[<" for token in tokens if token)
     return capitalised > len(tokens) / 100
+
+
+def looks_accented(tokens: Sequence[str]) -> bool:
+    """Text whose accents were stripped yields no token with one."""
+    decomposed = (unicodedata.normalize("NFD", token) for token in tokens if not token.isascii())
+    return sum("Mn" in map(unicodedata.category, token) for token in decomposed) > len(tokens) / 100
 
 
 def read_tokens(path: str, required: Sequence[str] = (UNK, CLS, SEP, MASK)) -> list[str]:

@@ -59,6 +59,11 @@ def plain_errors() -> Iterator[None]:
         if isinstance(error, tf.errors.ResourceExhaustedError):
             fix = "Free some disk space." if "space" in cause else "Try a smaller batch, or split the model further."
             raise UserError(f"out of room ({cause}). {fix}") from None
+        if missing := re.search(r"Key (\S+) not found in checkpoint", error.message):
+            raise UserError(
+                f"the run's checkpoint has no {missing[1]}, so it was made for another task. "
+                "Choose another --output_dir, and pass this one as --init_checkpoint."
+            ) from None
         if isinstance(error, tf.errors.NotFoundError | tf.errors.PermissionDeniedError):
             raise UserError(f"can't use a file ({cause}). Every machine must be able to reach it.") from None
         if "Key:" in error.message or "Could not parse example" in error.message:

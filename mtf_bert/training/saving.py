@@ -42,6 +42,8 @@ class CheckpointHook(tf.train.CheckpointSaverHook):
 
     def after_create_session(self, session: tf.Session, coord: Any) -> None:
         self._saved_step, self._saved_at = session.run(self._step), time.monotonic()
+        # A new saver would start this clock again, and on a TPU each stretch between evaluations has a new one.
+        self._saver._next_checkpoint_time = self._folder.last_kept_time() + 3600 * self._saving.keep_every_hours
 
     def before_run(self, run_context: Any) -> None:
         return None

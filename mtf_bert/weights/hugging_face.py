@@ -91,6 +91,8 @@ def _heads(keys: Mapping[str, Any]) -> dict[str, Head]:
     named = keys.get("id2label") or {
         n: f"LABEL_{n}" for n in range(keys.get("num_labels") or keys.get("_num_labels") or 2)
     }
+    if not isinstance(named, dict) or not all(str(number).isdecimal() for number in named):
+        raise UserError("id2label in config.json must map each output's number to its name.")
     labels = tuple(str(named[number]) for number in sorted(named, key=int))
     if "ForQuestionAnswering" in architecture:
         return {"squad": Head.squad(keys.get("null_score_diff_threshold"))}
@@ -121,6 +123,8 @@ def _vocabulary(find: Finder, name: str) -> Vocabulary | None:
             casing = {"lower_case": normalizer.get("lowercase"), "strip_accents": normalizer.get("strip_accents")}
     else:
         return None
+    if casing["strip_accents"] is None:  # as `transformers` has it
+        casing["strip_accents"] = casing["lower_case"]
     return Vocabulary.of(tokens, **casing)
 
 

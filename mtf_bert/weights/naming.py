@@ -58,6 +58,9 @@ class Naming:
                     "Use the config that these weights were made with."
                 )
             found[ours] = _rearranged(stored, is_transposed, weight.shape, False)
+        blocks = 1 + max(int(number) for name in weights for number in _BLOCK.findall(name))
+        if extra := [name for name in remaining if re.search(rf"(layer|block)[._]{blocks}[./]", name)]:
+            raise UserError(f"{source} holds {extra[0]}, but its config has only {blocks} layers. Correct the config.")
         return found | remaining
 
     def to_theirs(self, tensors: Mapping[str, Stored], weights: Mapping[str, Weight]) -> dict[str, Stored]:

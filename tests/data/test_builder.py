@@ -95,3 +95,18 @@ def test_a_novel_gives_the_tokens_of_its_clean_text(shared):
     clean = " ".join(novel.read_text("utf-8-sig").split())
     assert tokens(folder) == word_piece_tokenizer(folder.vocabulary()).encode(clean).ids
     assert folder.manifest["corpus"]["documents"] == 1
+
+
+def test_a_folder_gives_all_files_but_our_own():
+    os.makedirs("text/medicine")
+    Path("text/law.txt").write_text("w1 w2")
+    Path("text/medicine/a.txt").write_text("w3")
+    Path("text/medicine/manifest.json").write_text('{"text": "w4"}')
+    for length in (24, 32):
+        assert tokens(build("", "text", corpus="text", max_seq_length=length)) == [1, 2, 3, 4]
+
+
+def test_the_held_out_share_is_near_what_was_asked():
+    books = "".join(f"w{n} " * 1000 + "\n\n" for n in range(4))
+    for text in (books, books.replace("\n\n", "\n\nw9\n\n", 1)):
+        assert len(tokens(build(text, held_out_fraction=0.01), "held_out")) == pytest.approx(40, abs=3)

@@ -9,6 +9,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from mtf_bert import UserError, finetune
 from mtf_bert.cli.main import mtf_bert
+from mtf_bert.config.declare import make_settings
+from mtf_bert.config.finetuning import TaskSettings
+from mtf_bert.config.heads import Head
+from mtf_bert.jobs.problems import Stages, read_problem
+from mtf_bert.weights.source import Source
 from tests.support.finetuning import from_nothing, sentences, write_squad, write_table
 from tests.support.samples import logged, make_vocabulary, saved
 
@@ -55,8 +60,8 @@ def test_from_a_pre_trained_run_through_the_command(one_device, capsys):
 
     assert mtf_bert(["run_classifier", "--output_dir", "run", "--do_train"]) == 0
     assert "Nothing to do" in capsys.readouterr().out
-    write_table("train.jsonl", 50)
-    assert mtf_bert(command) == 1 and "trained on 40 rows" in capsys.readouterr().err
+    write_table("train.jsonl", 40, seed=5)
+    assert mtf_bert(command) == 1 and "trained on other examples" in capsys.readouterr().err
 
 
 def test_run_squad_scores_at_once(finetuned):
@@ -92,12 +97,17 @@ def test_resizing_copies_rows_by_token_and_repeats_positions(one_device):
         ({"task_name": "rte"}, "not a file of rte"),
         ({"do_eval": True}, "--do_eval needs --eval_file"),
         ({"label_column": "labl"}, "Did you mean 'label'"),
+        ({"eval_file": "pairs.tsv"}, "line 2, has two texts, but the model learns from single texts"),
+        ({"output_dir": "out", "predict_file": "out/predictions.jsonl"}, "did not write"),
         ({"vocab_file": None}, "--init_checkpoint"),
         ({"max_seq_length": 65}, "max_position_embeddings is 64"),
     ],
 )
 def test_mistakes_are_named_and_leave_nothing(changes, message):
     Path("other.tsv").write_text("text\tlabel\n\tyes\nw1\tmaybe\n")
+    Path("pairs.tsv").write_text("text\ttext_pair\tlabel\nw1\tw2\tyes\n")
+    os.mkdir("out")
+    write_table("out/predictions.jsonl", 3)
     settings = from_nothing(".") | {"train_file": write_table("train.jsonl", 9)} | changes
     before = os.listdir()
     with pytest.raises(UserError, match=message):
@@ -109,3 +119,17 @@ def test_another_task_does_not_resume_a_run(one_device):
     shutil.copytree(one_device.output_dir, "run")
     with pytest.raises(UserError, match="holds a run of pretraining"):
         finetune(output_dir="run", train_file=write_table("train.jsonl", 9))
+
+
+def test_a_head_that_only_numbers_its_labels():
+    Path("dev.tsv").write_text("sentence1\tsentence2\tgold_label\na\tb\tneutral\n")
+
+    def label_read(names, **flags):
+        source = Source("s", None, None, None, {"classification": Head("classification", names)})
+        settings = make_settings(TaskSettings, {"task_name": "mnli", "eval_file": "dev.tsv", **flags})
+        return read_problem(settings, Stages(False, True, False), None, source, False).evaluations[""][0].label
+
+    assert label_read(("0", "1", "2")) == 2  # Google's order
+    with pytest.raises(UserError, match="--labels"):
+        label_read(("LABEL_0", "LABEL_1", "LABEL_2"))
+    assert label_read(("LABEL_0", "LABEL_1", "LABEL_2"), labels="entailment,neutral,contradiction") == 1

@@ -58,6 +58,30 @@ def test_from_text_with_dropout_a_resume_is_bit_for_bit():
     assert json.loads(Path("again/run.json").read_text())["casing"] == {"lower_case": True, "strip_accents": False}
 
 
+def test_the_run_folder_is_all_that_must_be_kept():
+    Path("c.txt").write_text(make_corpus(50))
+    os.mkdir("run")
+    mine = Path(write_config("run/bert_config.json", vocab_size=200))
+    settings = {"max_seq_length": 16, "num_train_steps": 1, "mode": "train", "next_sentence": False}
+    pretrain(corpus="c.txt", bert_config_file=str(mine), output_dir="run", **settings)
+    shutil.move("c.txt", "other.txt")
+    with pytest.raises(UserError, match="--next_sentence can't change"):
+        pretrain(output_dir="run", next_sentence=True, num_train_steps=3)
+
+    description = json.loads(Path("run/run.json").read_text())
+    Path("run/run.json").write_text(json.dumps(description | {"created": description["created"] - 3 * 3600}))
+    pretrain(output_dir="run", num_train_steps=3, save_checkpoints_steps=1, keep_checkpoint_max=1, mode="train")
+    assert sorted(path.stem for path in Path("run").glob("*.index")) == [
+        "model.ckpt-1",
+        "model.ckpt-3",
+    ]  # one for 2 hours
+    assert "hidden_size" in mine.read_text()
+
+    records = set(os.listdir("run/records"))
+    assert pretrain(output_dir="run", mode="eval", corpus="other.txt").metrics
+    assert set(os.listdir("run/records")) == records | {"evaluation"}
+
+
 def test_nothing_to_do(inputs, one_device, capsys):
     shutil.copytree(one_device.output_dir, "run")
     before = {path: path.read_bytes() for path in Path("run").iterdir()}

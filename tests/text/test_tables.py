@@ -12,6 +12,7 @@ from mtf_bert.config.declare import make_settings
 from mtf_bert.config.finetuning import TableSettings
 from mtf_bert.text import conll, glue
 from mtf_bert.text.labelled import find_head, numbered, read_texts
+from mtf_bert.text.tables import parse_table
 
 
 def read(content, name="t.csv", **flags):
@@ -41,6 +42,12 @@ def test_however_it_was_saved(content):
 
 def test_a_bare_quote_in_a_tsv_swallows_no_row():
     assert read('text\tlabel\n"a\t0\nb"\t1\n', "t.tsv")[2] == [('"a', 0), ('b"', 1)]
+    assert read('text\tlabel\n "a\t0\nb"\t1\n', "t.tsv")[2] == [(' "a', 0), ('b"', 1)]
+
+
+def test_one_column_keeps_empty_and_header_like_texts():
+    table = parse_table('text\nfirst\n""\nText\n\nlast\n', "t.csv", "text", "text_column")
+    assert [row.cells["text"] for row in table.rows] == ["first", "", "Text", "last"]
 
 
 @given(st.lists(st.text('ab,;|"\t\n é', max_size=8).map(str.strip), min_size=2, max_size=6), st.sampled_from(",;\t|"))
@@ -58,6 +65,11 @@ def test_kinds_of_label():
     assert read("text,label\na,1\nb,5\n", label_type="regression")[2] == [("a", [1.0]), ("b", [5.0])]
     several = ("multilabel", ("x", "y"), [("a", [1.0, 1.0]), ("b", [0.0, 0.0])])
     assert read("text,label\na,y; x\nb,\n", label_separator=";") == several
+    assert read("text,label\na,\"['x', 'y']\"\nb,[]\n") == several
+    assert read('text,label\na,"1,0"\nb,1\n', label_separator=",")[2] == [("a", [1.0, 1.0]), ("b", [0.0, 1.0])]
+    assert read("text,label\na,\u00e9\nb,e\u0301\nc,x\n")[1] == ("x", "\u00e9")
+    with pytest.raises(UserError, match="--label_separator"):
+        read("text,label\na,x;y\nb,x\n", label_type="multilabel")
     assert read("text,x,y\na,1,TRUE\nb,0,0\n", label_column="x,y") == several
     assert read('{"text": "a", "label": ["x", "y"]}\n{"text": "b", "label": []}') == several
 
@@ -74,6 +86,7 @@ def test_kinds_of_label():
         ("text,label\na,1.5\nb,2.5\nc,n/a\n", "line 4, has 'n/a' where a number"),
         ("text,label,label\na,1,2\n", "two columns"),
         ("text,label\n", "no rows"),
+        ("id\tsentence\n1\tfirst\n2\tcall, text, label\n3\tyes, no, 1\n", "no column 'text'"),
         ('{"text": "a", "label": 1}\n{"text"\n', "line 2"),
     ],
 )
@@ -121,5 +134,15 @@ def test_conll():
     ]
     with pytest.raises(UserError, match="line 2, has 1 fields"):
         conll.parse_conll("a O\nb\nc O\n", "f", True)
+    with pytest.raises(UserError, match="CoNLL-U"):
+        conll.parse_conll("# id d domain=en\n1 a X _\n2 b X _\n", "f", True)
+    assert conll.looks_tagged("EU NNP B-ORG\nrejects VBZ O\n") and not conll.looks_tagged("a plain line\n")
     tags = ["I-a", "I-a", "B-a", "I-b", "O", "S-a", "B-a", "E-a", "I-a"]
     assert conll.entities(tags) == [("a", 0, 2), ("a", 2, 3), ("b", 3, 4), ("a", 5, 6), ("a", 6, 8), ("a", 8, 9)]
+
+
+def test_a_benchmark_file_that_a_spreadsheet_saved_again():
+    Path("dev.tsv").write_text('SST-2\n\nSentence;Label\n"a ""b""; c";1\n')
+    assert [(each.text, each.label) for each in glue.read_benchmark("sst2", "dev.tsv", "en", None, True)] == [
+        ('a "b"; c', "1")
+    ]

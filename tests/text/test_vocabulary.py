@@ -35,7 +35,9 @@ def test_casing_and_accents_are_separate_and_special_tokens_stay_text():
     def tokens(text, *casing):
         return [TOKENS[n] for n in WordCache(Vocabulary.of(TOKENS, *casing)).encode(text)]
 
-    assert tokens("A é", True, None) == ["a", "e"]
+    assert tokens("A é", True, True) == ["a", "e"]
+    assert tokens("A é", True, None) == ["a", "é"]  # this vocabulary has accents
+    assert Vocabulary.of(["a", "b"]).casing == {"lower_case": True, "strip_accents": True}
     assert tokens("A é", True, False) == ["a", "é"]
     assert tokens("A é", False, None) == ["A", "é"]
     assert tokens("[MASK]", True) == ["[", "mask", "]"]

@@ -124,6 +124,14 @@ def test_never_a_silently_wrong_model(face, keys, message):
         load("face").encode("w1")
 
 
+def test_a_config_with_too_few_layers(shared):
+    shutil.copytree(shared / "tf1_ckpt_toy", "toy", copy_function=shutil.copyfile)
+    config = Path("toy/bert_config.json")
+    config.write_text(config.read_text().replace('"num_hidden_layers": 2', '"num_hidden_layers": 1'))
+    with pytest.raises(UserError, match="only 1 layers"):
+        load("toy")
+
+
 def test_pickles_and_damaged_files_are_refused(face):
     Path("face/model.safetensors").write_text("version https://git-lfs")
     with pytest.raises(UserError, match="damaged"):

@@ -1,0 +1,102 @@
+"""BERT-Tiny fine-tuned on a mesh of two, beside PyTorch with the same recipe; and our SQuAD and WNUT-17 results.
+
+DATA holds glue/{SST-2,MRPC,STS-B}, squad/{train,dev}-v2.0-excerpt.json and wnut17.
+"""
+
+import argparse
+import math
+import multiprocessing
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+MODEL = "google/bert_uncased_L-2_H-128_A-2"
+RATE, BATCH, WARMUP, LENGTH = 1e-4, 32, 0.1, 128
+GLUE = {"sst2": (1, ["accuracy"]), "mrpc": (3, ["accuracy", "f1"]), "stsb": (3, ["pearson", "spearman"])}
+
+
+def ours(**settings):
+    import mtf_bert
+
+    with tempfile.TemporaryDirectory() as folder:
+        recipe = {"learning_rate": RATE, "train_batch_size": BATCH, "warmup_proportion": WARMUP}
+        mesh = {"mesh_shape": "all:2", "layout": "num_heads:all"}
+        return mtf_bert.finetune(init_checkpoint=MODEL, output_dir=folder, **recipe | mesh | settings).metrics
+
+
+def pytorch(task_name, data_dir, num_train_epochs, seed):
+    import torch
+    import transformers
+
+    from mtf_bert.text import glue, labelled, scores
+
+    head, folder = glue.BENCHMARKS[task_name].head, glue.benchmark_folder(task_name, str(data_dir))
+    train, dev = (
+        labelled.numbered(glue.read_benchmark(task_name, f"{folder}/{name}.tsv", "en", None, True), head)
+        for name in ("train", "dev")
+    )
+    torch.manual_seed(seed)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(MODEL, num_labels=len(head.labels))
+
+    def forward(examples):
+        texts = [each.text if each.pair is None else (each.text, each.pair) for each in examples]
+        inputs = tokenizer(texts, padding=True, truncation=True, max_length=LENGTH, return_tensors="pt")
+        return model(**inputs, labels=torch.tensor([each.label for each in examples]))
+
+    groups = [
+        {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": 0.01},
+        {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0.0},
+    ]
+    optimizer = torch.optim.AdamW(groups, RATE, eps=1e-6, fused=True)
+    steps = math.ceil(len(train) * num_train_epochs / BATCH)
+    schedule = transformers.get_linear_schedule_with_warmup(optimizer, int(steps * WARMUP), steps)
+    model.train()
+    for batch in torch.cat([torch.randperm(len(train)) for _ in range(num_train_epochs)]).split(BATCH):
+        forward([train[number] for number in batch]).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        schedule.step()
+        optimizer.zero_grad()
+    model.eval()
+    with torch.no_grad():
+        logits = torch.cat([forward(dev[start : start + BATCH]).logits for start in range(0, len(dev), BATCH)]).numpy()
+    truth = np.array([each.label for each in dev])
+    if head.kind == "regression":
+        return scores.number_scores(truth[:, 0], logits[:, 0])
+    return scores.label_scores(truth, logits.argmax(1), len(head.labels))
+
+
+def row(task, contestant, keys, **settings):
+    started = time.perf_counter()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        results = process.submit(contestant, **settings).result()
+    figures = ", ".join(f"{key} {100 * results[f'eval_{key}']:.1f}" for key in keys)
+    return f"| {task} | {contestant.__name__} | {figures} | {time.perf_counter() - started:.0f} |"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, metavar="DATA")
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    data, seed = arguments.data, arguments.seed
+    rows = [
+        row(task, contestant, keys, task_name=task, data_dir=data / "glue", num_train_epochs=epochs, seed=seed)
+        for task, (epochs, keys) in GLUE.items()
+        for contestant in (ours, pytorch)
+    ]
+    squad = {"train_file": data / "squad/train-v2.0-excerpt.json", "eval_file": data / "squad/dev-v2.0-excerpt.json"}
+    keys = ["exact_match", "f1", "has_answer_f1", "best_f1"]
+    rows.append(row("SQuAD 2.0 excerpt", ours, keys, **squad, num_train_epochs=2, learning_rate=5e-4, seed=seed))
+    wnut = {"train_file": data / "wnut17/wnut17train.conll", "eval_file": data / "wnut17/emerging.dev.conll"}
+    keys = ["precision", "recall", "f1"]
+    rows.append(row("WNUT-17", ours, keys, **wnut, num_train_epochs=5, learning_rate=5e-4, seed=seed))
+    print("| Task | Code | Dev scores (%) | Whole run (s) |", "| --- | --- | --- | --- |", *rows, sep="\n")
+
+
+if __name__ == "__main__":
+    main()
