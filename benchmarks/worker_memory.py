@@ -1,8 +1,9 @@
 """Peak memory of one process, and of each of four workers on loopback, for the same short run. Linux only.
 
-The run trains three steps and saves a checkpoint. Arguments are passed on to run_pretraining.
+The run trains two steps and saves a checkpoint. Arguments are passed on to run_pretraining.
 """
 
+import json
 import os
 import re
 import socket
@@ -12,7 +13,8 @@ import tempfile
 from pathlib import Path
 
 WORKERS = 4
-RUN = "--num_train_steps 3 --mode train --train_batch_size 8 --max_seq_length 128"
+RUN = "--num_train_steps 2 --mode train --train_batch_size 4 --max_seq_length 128"
+CONFIG = {"hidden_size": 2048, "num_hidden_layers": 6, "num_attention_heads": 16, "intermediate_size": 8192}
 
 
 def command(name, *arguments):
@@ -22,7 +24,14 @@ def command(name, *arguments):
 def train(*flags):
     """The trainer's own peak, in GB."""
     with tempfile.TemporaryDirectory() as folder:
-        flags = [*RUN.split(), "--output_dir", folder, *(sys.argv[1:] or ["--bert_config_file", "large"]), *flags]
+        Path(folder, "config.json").write_text(json.dumps(CONFIG))
+        flags = [
+            *RUN.split(),
+            f"--output_dir={folder}/run",
+            f"--bert_config_file={folder}/config.json",
+            *sys.argv[1:],
+            *flags,
+        ]
         _, status, usage = os.wait4(subprocess.Popen(command("run_pretraining", *flags)).pid, 0)
     if status:
         sys.exit("error: the run failed")

@@ -1,5 +1,8 @@
 """One worker of a cluster."""
 
+import contextlib
+import ctypes
+import os
 import signal
 import socket
 from typing import Any
@@ -8,6 +11,16 @@ from mtf_bert.config.declare import make_settings
 from mtf_bert.config.settings import WorkerSettings
 from mtf_bert.layout.hardware import split_address, tf_config, worker_addresses
 from mtf_bert.messages import UserError, say, warn
+
+
+_M_MMAP_THRESHOLD = -3
+
+
+def _return_freed_memory() -> None:
+    """A worker exists to fit a model, and a pooling allocator fragments as masters come and go."""
+    os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "false")
+    with contextlib.suppress(AttributeError, OSError, TypeError):  # only glibc has it
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 20)
 
 
 def serve(**given: Any) -> None:
@@ -25,6 +38,7 @@ def serve(**given: Any) -> None:
     except OSError as error:
         raise UserError(f"can't listen on {addresses[index]}: {error.strerror}. Check --index and the port.") from None
 
+    _return_freed_memory()
     from mtf_bert.sharding.cluster import start_server
 
     server = start_server(addresses, index)

@@ -35,22 +35,25 @@ class _SharedVariable:
     def __init__(self, variable: mtf.Variable, mesh_impl: "SharedMeshImpl") -> None:
         self._variable, self._devices = variable, mesh_impl.devices
         master, shape = variable.get_master(), variable.shape
+        self.spare_master: Any = None
         if self._master_will_do(master, mesh_impl):
             self.laid_out_tensor = mesh_impl.LaidOutTensor([master] * mesh_impl.size)
             self.copy_master_to_slices = self.copy_slices_to_master = tf.no_op()
             return
 
-        def make_slice(value: tf.Tensor) -> tf.Variable:
-            # Its initial value is its part of the master, so that initialising it is what restores it.
-            value = tf.cast(value, variable.slice_dtype)
-            return tf.Variable(value, trainable=False, collections=[], name="slice", use_resource=True)
+        self.spare_master = getattr(variable, "_master", None)
+
+        def make_slice(part: tf.Tensor) -> tf.Variable:
+            # Restoring gives it its value. As an initial value, `part` would have TensorFlow walk the whole chain below.
+            unset = tf.placeholder(variable.slice_dtype, part.shape)
+            return tf.Variable(unset, trainable=False, collections=[], name="slice", use_resource=True)
 
         # Copies wait for one another, so that only one variable at a time is in flight between devices.
         with tf.device(variable.master_device), tf.control_dependencies(mesh_impl.last_restore):
             parts = mesh_impl.make_slices(tf.convert_to_tensor(master), shape)
         slices = _once_each(self._devices, make_slice, parts)
         self.laid_out_tensor = mesh_impl.LaidOutTensor(slices)
-        self.copy_master_to_slices = tf.group([each.initializer for each in {id(s): s for s in slices}.values()])
+        self.copy_master_to_slices = self.assign_to_slices(mtf.assign_slice, parts)
         with tf.control_dependencies(mesh_impl.last_gather):
             values = _once_each(self._devices, lambda each: tf.cast(each.read_value(), variable.master_dtype), slices)
         whole = mesh_impl.combine_slices(values, shape, device=variable.master_device)
@@ -87,6 +90,14 @@ class SharedMeshImpl(_Stock):  # type: ignore[misc, valid-type]
         if variable.name not in self._variables:
             self._variables[variable.name] = _SharedVariable(variable, self)
         return self._variables[variable.name]
+
+    def release_masters(self) -> tf.Operation:
+        """Frees the masters that have slices of their own. Restoring, or copying the slices back, makes them anew."""
+        releases = []
+        for master in (each.spare_master for each in self._variables.values() if each.spare_master is not None):
+            with tf.device(master.device):
+                releases.append(tf.raw_ops.DestroyResourceOp(resource=master.handle))
+        return tf.group(releases)
 
     def slicewise(self, fn: Callable[..., Any], *inputs: Any) -> Any:
         def call(*arguments: Any) -> Any:

@@ -13,7 +13,7 @@ from mtf_bert.sharding.placement import describe_placement
 from mtf_bert.sharding.tpu import TpuBackend
 from mtf_bert.training.program import Program
 from mtf_bert.training.reporters import LoopReporter, StepReporter
-from mtf_bert.training.saving import CheckpointHook, make_saver
+from mtf_bert.training.saving import CheckpointHook, ReleaseMasters, make_saver
 from mtf_bert.training.task import Context
 from mtf_bert.training.task_graph import TaskGraph
 
@@ -54,6 +54,10 @@ class _Step(TaskGraph):
             saver = make_saver(program.saving)
             return tf.train.Scaffold(init_fn=load, saver=saver, ready_op=ready, ready_for_local_init_op=ready)
 
+    def _restore_hooks(self, lowering: mtf.Lowering) -> list[Any]:
+        releases = [] if self._is_on_tpu else [ReleaseMasters(self._mesh_impl.release_masters())]
+        return [mtf.MtfRestoreHook(lowering), *releases]
+
     def train(self) -> Any:
         program = self._program
         loss = self._loss + mtf.add_n([encoder.get_extra_loss() for encoder in self._context.encoders.values()])
@@ -67,7 +71,8 @@ class _Step(TaskGraph):
 
         scaffold = self._scaffold()
         with mtf.utils.outside_all_rewrites():
-            hooks, on_tpu = [mtf.MtfRestoreHook(lowering)], {}
+            restore, *releases = self._restore_hooks(lowering)
+            hooks, on_tpu = [restore, *releases], {}
             if program.monitor:
                 program.monitor.record_placement(describe_placement(program.backend, lowering))
                 if self._is_on_tpu:
@@ -75,8 +80,8 @@ class _Step(TaskGraph):
                     on_tpu["host_call"] = reporter.host_call
                 else:
                     hooks.append(StepReporter(program.monitor, figures))
-            listener = mtf.MtfCheckpointSaverListener(lowering)
-            hooks.append(CheckpointHook(program.folder, program.saving, scaffold.saver, listener))
+            listeners = [mtf.MtfCheckpointSaverListener(lowering), *releases]
+            hooks.append(CheckpointHook(program.folder, program.saving, scaffold.saver, listeners))
         # Estimator stops at a loss that is not finite. Such a step was skipped, and the monitor judges how many may be.
         loss = tf.where_v2(tf.is_finite(figures["loss"]), figures["loss"], 0.0) if program.monitor else figures["loss"]
         return self._spec(scaffold, loss=loss, train_op=train_op, training_hooks=hooks, **on_tpu)
@@ -90,12 +95,12 @@ class _Step(TaskGraph):
             return {name: tf.metrics.mean(on_host[name], on_host[f"{name}_weight"]) for name in self._means}
 
         how = {"eval_metrics": (metrics, values)} if self._is_on_tpu else {"eval_metric_ops": metrics(**values)}
-        return self._spec(self._scaffold(), loss=values["loss"], evaluation_hooks=[mtf.MtfRestoreHook(lowering)], **how)
+        return self._spec(self._scaffold(), loss=values["loss"], evaluation_hooks=self._restore_hooks(lowering), **how)
 
     def predict(self) -> Any:
         lowering, outputs = self.lower(self.result.outputs)
         outputs[IS_REAL] = self._features[IS_REAL]
-        return self._spec(self._scaffold(), predictions=outputs, prediction_hooks=[mtf.MtfRestoreHook(lowering)])
+        return self._spec(self._scaffold(), predictions=outputs, prediction_hooks=self._restore_hooks(lowering))
 
     def _spec(self, scaffold: tf.train.Scaffold, **parts: Any) -> Any:
         if self._is_on_tpu:

@@ -30,8 +30,8 @@ def make_saver(saving: Saving) -> tf.train.Saver:
 class CheckpointHook(tf.train.CheckpointSaverHook):
     """Unlike its base class, which Estimator looks for, it writes no graph and does not save before the first step."""
 
-    def __init__(self, folder: RunFolder, saving: Saving, saver: tf.train.Saver, listener: Any) -> None:
-        super().__init__(folder.path, save_steps=1, saver=saver, listeners=[listener])
+    def __init__(self, folder: RunFolder, saving: Saving, saver: tf.train.Saver, listeners: list[Any]) -> None:
+        super().__init__(folder.path, save_steps=1, saver=saver, listeners=listeners)
         self._folder, self._saving = folder, saving
         self._saved_step = 0
 
@@ -69,3 +69,19 @@ class CheckpointHook(tf.train.CheckpointSaverHook):
         self._saved_step, self._saved_at = step, time.monotonic()
         for listener in self._listeners:
             listener.after_save(session, step)
+
+
+class ReleaseMasters(tf.train.SessionRunHook, tf.train.CheckpointSaverListener):
+    """Masters are needed only around a checkpoint. In between, they would double the memory of all that is split."""
+
+    def __init__(self, release: tf.Operation) -> None:
+        self._release = release
+
+    def after_create_session(self, session: tf.Session, coord: Any) -> None:
+        session.run(self._release)
+
+    def after_save(self, session: tf.Session, global_step_value: int) -> None:
+        session.run(self._release)
+
+    def end(self, *_: Any) -> None:
+        """A hook's and a listener's take different arguments."""

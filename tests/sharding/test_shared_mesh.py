@@ -3,6 +3,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from mtf_bert.compat import mtf, tf
+from mtf_bert.ops.variables import variable
 from tests.support.meshes import run, shared_mesh, tensor
 
 X = np.random.default_rng(0).normal(size=(12, 12, 101)).astype(np.float32)
@@ -59,3 +60,11 @@ def test_a_gradient_never_sees_this_steps_update():
         return {"late": mtf.depend(mtf.zeros_like(w), [update]) + w, "updates": [update]}
 
     assert_array_equal(run(build)["late"], np.ones(4))
+
+
+def test_as_many_variables_as_a_deep_model_has():
+    def build(mesh):
+        dims = [mtf.Dimension("n", 2)]
+        return {"last": [variable(mesh, f"v{n}", dims, tf.constant_initializer(n)) for n in range(400)][-1]}
+
+    assert_array_equal(run(build, shared_mesh("all:2", "n:all"))["last"], [399, 399])
