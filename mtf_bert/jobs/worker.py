@@ -12,7 +12,6 @@ from mtf_bert.config.settings import WorkerSettings
 from mtf_bert.layout.hardware import split_address, tf_config, worker_addresses
 from mtf_bert.messages import UserError, say, warn
 
-
 _M_MMAP_THRESHOLD = -3
 
 

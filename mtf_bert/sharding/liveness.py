@@ -2,6 +2,7 @@
 
 import contextlib
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -97,7 +98,13 @@ class _WatchedSession(tf.Session):
         run = super().run
         return self._watch.call(lambda: run(*arguments, **options))
 
+    def __del__(self) -> None:
+        if not sys.is_finalizing():  # a thread that is started while Python exits never runs
+            super().__del__()
+
     def close(self) -> None:
+        if self._closed:
+            return
         try:
             self._watch.call(super().close)
         except DeviceLost:

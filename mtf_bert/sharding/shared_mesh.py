@@ -44,7 +44,7 @@ class _SharedVariable:
         self.spare_master = getattr(variable, "_master", None)
 
         def make_slice(part: tf.Tensor) -> tf.Variable:
-            # Restoring gives it its value. As an initial value, `part` would have TensorFlow walk the whole chain below.
+            # Restoring sets it. As an initial value, `part` would have TensorFlow walk the whole chain below.
             unset = tf.placeholder(variable.slice_dtype, part.shape)
             return tf.Variable(unset, trainable=False, collections=[], name="slice", use_resource=True)
 

@@ -113,6 +113,15 @@ def test_an_absent_worker_ends_the_command_with_its_own_code(inputs, workers):
     assert done.returncode == 75 and f"error: no answer from {absent}" in done.stderr and "Traceback" not in done.stderr
 
 
+def test_a_program_exits_with_a_session_still_open(workers):
+    script = f"""
+from mtf_bert.compat import tf
+from mtf_bert.sharding.liveness import Watch
+session = Watch({workers.addresses[:1]}).session("", tf.Graph())
+"""
+    assert subprocess.run([sys.executable, "-c", script], timeout=120).returncode == 0
+
+
 def test_a_plain_worker_is_no_tpu(inputs, workers):
     with pytest.raises(UserError, match=f"no TPU cores at grpc://{workers.addresses[0]}"):
         pretrain(**inputs, use_tpu=True, master=workers.addresses[0])
