@@ -18,6 +18,7 @@ _M_MMAP_THRESHOLD = -3
 def _return_freed_memory() -> None:
     """A worker exists to fit a model, and a pooling allocator fragments as masters come and go."""
     os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "false")
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # it brings a pool of its own
     with contextlib.suppress(AttributeError, OSError, TypeError):  # only glibc has it
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 20)
 
