@@ -40,7 +40,7 @@ class Contestant:
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=9)
+    parser.add_argument("--steps", type=int, default=7)
     steps = parser.parse_args().steps
     running = {key: Contestant(*key) for key in CONTESTANTS}
     for _ in range(steps + 1):
