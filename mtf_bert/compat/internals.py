@@ -1,12 +1,13 @@
 """The private parts of TensorFlow that the TPU and cluster backends need."""
 
 import contextlib
+import functools
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
-from mtf_bert.compat import mtf, tf, tf2
+from mtf_bert.compat import environment, mtf, tf, tf2
 from mtf_bert.compat.repairs import repairing
 
 with repairing("importing its TPU modules", tf2.__version__):
@@ -64,6 +65,13 @@ def logical_to_physical(mesh_sizes: Sequence[int], assignment: Any) -> list[int]
     return [int(n) for n in order] if isinstance(order, list) and sorted(order) == in_order else in_order
 
 
+@functools.cache
+def start_xla() -> None:
+    """Its first compilation registers its kernels and, in TensorFlow 2.15, prints a notice at any log level."""
+    with eager_mode(), environment.held_stderr():
+        tf2.function(lambda x: x + 1, jit_compile=True, autograph=False)(tf.ones([1]))
+
+
 def xla_kernels(op_type: str) -> list[Any]:
-    """Kernel definitions by which XLA compiles an operation. They register when XLA first compiles something."""
+    """Kernel definitions by which XLA compiles an operation. Call `start_xla` first."""
     return [each for each in kernels.get_registered_kernels_for_op(op_type).kernel if each.device_type == "XLA_CPU_JIT"]

@@ -42,7 +42,7 @@ def without_foreign_keys(keys: Mapping[str, Any], source: str) -> dict[str, Any]
                 raise UserError(f"{source}: {key} is {quote(value)}, and mtf-bert builds only {_ONLY_VALUE[key]!r}.")
         elif key in ("hidden_act", "feedforward_intermediate_act") and isinstance(value, str):
             kept[key] = _ACTIVATION_NAMES.get(value, value)
-        elif key not in _IGNORED and not key.startswith("_"):
+        elif key not in _IGNORED and not key.startswith(("_", "mtf_bert_")):
             kept[key] = value
     return kept
 

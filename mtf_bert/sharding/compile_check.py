@@ -1,8 +1,9 @@
 """Checks that the TPU computation in a graph is one that XLA compiles, with static shapes."""
 
-import functools
 from collections.abc import Iterator
 from typing import Any
+
+import numpy as np
 
 from mtf_bert.compat import internals, tf, tf2
 from mtf_bert.messages import UserError
@@ -15,12 +16,6 @@ _CUTS = WRITES | {
     *("Enter", "Exit", "Merge", "Switch", "LoopCond", "NextIteration"),
 }
 _TPU_TYPES = (tf.float32, tf.bfloat16, tf.int32, tf.uint32, tf.int64, tf.bool, tf.resource)
-
-
-@functools.cache
-def _start_xla() -> None:
-    with internals.eager_mode():
-        tf2.function(lambda x: x + 1, jit_compile=True, autograph=False)(tf.ones([1]))
 
 
 def _problems(op: tf.Operation) -> Iterator[str]:
@@ -49,10 +44,10 @@ def _lower_to_hlo(operations: list[tf.Operation]) -> None:
             x.name if x.op in kept else arguments.setdefault(x.ref(), f"argument_{len(arguments)}") for x in op.inputs
         ]
         graph.node.add(name=op.name, op=op.type, input=inputs, attr=portable_attributes(op.node_def))
-    for reference, name in arguments.items():
-        graph.node.add(
-            name=name, op="Placeholder", attr={"dtype": tf.AttrValue(type=reference.deref().dtype.as_datatype_enum)}
-        )
+    for reference, name in arguments.items():  # replaced on import; TensorFlow 2.15 objects to even a dead placeholder
+        zero = tf.make_tensor_proto(np.zeros([], reference.deref().dtype.as_numpy_dtype))
+        attributes = {"dtype": tf.AttrValue(type=zero.dtype), "value": tf.AttrValue(tensor=zero)}
+        graph.node.add(name=name, op="Const", attr=attributes)
 
     def replica(*values: tf.Tensor) -> list[tf.Tensor]:
         return tf.import_graph_def(graph, dict(zip(arguments.values(), values, strict=True)), list(results), name="")
@@ -66,7 +61,7 @@ def check_compiles(graph: tf.Graph) -> None:
     operations = [op for op in graph.get_operations() if REPLICATED in op.node_def.attr]
     if not operations:
         return
-    _start_xla()
+    internals.start_xla()
     problems = [f"{op.name} ({op.type}) {problem}" for op in operations for problem in _problems(op)]
     if not problems:
         try:

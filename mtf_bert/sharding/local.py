@@ -3,7 +3,7 @@
 import glob
 import os
 
-from mtf_bert.compat import environment, tf2
+from mtf_bert.compat import environment, internals, tf2
 from mtf_bert.config.settings import LayoutSettings
 from mtf_bert.layout.plan import make_plan
 from mtf_bert.messages import warn
@@ -29,6 +29,8 @@ def _unused_accelerator() -> str | None:
 
 def open_local(settings: LayoutSettings) -> Backend:
     devices = local_devices()
+    if tf2.__version__.startswith("2.15."):
+        internals.start_xla()
     if "CPU" in devices[0] and (reason := _unused_accelerator()):
         warn(f"{reason}. Running on the CPU.")
     return Backend(make_plan(settings.mesh_shape, settings.layout, len(devices)), devices)

@@ -163,6 +163,8 @@ def open_read(path: str) -> io.BufferedReader:
 def writing(path: str) -> Iterator[BinaryIO]:
     """Write a file that appears whole or not at all. Object stores publish on close; local files are renamed."""
     if is_remote(path):
+        if path.startswith("ram://") and exists(path):  # in TensorFlow 2.15, writing there appends
+            remove(path)
         remote = _RemoteFile(path, "wb")
         try:
             with contextlib.closing(remote):

@@ -102,7 +102,7 @@ def _heads(keys: Mapping[str, Any]) -> dict[str, Head]:
         return {}
     kind = {"multi_label_classification": "multilabel", "regression": "regression"}.get(keys.get("problem_type") or "")
     kind = kind or ("regression" if len(labels) == 1 else "classification")
-    return {kind: Head(kind, labels)}
+    return {kind: Head(kind, labels, None, bool(keys.get("mtf_bert_windowed")), keys.get("mtf_bert_is_pair"))}
 
 
 def _vocabulary(find: Finder, name: str) -> Vocabulary | None:

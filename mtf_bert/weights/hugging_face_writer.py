@@ -70,6 +70,7 @@ def _config_keys(config: BertConfig, model_type: str, ending: str, head: Head | 
         }
     if head and head.kind in _PROBLEM_TYPES:
         keys["problem_type"] = _PROBLEM_TYPES[head.kind]
+        keys |= {"mtf_bert_is_pair": head.is_pair, "mtf_bert_windowed": head.windowed}
     if head and head.null_threshold is not None:
         keys["null_score_diff_threshold"] = head.null_threshold
     return {"model_type": model_type, "architectures": [_CLASS_NAMES[model_type] + ending], **keys}
