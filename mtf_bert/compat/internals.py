@@ -67,7 +67,7 @@ def logical_to_physical(mesh_sizes: Sequence[int], assignment: Any) -> list[int]
 
 @functools.cache
 def start_xla() -> None:
-    """Its first compilation registers its kernels and, in TensorFlow 2.15, prints a notice at any log level."""
+    """Its first compilation registers its kernels and, before TensorFlow 2.22, prints a notice at any log level."""
     with eager_mode(), environment.held_stderr():
         tf2.function(lambda x: x + 1, jit_compile=True, autograph=False)(tf.ones([1]))
 

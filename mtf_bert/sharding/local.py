@@ -29,7 +29,7 @@ def _unused_accelerator() -> str | None:
 
 def open_local(settings: LayoutSettings) -> Backend:
     devices = local_devices()
-    if tf2.__version__.startswith("2.15."):
+    if not tf2.__version__.startswith("2.22."):
         internals.start_xla()
     if "CPU" in devices[0] and (reason := _unused_accelerator()):
         warn(f"{reason}. Running on the CPU.")
