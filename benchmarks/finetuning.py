@@ -39,11 +39,11 @@ def pytorch(task_name, data_dir, num_train_epochs, seed):
     import torch
     import transformers
 
-    from mtf_bert.text import glue, labelled, scores
+    from mtf_bert.text import glue, labels, scores
 
     head, folder = glue.BENCHMARKS[task_name].head, glue.benchmark_folder(task_name, str(data_dir))
     train, dev = (
-        labelled.numbered(glue.read_benchmark(task_name, f"{folder}/{name}.tsv", "en", None, True), head)
+        labels.numbered(glue.read_benchmark(task_name, f"{folder}/{name}.tsv", "en", None, True), head)
         for name in ("train", "dev")
     )
     torch.manual_seed(seed)

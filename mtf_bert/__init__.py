@@ -12,15 +12,15 @@ _HOMES = {
     "BertConfig": "config.bert",
     "BertModel": "model.bert",
     "Loss": "training.task",
-    "RunResult": "jobs.run",
+    "RunResult": "jobs.training.run",
     "Task": "training.task",
     "TaskOutput": "training.task",
-    "finetune": "jobs.finetuning",
+    "finetune": "jobs.finetuning.job",
     "load": "jobs.inference",
     "SimulatedTPU": "sharding.simulator",
     "UserError": "messages",
     "create_optimizer": "optim.update",
-    "pretrain": "jobs.pretraining",
+    "pretrain": "jobs.pretraining.job",
     "register_layout": "layout.registry",
 }
 __all__ = [
@@ -41,10 +41,10 @@ __all__ = [
 
 if TYPE_CHECKING:
     from mtf_bert.config.bert import BertConfig
-    from mtf_bert.jobs.finetuning import finetune
+    from mtf_bert.jobs.finetuning.job import finetune
     from mtf_bert.jobs.inference import load
-    from mtf_bert.jobs.pretraining import pretrain
-    from mtf_bert.jobs.run import RunResult
+    from mtf_bert.jobs.pretraining.job import pretrain
+    from mtf_bert.jobs.training.run import RunResult
     from mtf_bert.layout.registry import register_layout
     from mtf_bert.messages import UserError
     from mtf_bert.model.bert import BertModel

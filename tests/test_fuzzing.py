@@ -26,14 +26,16 @@ from mtf_bert.cli.flags import parse_flags
 from mtf_bert.config.bert import BertConfig, read_config
 from mtf_bert.config.declare import chosen_values, declared
 from mtf_bert.config.finetuning import FinetuneSettings, TableSettings
-from mtf_bert.config.settings import CorpusSettings
+from mtf_bert.config.text import CorpusSettings
 from mtf_bert.data.tfrecord import encode_record, first_damage, read_examples
 from mtf_bert.layout.notation import MAX_PROCESSORS, parse_mesh, parse_rules, spell
 from mtf_bert.layout.plan import make_plan
 from mtf_bert.layout.registry import read_layout
 from mtf_bert.storage.decoding import read_text
 from mtf_bert.storage.structured import read_yaml
-from mtf_bert.text import conll, coref, glue, labelled, squad
+from mtf_bert.text import conll, glue, labelled, labels, squad
+from mtf_bert.text.coref.reader import parse_coref, read_coref
+from mtf_bert.text.coref.writer import coref_text
 from mtf_bert.text.corpus import Corpus
 from mtf_bert.text.ratios import read_ratios
 from mtf_bert.text.vocabulary import SPECIAL_TOKENS, UNK, Vocabulary, read_tokens
@@ -79,8 +81,8 @@ def text_of(path):
 
 def check_table(path):
     examples = labelled.read_texts(path, TableSettings(), None, True)
-    head = labelled.find_head(examples, None)
-    assert len(labelled.numbered(examples, head)) == len(examples) and "".join(head.labels).encode()
+    head = labels.find_head(examples, None)
+    assert len(labels.numbered(examples, head)) == len(examples) and "".join(head.labels).encode()
     text = text_of(path).replace("\n\ufeff", "\n")
     if path.endswith("jsonl"):
         assert len(examples) >= sum(line.startswith('{"') for line in text.split("\n")) or text.lstrip()[0] == "["
@@ -106,7 +108,7 @@ def check_conll(path):
 def check_benchmark(path):
     name = path.removesuffix(".tsv")
     examples = glue.read_benchmark(name, path, "en", None, True)
-    labelled.numbered(examples, glue.BENCHMARKS[name].head)
+    labels.numbered(examples, glue.BENCHMARKS[name].head)
     text = text_of(path).replace("\n\ufeff", "\n")
     rows = [line.split("\t") for line in text.split("\n") if line.strip()]
     if '"' not in text and all(len(row) == 4 for row in rows) and text.lower().count("sentence") == 2 * (name == "rte"):
@@ -117,11 +119,11 @@ def check_benchmark(path):
 
 
 def check_coref(path):
-    documents = coref.read_coref(path)
+    documents = read_coref(path)
     assert all(0 <= start < end <= len(each.words) for each in documents for start, end in each.mentions)
     lines = [line.lstrip("\ufeff ") for line in text_of(path).split("\n")]
     assert sum(len(each.words) for each in documents) >= sum(line.startswith("d\t") for line in lines)
-    assert coref.parse_coref(coref.coref_text(documents), path) == documents
+    assert parse_coref(coref_text(documents), path) == documents
 
 
 def check_squad(path):

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from mtf_bert.config import finetuning, planning, settings
+from mtf_bert.config import finetuning, mesh, planning, pretraining, text, using
 from mtf_bert.config.declare import chosen_values
 from mtf_bert.messages import say
 
@@ -32,7 +32,7 @@ def _shown(path: str) -> str:
 
 
 def _run_pretraining(**given: Any) -> None:
-    from mtf_bert.jobs.pretraining import pretrain
+    from mtf_bert.jobs.pretraining.job import pretrain
 
     result = pretrain(**given)
     folder = _shown(result.output_dir)
@@ -54,7 +54,7 @@ def _job(module: str, name: str) -> Callable[..., object]:
 
 
 def _finetune(**given: Any) -> None:
-    from mtf_bert.jobs.finetuning import finetune
+    from mtf_bert.jobs.finetuning.job import finetune
 
     result = finetune(**given)
     say(f"\nThe run is in {result.output_dir}.")
@@ -90,7 +90,7 @@ def _layouts() -> None:
 SCRIPTS = {
     "run_pretraining": Command(
         "Pre-train BERT on a mesh. With no input, it trains a small model on an embedded corpus.",
-        settings.PretrainSettings,
+        pretraining.PretrainSettings,
         _run_pretraining,
     ),
     "run_classifier": Command(
@@ -100,12 +100,12 @@ SCRIPTS = {
         "Fine-tune on SQuAD 1.1 or 2.0, and answer its questions.", finetuning.SquadSettings, _run_squad
     ),
     "build_pretraining_dataset": Command(
-        "Turn a corpus into records for run_pretraining.", settings.BuildSettings, _build_dataset
+        "Turn a corpus into records for run_pretraining.", text.BuildSettings, _build_dataset
     ),
 }
 SUBCOMMANDS = {
     "vocab": Command(
-        "Learn a WordPiece vocabulary from a corpus.", settings.VocabSettings, _job("text", "make_vocabulary")
+        "Learn a WordPiece vocabulary from a corpus.", text.VocabSettings, _job("text", "make_vocabulary")
     ),
     "layouts": Command("List the named layouts.", NoSettings, _layouts),
     "plan": Command(
@@ -113,26 +113,26 @@ SUBCOMMANDS = {
         planning.PlanSettings,
         _job("plan_report", "report_plan"),
     ),
-    "worker": Command("Serve this machine's devices to a trainer.", settings.WorkerSettings, _job("worker", "serve")),
+    "worker": Command("Serve this machine's devices to a trainer.", mesh.WorkerSettings, _job("worker", "serve")),
     "finetune": Command("Fine-tune on any task, or on several at once.", finetuning.FinetuneSettings, _finetune),
     "predict": Command(
-        "Print a line of JSON for each input.", finetuning.PredictSettings, _job("inference", "predict"), ("SOURCE",)
+        "Print a line of JSON for each input.", using.PredictSettings, _job("inference", "predict"), ("SOURCE",)
     ),
     "fill-mask": Command(
         "List the likeliest tokens for each [MASK] in the texts, or in standard input.",
-        finetuning.FillMaskSettings,
+        using.FillMaskSettings,
         _job("inference", "fill_mask"),
         ("SOURCE", "[TEXT ...]"),
     ),
     "export": Command(
         "Write a SavedModel that plain TensorFlow loads.",
-        finetuning.SourceSettings,
+        using.SourceSettings,
         _job("shipping", "export"),
         ("SOURCE", "DEST"),
     ),
     "convert": Command(
         "Write the weights in Hugging Face's or Google's format.",
-        finetuning.ConvertSettings,
+        using.ConvertSettings,
         _job("shipping", "convert"),
         ("SOURCE", "DEST"),
     ),

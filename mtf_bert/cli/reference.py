@@ -8,7 +8,7 @@ from mtf_bert.config.bert import BertConfig
 from mtf_bert.config.declare import Setting, declared
 from mtf_bert.config.finetuning import ClassifierSettings, FinetuneSettings, SquadSettings
 from mtf_bert.config.presets import PRESETS
-from mtf_bert.config.settings import RunSettings
+from mtf_bert.config.run import RunSettings
 
 _INTRODUCTION = """# Settings
 

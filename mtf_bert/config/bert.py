@@ -162,6 +162,14 @@ class BertConfig:
         return self.attention_head_size or self.d_model // self.attention_num_heads
 
 
+def check_length(config: BertConfig, length: int, fix: str = "Shorten the input, or raise that in the config") -> None:
+    if config.position_signal == "embedding" and length > config.max_position_embeddings:
+        raise UserError(
+            f"the sequence length is {length}, but the model's max_position_embeddings is "
+            f"{config.max_position_embeddings}. {fix}."
+        )
+
+
 def read_config(name_or_path: str) -> tuple[BertConfig, bool]:
     """The config in a file or preset, and whether it fixes the size of the vocabulary."""
     if files.exists(name_or_path) and not files.is_folder(name_or_path):

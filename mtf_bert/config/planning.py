@@ -4,7 +4,8 @@ import dataclasses
 from typing import Any
 
 from mtf_bert.config.declare import declared, setting
-from mtf_bert.config.settings import MAX_SEQ_LENGTH, PretrainSettings
+from mtf_bert.config.limits import MAX_SEQ_LENGTH
+from mtf_bert.config.pretraining import PretrainSettings
 
 
 def _as_in_training(name: str) -> Any:

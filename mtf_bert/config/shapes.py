@@ -4,6 +4,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from mtf_bert.config.bert import BertConfig
+from mtf_bert.config.derived import (
+    DISTANCE_BUCKETS,
+)
 from mtf_bert.config.heads import Head, dense_heads
 
 WORDS = "bert/embeddings/word_embeddings"
@@ -49,7 +52,7 @@ def weight_shapes(config: BertConfig, heads: Mapping[str, Head]) -> dict[str, We
     if config.position_signal == "embedding":
         weights[POSITIONS] = Weight((config.max_position_embeddings, *embedding))
     else:
-        weights["bert/encoder/relative_attention_bias"] = Weight((config.attention_num_heads, 32))
+        weights["bert/encoder/relative_attention_bias"] = Weight((config.attention_num_heads, DISTANCE_BUCKETS))
     if config.normalize_embeddings:
         norm("bert/embeddings", embedding)
     if config.embedding_size:

@@ -12,7 +12,7 @@ import loky
 from tqdm import tqdm
 
 from mtf_bert.config.declare import declared
-from mtf_bert.config.settings import RecordSettings
+from mtf_bert.config.text import RecordSettings
 from mtf_bert.data import examples
 from mtf_bert.data.holdout import HELD_OUT, TRAIN, assign_parts
 from mtf_bert.data.manifest import RecordFolder

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from mtf_bert.data.tfrecord import read_examples
 from mtf_bert.messages import UserError
+from mtf_bert.text.windows import TOKEN_INPUTS
 
-SEQUENCE_FEATURES = ("input_ids", "input_mask", "segment_ids")
 PREDICTION_FEATURES = ("masked_lm_positions", "masked_lm_ids", "masked_lm_weights")
 LABEL_FEATURE = "next_sentence_labels"
 _RECORDS_TO_CHECK = 2000  # before training; the rest are checked as they are read
@@ -27,9 +27,7 @@ def inspect_google_records(paths: Sequence[str]) -> GoogleFormat:
         for example in itertools.islice(read_examples(path), max(_RECORDS_TO_CHECK // len(paths), 1)):
             if "token_ids" in example:
                 raise UserError(f"{path} is one file of a build_pretraining_dataset folder. Give the folder itself.")
-            missing = [
-                name for name in (*SEQUENCE_FEATURES, *PREDICTION_FEATURES, LABEL_FEATURE) if not example.get(name)
-            ]
+            missing = [name for name in (*TOKEN_INPUTS, *PREDICTION_FEATURES, LABEL_FEATURE) if not example.get(name)]
             if missing:
                 raise UserError(
                     f"{path} lacks {', '.join(missing)}, so it is not in the format of Google's "

@@ -9,6 +9,7 @@ from mtf_bert.data.records import RecordSet
 from mtf_bert.data.stream import Features, Order, batches, random_key
 from mtf_bert.ops.lookup import require_below
 from mtf_bert.text.vocabulary import CLS, SEP, Vocabulary
+from mtf_bert.text.windows import TOKEN_INPUTS
 
 
 def _parse(records: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
@@ -115,7 +116,7 @@ def google_batches(
     config: BertConfig,
     next_sentence: bool,
 ) -> tf.data.Dataset:
-    shapes = dict.fromkeys(google_records.SEQUENCE_FEATURES, (form.max_seq_length,))
+    shapes = dict.fromkeys(TOKEN_INPUTS, (form.max_seq_length,))
     shapes |= dict.fromkeys(google_records.PREDICTION_FEATURES, (form.max_predictions,))
     spec = {
         name: tf.io.FixedLenFeature(shape, tf.float32 if "weights" in name else tf.int64)

@@ -11,11 +11,10 @@ from mtf_bert.data.stream import Features, Order, as_written, batches, random_ke
 from mtf_bert.data.tfrecord import encode_record
 from mtf_bert.messages import UserError
 from mtf_bert.storage import files
-from mtf_bert.text.windows import Row
+from mtf_bert.text.windows import TOKEN_INPUTS, Row
 
 FeatureDims = Mapping[str, tuple[str, ...]]
 _LENGTH_MULTIPLE = 8
-_TOKENS = ("input_ids", "input_mask", "segment_ids")
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,7 @@ class RowFormat:
         """`defaults` holds an example of each feature that the rows may all lack, such as a label."""
         shapes, floats = {}, set()
         for name, dims in features.items():
-            values = [[1]] if name in _TOKENS else [row[name] for row in (defaults, *rows) if name in row]
+            values = [[1]] if name in TOKEN_INPUTS else [row[name] for row in (defaults, *rows) if name in row]
             if not values:
                 raise UserError(f"the task needs the feature '{name}', which no example has.")
             if len(dims) > 1 or any(np.ndim(value) != len(dims) for value in values[:100]):
@@ -45,7 +44,7 @@ class RowFormat:
 
     def values(self, row: Row, name: str) -> list[float] | list[int]:
         value = [1] * len(row["input_ids"]) if name == "input_mask" else row.get(name, [])
-        if name in _TOKENS and type(value) is list:  # most of the work
+        if name in TOKEN_INPUTS and type(value) is list:  # most of the work
             return value
         return np.asarray(value, self.dtype(name)).reshape(-1).tolist()
 

@@ -6,25 +6,22 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from mtf_bert.config.bert import read_config
+from mtf_bert.config.bert import check_length, read_config
 from mtf_bert.config.declare import declared, make_settings
-from mtf_bert.config.finetuning import (
-    FillMaskSettings,
-    LoadSettings,
-    PredictionOptions,
-    PredictSettings,
-    SourceSettings,
-    TableSettings,
-)
-from mtf_bert.jobs.prediction_files import json_lines
-from mtf_bert.jobs.problems import kind_of_file
+from mtf_bert.config.finetuning import TableSettings
+from mtf_bert.config.using import FillMaskSettings, LoadSettings, PredictionOptions, PredictSettings, SourceSettings
+from mtf_bert.jobs.finetuning.prediction_files import json_lines
+from mtf_bert.jobs.finetuning.reading import kind_of_file
 from mtf_bert.layout.plan import make_plan
 from mtf_bert.messages import UserError
 from mtf_bert.storage import files
 from mtf_bert.storage.decoding import STANDARD_INPUT
 from mtf_bert.text import conll, squad
-from mtf_bert.text.coref import Document, looks_like_coref, parse_coref
-from mtf_bert.text.coref_predictions import plain_document, predictions_as_conll, read_documents
+from mtf_bert.text.coref.document import Document
+from mtf_bert.text.coref.folders import read_documents
+from mtf_bert.text.coref.plain import plain_document
+from mtf_bert.text.coref.predictions import predictions_as_conll
+from mtf_bert.text.coref.reader import looks_like_coref, parse_coref
 from mtf_bert.text.labelled import texts_in
 from mtf_bert.text.tables import is_json_table, parse_table, read_table_text
 from mtf_bert.weights.finding import open_source, with_vocabulary
@@ -47,13 +44,8 @@ def _checked_source(name: str | os.PathLike[str], settings: LoadSettings) -> Sou
     plan = make_plan(settings.mesh_shape, settings.layout)
     source = find_source(name, settings)
     source.required_vocabulary()
-    config = source.config
-    if config.position_signal == "embedding" and (settings.max_seq_length or 0) > config.max_position_embeddings:
-        raise UserError(
-            f"max_seq_length is {settings.max_seq_length}, but {name} has {config.max_position_embeddings} positions."
-        )
-    plan.check_divides("hidden", config.d_model, "the hidden size")
-    plan.check_divides("attention_head", config.head_size, "the size of a head")
+    check_length(source.config, settings.max_seq_length or 0, "Use a shorter --max_seq_length")
+    plan.check_model(source.config)
     return source
 
 

@@ -5,33 +5,24 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from mtf_bert.config.bert import read_config
+from mtf_bert.config.bert import check_length, read_config
 from mtf_bert.config.declare import make_settings
 from mtf_bert.config.planning import PlanSettings
-from mtf_bert.jobs.planning import in_bytes, shortfall, workload_of
-from mtf_bert.layout.estimate import Estimate, estimate
-from mtf_bert.layout.machines import Machine, find_machine
+from mtf_bert.jobs.training.planning import in_bytes, shortfall, workload_of
 from mtf_bert.layout.notation import parse_mesh, processor_count
 from mtf_bert.layout.plan import Plan, make_plan
-from mtf_bert.layout.search import ranked
 from mtf_bert.layout.topology import check_fits
-from mtf_bert.layout.workload import Workload
 from mtf_bert.messages import UserError, say, warn
+from mtf_bert.planner.estimate import Estimate, estimate
+from mtf_bert.planner.machines import Machine, find_machine
+from mtf_bert.planner.search import ranked
+from mtf_bert.planner.workload import Workload
 
 
 def _workload(settings: PlanSettings) -> Workload:
     config = read_config(settings.bert_config_file)[0]
     config = config.replace(vocab_size=settings.vocab_size or config.vocab_size)
-    if config.position_signal == "embedding" and settings.max_seq_length > config.max_position_embeddings:
-        raise UserError(
-            f"--max_seq_length is {settings.max_seq_length}, but the model's max_position_embeddings is "
-            f"{config.max_position_embeddings}. Use a shorter length, or raise it in the config."
-        )
-    if settings.train_batch_size % settings.num_accumulation_steps:
-        raise UserError(
-            f"--train_batch_size {settings.train_batch_size} does not divide into {settings.num_accumulation_steps} "
-            "equal micro-batches. Change it, or --num_accumulation_steps."
-        )
+    check_length(config, settings.max_seq_length, "Use a shorter --max_seq_length, or raise it in the config")
     return workload_of(settings, config)
 
 
@@ -47,15 +38,8 @@ def _machine(settings: PlanSettings) -> Machine:
 def _check(plan: Plan, workload: Workload, machine: Machine) -> None:
     if machine.kind == "tpu":
         check_fits(plan, machine.devices)
-    rows = "--train_batch_size" if workload.num_accumulation_steps == 1 else "a micro-batch"
-    for dimension, size, label in (
-        ("batch", workload.micro_batch_size, rows),
-        ("seq", workload.max_seq_length, "--max_seq_length"),
-        ("memory_seq", workload.max_seq_length, "--max_seq_length"),
-        ("hidden", workload.config.d_model, "the hidden size"),
-        ("attention_head", workload.config.head_size, "the size of a head"),
-    ):
-        plan.check_divides(dimension, size, label)
+    plan.check_train_batch(workload.train_batch_size, workload.num_accumulation_steps)
+    plan.check_model(workload.config, workload.max_seq_length)
 
 
 def _in_seconds(seconds: float) -> str:

@@ -5,8 +5,9 @@ from typing import Any
 from mtf_bert.messages import UserError, quote, warn
 from mtf_bert.storage.decoding import read_text
 from mtf_bert.storage.structured import read_json
-from mtf_bert.text.coref import Document, parse_coref
-from mtf_bert.text.coref_scores import METRICS, score_clusters
+from mtf_bert.text.coref.document import Document
+from mtf_bert.text.coref.reader import parse_coref
+from mtf_bert.text.coref.scores import METRICS, score_clusters
 from mtf_bert.text.squad import MAX_CHARACTERS, read_squad, require_answers
 from mtf_bert.text.squad_scores import score_answers
 

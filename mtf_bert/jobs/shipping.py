@@ -5,12 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 from mtf_bert.config.declare import make_settings
-from mtf_bert.config.finetuning import ConvertSettings, SourceSettings
 from mtf_bert.config.heads import dense_heads
+from mtf_bert.config.using import ConvertSettings, SourceSettings
 from mtf_bert.jobs.inference import find_source
 from mtf_bert.messages import UserError, say
 from mtf_bert.storage import files
-from mtf_bert.weights.hugging_face_writer import model_type_for, write_hugging_face
+from mtf_bert.weights.hugging_face.writer import model_type_for, write_hugging_face
 from mtf_bert.weights.limits import refuse_unless
 from mtf_bert.weights.source import Source, summarise
 from mtf_bert.weights.tensorflow_formats import write_google

@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from mtf_bert.config.declare import make_settings
-from mtf_bert.config.settings import BuildSettings, VocabSettings
+from mtf_bert.config.text import BuildSettings, VocabSettings
 from mtf_bert.data.builder import build_records
 from mtf_bert.data.manifest import RecordFolder
 from mtf_bert.messages import UserError, say, warn

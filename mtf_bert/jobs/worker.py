@@ -8,7 +8,7 @@ import socket
 from typing import Any
 
 from mtf_bert.config.declare import make_settings
-from mtf_bert.config.settings import WorkerSettings
+from mtf_bert.config.mesh import WorkerSettings
 from mtf_bert.layout.hardware import split_address, tf_config, worker_addresses
 from mtf_bert.messages import UserError, say, warn
 

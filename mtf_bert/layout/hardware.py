@@ -3,15 +3,17 @@
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
-from mtf_bert.config.settings import MeshSettings
+from mtf_bert.config.mesh import MeshSettings
+from mtf_bert.config.run import RunSettings
 from mtf_bert.layout.notation import parse_mesh, processor_count
 from mtf_bert.layout.plan import Plan, make_plan
 from mtf_bert.layout.topology import Topology, check_fits, topology_named, topology_of_size
-from mtf_bert.messages import UserError, quote
+from mtf_bert.messages import UserError, quote, warn
 
 _DEFAULT_SIMULATED_CORES = 8
+_TPU_FLAGS = ("tpu_name", "tpu_zone", "gcp_project", "master", "iterations_per_loop")
 
 
 def tf_config() -> tuple[tuple[str, ...], int | None]:
@@ -56,6 +58,20 @@ def backend_name(settings: MeshSettings) -> str:
     if settings.workers:
         raise UserError("--workers is for a cluster of CPUs or GPUs. Leave it out on a TPU.")
     return name
+
+
+def check_backend_flags(settings: RunSettings, chosen: Collection[str]) -> None:
+    """Refuses what the backend can't do, and warns of the `chosen` flags that it ignores."""
+    backend = backend_name(settings)
+    if backend.endswith("tpu"):
+        if settings.precision == "float16":
+            raise UserError("a TPU does not compute in float16. Use --precision bfloat16.")
+        if settings.profile_step:
+            warn("--profile_step has no effect on a TPU. Use the TPU's own profiler.")
+    elif unused := [name for name in _TPU_FLAGS if name in chosen]:
+        warn(f"--{', --'.join(unused)}: no effect without --use_tpu. This run is not on a TPU.")
+    if settings.tpu_topology and backend != "simulated_tpu":
+        warn("--tpu_topology has no effect without --simulate_tpu.")
 
 
 def simulated_topology(settings: MeshSettings) -> Topology:

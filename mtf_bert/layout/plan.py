@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from mtf_bert.config.bert import BertConfig
 from mtf_bert.layout.notation import Mesh, Rules, parse_mesh, processor_count, spell
 from mtf_bert.layout.registry import AUTO, NamedLayout, find_layout
 from mtf_bert.messages import UserError, suggest, warn
@@ -56,10 +57,27 @@ class Plan:
     def check_divides(self, dimension: str, size: int, label: str) -> None:
         parts = self.parts(dimension)
         if size % parts and not self.is_provisional:
-            nearest = [str(n) for n in (size - size % parts, size - size % parts + parts) if n]
             raise UserError(
                 f"{label} is {size}, which does not divide over the {parts} processors of axis "
-                f"'{self.rules[dimension]}'. Use {' or '.join(nearest)}."
+                f"'{self.rules[dimension]}'. Use {_nearest_multiples(size, parts)}."
+            )
+
+    def check_model(self, config: BertConfig, length: int | None = None) -> None:
+        """The dimensions that are never padded must divide."""
+        if length:
+            self.check_divides("seq", length, "--max_seq_length")
+            self.check_divides("memory_seq", length, "--max_seq_length")
+        self.check_divides("hidden", config.d_model, "the hidden size")
+        self.check_divides("attention_head", config.head_size, "the size of a head")
+
+    def check_train_batch(self, size: int, micro_batches: int) -> None:
+        self.check_divides("batch", size, "--train_batch_size")
+        parts = 1 if self.is_provisional else self.parts("batch")
+        if size % (micro_batches * parts):
+            over = f" over {parts} processors" if parts > 1 else ""
+            raise UserError(
+                f"--train_batch_size is {size}, which does not divide into {micro_batches} micro-batches{over}. "
+                f"Use {_nearest_multiples(size, micro_batches * parts)}."
             )
 
     def warn_of_idle_axes(self) -> None:
@@ -68,6 +86,11 @@ class Plan:
                 warn(
                     f"the layout splits nothing over mesh axis '{axis}', so its {size} processors repeat the same work."
                 )
+
+
+def _nearest_multiples(size: int, unit: int) -> str:
+    below = size - size % unit
+    return " or ".join(str(each) for each in (below, below + unit) if each)
 
 
 def make_plan(mesh_shape: str | None, layout: str | None, devices: int = 1) -> Plan:

@@ -73,7 +73,10 @@ def read_layout(path: str) -> NamedLayout:
     for key in content:
         if key not in _FILE_KEYS:
             raise UserError(f"{path}: unknown key {quote(key)}.{suggest(key, _FILE_KEYS)} Rules go under [rules].")
-    return _make(Path(path).stem, content.get("rules"), content.get("axes"), content.get("description", ""))
+    try:
+        return _make(Path(path).stem, content.get("rules"), content.get("axes"), content.get("description", ""))
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
 
 
 @functools.cache

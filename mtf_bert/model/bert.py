@@ -5,7 +5,7 @@ from typing import Any
 
 from mtf_bert import ops
 from mtf_bert.compat import mtf, tf
-from mtf_bert.config.bert import BertConfig
+from mtf_bert.config.bert import BertConfig, check_length
 from mtf_bert.layout.packing import Packing
 from mtf_bert.messages import UserError
 from mtf_bert.model import heads
@@ -72,11 +72,8 @@ class BertModel:
             raise UserError("input_ids must be an mtf tensor of [batch, sequence]. Make one with mtf.import_tf_tensor.")
         self.config, self._mesh = config.replace(), input_ids.mesh
         mesh, (batch, seq) = self._mesh, input_ids.shape.dims
-        if position_ids is None and config.position_signal == "embedding" and seq.size > config.max_position_embeddings:
-            raise UserError(
-                f"the sequence length is {seq.size}, but max_position_embeddings is {config.max_position_embeddings}. "
-                "Shorten the input, or raise it in the config."
-            )
+        if position_ids is None:
+            check_length(config, seq.size)
         seed = (tf.get_default_graph().seed or 0) if seed is None else seed
         random = ops.RandomStream.of_global_step(mesh, seed) if is_training else None
         rows, places = mtf.range(mesh, batch, tf.int32), mtf.range(mesh, seq, tf.int32)

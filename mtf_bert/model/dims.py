@@ -6,6 +6,9 @@ from typing import Any
 
 from mtf_bert.compat import mtf
 from mtf_bert.config.bert import BertConfig
+from mtf_bert.config.derived import (
+    DISTANCE_BUCKETS,
+)
 from mtf_bert.layout.plan import DIMENSIONS
 from mtf_bert.layout.registry import NamedLayout, find_layout
 from mtf_bert.messages import warn
@@ -63,7 +66,7 @@ class Dims:
             intermediate=padded("intermediate", config.feedforward_intermediate_size),
             positions=mtf.Dimension("max_position_embeddings", config.max_position_embeddings),
             token_types=mtf.Dimension("token_type_vocab", config.type_vocab_size),
-            buckets=mtf.Dimension("buckets", 32),
+            buckets=mtf.Dimension("buckets", DISTANCE_BUCKETS),
             experts=experts,
             expert_choices=padded_dimension("expert_choices", config.moe_num_experts, experts.size),
             expert_intermediate=mtf.Dimension("expert_intermediate", config.moe_intermediate_size),

@@ -3,16 +3,20 @@
 Each row is a group of its own, so which tokens an expert takes depends on neither the mesh nor the rest of the batch.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from mtf_bert import ops
 from mtf_bert.compat import mtf, tf
+from mtf_bert.config.derived import (
+    FEWEST_SEATS,
+    expert_capacity,
+    expert_seats,
+)
 from mtf_bert.model.layers import Layers
 from mtf_bert.ops.kernel import kernel, like, wide
 from mtf_bert.ops.variables import logical_size, variable
 
 EVALUATION_CAPACITY_FACTOR = 4.0
-_LEAST_CAPACITY = 4
 
 
 class Routes(NamedTuple):
@@ -25,11 +29,6 @@ class Routes(NamedTuple):
     place: tf.Tensor
 
 
-def _capacity(tokens: Any, experts: int, factor: float) -> Any:
-    """Rounded up in whole numbers, so that Python and TensorFlow agree."""
-    return (tokens * round(200 * factor) + 100 * experts - 1) // (100 * experts)
-
-
 def route(gates: tf.Tensor, mask: tf.Tensor, experts: int, factor: float) -> Routes:
     """First choices are seated before second ones, and earlier tokens before later. Padding takes no seat."""
     width, mask = gates.shape.as_list()[-1], tf.cast(mask, tf.int32)[..., None]
@@ -38,7 +37,7 @@ def route(gates: tf.Tensor, mask: tf.Tensor, experts: int, factor: float) -> Rou
         tf.argmax(gates - 2 * tf.cast(first, tf.float32), -1, output_type=tf.int32), width, dtype=tf.int32
     )
     first, second = first * mask, second * mask
-    room = tf.maximum(_capacity(tf.reduce_sum(mask, 1, keepdims=True), experts, factor), _LEAST_CAPACITY)
+    room = tf.maximum(expert_capacity(tf.reduce_sum(mask, 1, keepdims=True), experts, factor), FEWEST_SEATS)
     place = first * tf.cumsum(first, 1, exclusive=True)
     place += second * (tf.cumsum(second, 1, exclusive=True) + tf.reduce_sum(first, 1, keepdims=True))
     kept = (first + second) * tf.cast(place < room, tf.int32)
@@ -68,7 +67,7 @@ def mixture_of_experts(layers: Layers, x: mtf.Tensor, mask: mtf.Tensor) -> tuple
     factor = (
         config.moe_capacity_factor if layers.random else max(config.moe_capacity_factor, EVALUATION_CAPACITY_FACTOR)
     )
-    seats = mtf.Dimension("seats", min(max(_capacity(dims.seq.size, count, factor), _LEAST_CAPACITY), dims.seq.size))
+    seats = mtf.Dimension("seats", expert_seats(dims.seq.size, count, factor))
 
     router = variable(x.mesh, "router/kernel", [dims.hidden, choices], layers.initializer([dims.hidden]))
     logits = mtf.einsum([ops.cast(x, tf.float32), router], [dims.batch, dims.seq, choices])

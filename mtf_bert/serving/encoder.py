@@ -1,26 +1,25 @@
 """What `mtf_bert.load` returns."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
 from mtf_bert.config.declare import make_settings
-from mtf_bert.config.finetuning import SQUAD_LENGTH, LoadSettings, PredictionOptions
+from mtf_bert.config.finetuning import SQUAD_LENGTH
 from mtf_bert.config.shapes import POOLER
+from mtf_bert.config.using import LoadSettings, PredictionOptions
 from mtf_bert.messages import UserError, quote
 from mtf_bert.serving.engine import Engine, joined, share_rows
+from mtf_bert.serving.inputs import as_example, as_list, as_texts
 from mtf_bert.sharding.local import open_local
 from mtf_bert.tasks.classification import probabilities
 from mtf_bert.tasks.heads import task_for
 from mtf_bert.tasks.inspection import MOST_TEXTS, MaskLogits, States
-from mtf_bert.text.conll import Sentence
-from mtf_bert.text.coref import Document
-from mtf_bert.text.coref_predictions import plain_document
-from mtf_bert.text.labelled import LabelledText, check_pairs
-from mtf_bert.text.squad import Question
+from mtf_bert.text.labelled import LabelledText
+from mtf_bert.text.labels import check_pairs
 from mtf_bert.text.vocabulary import MASK
 from mtf_bert.text.windows import Tokenizer, warn_of_cuts
 from mtf_bert.training.task import Task
@@ -38,53 +37,6 @@ class Encoded:
     """From the pooler; for a model that has none, the state of [CLS]."""
     input_ids: np.ndarray
     input_mask: np.ndarray
-
-
-def _as_list(inputs: Any) -> list[Any]:
-    return [inputs] if isinstance(inputs, str | Mapping | Document) else list(inputs)
-
-
-def _texts(value: Any, keys: tuple[str, str] = ("text", "text_pair")) -> tuple[str, str | None]:
-    parts = (
-        [value.get(key) for key in keys]
-        if isinstance(value, Mapping)
-        else [value, None]
-        if isinstance(value, str)
-        else value
-    )
-    if not (
-        isinstance(parts, Sequence)
-        and len(parts) == 2
-        and isinstance(parts[0], str)
-        and isinstance(parts[1], str | None)
-    ):
-        raise UserError(f"each input must be a text, a pair of texts, or a dict with '{keys[0]}'; not {quote(value)}.")
-    return parts[0], parts[1]
-
-
-def _document(value: Any, number: int) -> Document:
-    if isinstance(value, Document):
-        return value
-    text, pair = _texts(value)
-    if pair is not None:
-        raise UserError(f"input {number + 1} is a pair of texts, and coreference takes one. Join them.")
-    return plain_document(text, str(number + 1))
-
-
-def _example(kind: str, value: Any, number: int) -> Any:
-    if kind == "coreference":
-        return _document(value, number)
-    if isinstance(value, Question | Sentence | LabelledText):
-        return value
-    if kind == "tagging":
-        is_words = isinstance(value, list | tuple) and all(isinstance(word, str) for word in value)
-        return Sentence(tuple(value)) if is_words else _texts(value)[0]
-    if kind != "squad":
-        return LabelledText(*_texts(value))
-    question, context = _texts(value, ("question", "context"))
-    if context is None:
-        raise UserError(f"input {number + 1} has no context. Give a question and a context.")
-    return Question(str(value.get("id", number) if isinstance(value, Mapping) else number), question, context)
 
 
 class Encoder:
@@ -106,7 +58,7 @@ class Encoder:
     def encode(self, texts: Any) -> Encoded:
         """Hidden states of texts, or of (text, text) pairs."""
         tokenizer = self._tokenizer(_LONGEST_BY_DEFAULT)
-        rows = [tokenizer.row(*_texts(each)) for each in _as_list(texts)]
+        rows = [tokenizer.row(*as_texts(each)) for each in as_list(texts)]
         warn_of_cuts([[row] for row in rows], tokenizer.max_seq_length, "to encode")
         shape = (len(rows), max((len(row["input_ids"]) for row in rows), default=0))
         result = Encoded(
@@ -139,7 +91,7 @@ class Encoder:
         tokenizer = self._tokenizer(self._source.max_seq_length or usual)
         used = stored.as_asked(asked.long_texts, asked.version_2_with_negative, asked.null_score_diff_threshold)
         task = task_for(name, used, asked, tokenizer.max_seq_length, self._source)
-        examples = [_example(stored.kind, value, number) for number, value in enumerate(_as_list(inputs))]
+        examples = [as_example(stored.kind, value, number) for number, value in enumerate(as_list(inputs))]
         check_pairs([example for example in examples if isinstance(example, LabelledText)], stored)
         return self._predict(task, examples, tokenizer)
 
@@ -157,8 +109,8 @@ class Encoder:
         """For each text, for each [MASK] in it, the likeliest tokens."""
         tokenizer = self._tokenizer(_LONGEST_BY_DEFAULT)
         vocabulary, rows = tokenizer.vocabulary, []
-        for text in _as_list(texts):
-            row = tokenizer.row(*_texts(text))
+        for text in as_list(texts):
+            row = tokenizer.row(*as_texts(text))
             rows.append(
                 [row | {"position": [at]} for at, n in enumerate(row["input_ids"]) if n == vocabulary.ids[MASK]]
             )

@@ -17,7 +17,8 @@ from mtf_bert.data.rows import RowFormat
 from mtf_bert.data.stream import IS_REAL
 from mtf_bert.sharding.backend import Backend
 from mtf_bert.text.windows import Row
-from mtf_bert.training.task import Context, Task, all_features
+from mtf_bert.training.context import Context
+from mtf_bert.training.task import Task, all_features
 from mtf_bert.training.task_graph import Batching, TaskGraph
 from mtf_bert.weights.source import Source
 

@@ -15,6 +15,7 @@ from mtf_bert.model.experts import EVALUATION_CAPACITY_FACTOR, route
 from mtf_bert.ops import MASKED
 from mtf_bert.storage import files
 from mtf_bert.storage.structured import write_json
+from mtf_bert.text.windows import TOKEN_INPUTS
 from mtf_bert.weights.source import Source, summarise
 
 FORMAT, FORMAT_VERSION = "mtf-bert export", 1
@@ -25,7 +26,6 @@ _ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
     "tanh": tf2.tanh,
     "linear": tf2.identity,
 }
-_INPUTS = ("input_ids", "input_mask", "segment_ids")
 
 Tensors = dict[str, Any]
 
@@ -121,7 +121,7 @@ def write_saved_model(source: Source, folder: str) -> list[str]:
             states = forward.encode(input_ids, input_mask, segment_ids)
             return forward.predict(name, source.heads[name], states, input_mask) if name else states
 
-        specs = [tf2.TensorSpec([None, None], tf2.int32, each) for each in _INPUTS]
+        specs = [tf2.TensorSpec([None, None], tf2.int32, each) for each in TOKEN_INPUTS]
         return tf2.function(call, autograph=False).get_concrete_function(*specs)
 
     with internals.eager_mode():

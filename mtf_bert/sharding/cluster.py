@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mtf_bert.compat import environment, internals, mtf, tf
-from mtf_bert.config.settings import MeshSettings
+from mtf_bert.config.mesh import MeshSettings
 from mtf_bert.layout.hardware import plan_for, worker_addresses
 from mtf_bert.messages import UserError, warn
 from mtf_bert.sharding.backend import Backend, session_config

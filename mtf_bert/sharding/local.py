@@ -4,7 +4,7 @@ import glob
 import os
 
 from mtf_bert.compat import environment, internals, tf2
-from mtf_bert.config.settings import LayoutSettings
+from mtf_bert.config.mesh import LayoutSettings
 from mtf_bert.layout.plan import make_plan
 from mtf_bert.messages import warn
 from mtf_bert.sharding.backend import Backend, session_config

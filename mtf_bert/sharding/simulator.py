@@ -3,7 +3,7 @@
 from typing import Any
 
 from mtf_bert.compat import tf
-from mtf_bert.config.settings import MeshSettings
+from mtf_bert.config.mesh import MeshSettings
 from mtf_bert.layout.hardware import plan_for, simulated_topology
 from mtf_bert.layout.topology import topology_named
 from mtf_bert.sharding.backend import session_config

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mtf_bert.compat import internals, mtf, tf
-from mtf_bert.config.settings import MeshSettings
+from mtf_bert.config.mesh import MeshSettings
 from mtf_bert.layout.hardware import plan_for
 from mtf_bert.messages import DeviceLost, UserError
 from mtf_bert.sharding.backend import Backend

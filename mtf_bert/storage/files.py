@@ -8,26 +8,14 @@ import posixpath
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from mtf_bert.messages import UserError
+from mtf_bert.storage.remote import RemoteFile, file_system
 
 
 def is_remote(path: str) -> bool:
     return "://" in path
-
-
-@contextlib.contextmanager
-def _gfile(path: str) -> Iterator[Any]:
-    """`tf.io.gfile`, raising what the local file system would."""
-    from mtf_bert.compat import tf
-
-    try:
-        yield tf.io.gfile
-    except tf.errors.NotFoundError as error:
-        raise FileNotFoundError(2, "No such file or directory", path) from error
-    except tf.errors.OpError as error:
-        raise OSError(5, error.message, path) from error
 
 
 def join(folder: str, *names: str) -> str:
@@ -41,14 +29,14 @@ def absolute(path: str) -> str:
 def exists(path: str) -> bool:
     if not is_remote(path):
         return os.path.exists(path)
-    with _gfile(path) as gfile:
+    with file_system(path) as gfile:
         return gfile.exists(path)
 
 
 def is_folder(path: str) -> bool:
     if not is_remote(path):
         return os.path.isdir(path)
-    with _gfile(path) as gfile:
+    with file_system(path) as gfile:
         return gfile.isdir(path)
 
 
@@ -57,7 +45,7 @@ def names_in(folder: str) -> list[str]:
         return []
     if not is_remote(folder):
         return sorted(os.listdir(folder))
-    with _gfile(folder) as gfile:
+    with file_system(folder) as gfile:
         return sorted({name.strip("/").split("/")[0] for name in gfile.listdir(folder)})
 
 
@@ -65,7 +53,7 @@ def size_and_time(path: str) -> tuple[int, int]:
     if not is_remote(path):
         status = os.stat(path)
         return status.st_size, status.st_mtime_ns
-    with _gfile(path) as gfile:
+    with file_system(path) as gfile:
         remote = gfile.stat(path)
         return remote.length, remote.mtime_nsec
 
@@ -80,7 +68,7 @@ def make_folder(path: str) -> None:
     if not is_remote(path):
         os.makedirs(path, exist_ok=True)
         return
-    with _gfile(path) as gfile:
+    with file_system(path) as gfile:
         gfile.makedirs(path)
 
 
@@ -89,7 +77,7 @@ def remove(path: str) -> None:
         if not is_remote(path):
             os.remove(path)
             return
-        with _gfile(path) as gfile:
+        with file_system(path) as gfile:
             gfile.remove(path)
 
 
@@ -97,7 +85,7 @@ def move(path: str, destination: str) -> None:
     if not is_remote(path):
         os.replace(path, destination)
         return
-    with _gfile(path) as gfile:
+    with file_system(path) as gfile:
         gfile.rename(path, destination, overwrite=True)
 
 
@@ -122,7 +110,7 @@ def match(patterns: Sequence[str], flag: str) -> list[str]:
         if exists(pattern):
             paths = [pattern]
         elif is_remote(pattern):
-            with _gfile(pattern) as gfile:
+            with file_system(pattern) as gfile:
                 paths = gfile.glob(pattern)
         else:
             paths = glob.glob(pattern, recursive=True)
@@ -132,48 +120,12 @@ def match(patterns: Sequence[str], flag: str) -> list[str]:
     return list(found)
 
 
-class _RemoteFile(io.RawIOBase):
-    """A `GFile` behind the interface that `io`, `gzip` and the like expect."""
-
-    def __init__(self, path: str, mode: str) -> None:
-        self._path = path
-        with _gfile(path) as gfile:
-            self._file = gfile.GFile(path, mode)
-
-    def readable(self) -> bool:
-        return True
-
-    writable = seekable = readable
-
-    def readinto(self, buffer: Any) -> int:
-        with _gfile(self._path):
-            data = self._file.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
-
-    def write(self, data: Any) -> int:
-        with _gfile(self._path):
-            self._file.write(bytes(data))
-        return len(data)
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        with _gfile(self._path):
-            if (offset, whence) != (0, os.SEEK_CUR):
-                self._file.seek(offset, whence)
-            return self._file.tell()
-
-    def close(self) -> None:
-        with _gfile(self._path):
-            self._file.close()
-        super().close()
-
-
 def open_read(path: str) -> io.BufferedReader:
     if is_folder(path):
         raise UserError(f"{path} is a folder, and a file is needed there.")
     if not exists(path):
         raise UserError(f"{path} does not exist. Check the path.")
-    return io.BufferedReader(_RemoteFile(path, "rb"), 1 << 20) if is_remote(path) else open(path, "rb")
+    return io.BufferedReader(RemoteFile(path, "rb"), 1 << 20) if is_remote(path) else open(path, "rb")
 
 
 @contextlib.contextmanager
@@ -182,7 +134,7 @@ def writing(path: str) -> Iterator[BinaryIO]:
     if is_remote(path):
         if path.startswith("ram://") and exists(path):  # in TensorFlow 2.15, writing there appends
             remove(path)
-        remote = _RemoteFile(path, "wb")
+        remote = RemoteFile(path, "wb")
         try:
             with contextlib.closing(remote):
                 remote.write(b"")  # GFile creates nothing until the first write

@@ -2,20 +2,39 @@
 
 import json
 import math
+import mmap
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from mtf_bert.storage import files
 
 
-def entries(path: str) -> Iterator[dict[str, Any]]:
-    for line in files.read(path).splitlines() if files.exists(path) else []:
-        try:
-            entry = json.loads(line)
-        except ValueError:
-            continue  # a kill cut it short
-        if isinstance(entry, dict) and "step" in entry:
-            yield entry
+def _entry(line: bytes) -> dict[str, Any]:
+    """Empty for a line that a kill cut short."""
+    try:
+        entry = json.loads(line)
+    except ValueError:
+        return {}
+    return entry if isinstance(entry, dict) and "step" in entry else {}
+
+
+def entries(path: str, most: int | None = None) -> Iterator[dict[str, Any]]:
+    """All, or an even sample of at `most` so many that ends with the last."""
+    lines = files.read(path).splitlines() if files.exists(path) else []
+    stride = math.ceil(len(lines) / most) if most and lines else 1
+    return filter(None, map(_entry, lines[(len(lines) - 1) % stride :: stride]))
+
+
+def _last_entry(content: bytes | mmap.mmap, step: float) -> tuple[dict[str, Any], int]:
+    """The last whole line up to `step`, and where it ends. It reads from the back, so a long log takes no longer."""
+    end = content.rfind(b"\n") + 1
+    while end:
+        start = content.rfind(b"\n", 0, end - 1) + 1
+        if (entry := _entry(content[start:end])) and entry["step"] <= step:
+            return entry, end
+        end = start
+    return {}, 0
 
 
 def _line(entry: Mapping[str, Any]) -> bytes:
@@ -29,12 +48,21 @@ class StepLog:
 
     def __init__(self, path: str, step: float = math.inf) -> None:
         self._path = path
-        kept = [entry for entry in entries(path) if entry["step"] <= step]
-        self.last: Mapping[str, Any] = kept[-1] if kept else {}
-        content = b"".join(map(_line, kept))
-        if files.exists(path) and files.size(path) != len(content):
-            files.write(path, content)
-        self._remote_content = content if files.is_remote(path) else None
+        self.last: Mapping[str, Any] = {}
+        self._remote_content = b"" if files.is_remote(path) else None
+        if not files.exists(path) or not files.size(path):
+            return
+        if files.is_remote(path):
+            content = files.read(path)
+            self.last, end = _last_entry(content, step)
+            self._remote_content = content[:end]
+            if end < len(content):
+                files.write(path, self._remote_content)
+            return
+        with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
+            self.last, end = _last_entry(mapped, step)
+        if end < files.size(path):
+            os.truncate(path, end)
 
     def append(self, entry: Mapping[str, Any]) -> None:
         self.last = entry

@@ -5,20 +5,17 @@ from dataclasses import dataclass
 
 from mtf_bert import ops
 from mtf_bert.compat import mtf, tf
-from mtf_bert.config.bert import BertConfig
+from mtf_bert.config.derived import (
+    teacher_config,
+)
 from mtf_bert.data.masking import TEACHER_FEATURES
 from mtf_bert.ops.kernel import kernel, like
 from mtf_bert.tasks.masked_lm import weighted_means
-from mtf_bert.training.task import Context, Inputs, Loss, Outputs, Task, TaskOutput
+from mtf_bert.training.context import Context, Inputs
+from mtf_bert.training.task import Loss, Outputs, Task, TaskOutput
 
 SCOPE = "teacher"
-_BLOCKS = 2
 _WIDEST_SCORE = 2.0  # no token becomes over e^4 times as likely as another, so the student still meets them all
-
-
-def teacher_config(config: BertConfig, share: float) -> BertConfig:
-    without_dropout = {key: 0.0 for key in config.to_dict() if key.endswith("dropout_prob")}
-    return config.narrowed(share).replace(num_blocks=min(config.num_blocks, _BLOCKS), **without_dropout)
 
 
 def _highest(scores: tf.Tensor, *, count: int) -> tf.Tensor:

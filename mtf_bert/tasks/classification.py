@@ -12,7 +12,8 @@ from mtf_bert.config.heads import Head
 from mtf_bert.text.labelled import LabelledText
 from mtf_bert.text.scores import label_scores, number_scores
 from mtf_bert.text.windows import Row, Tokenizer
-from mtf_bert.training.task import Context, Inputs, Loss, Outputs, Task, TaskOutput
+from mtf_bert.training.context import Context, Inputs
+from mtf_bert.training.task import Loss, Outputs, Task, TaskOutput
 
 
 def probabilities(logits: np.ndarray) -> np.ndarray:

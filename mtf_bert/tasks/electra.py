@@ -7,15 +7,14 @@ import numpy as np
 
 from mtf_bert import ops
 from mtf_bert.compat import mtf, tf
-from mtf_bert.config.bert import BertConfig
+from mtf_bert.config.derived import (
+    generator_config,
+)
 from mtf_bert.data.masking import SAMPLE_SEEDS
 from mtf_bert.model.heads import replaced_token_logits
 from mtf_bert.tasks.masked_lm import MaskedLM, masked_lm_outputs, weighted_means
-from mtf_bert.training.task import Context, Inputs, Loss, Outputs, Task, TaskOutput
-
-
-def generator_config(config: BertConfig, share: float) -> BertConfig:
-    return config.narrowed(share).replace(embedding_size=config.embedding_size or config.d_model)
+from mtf_bert.training.context import Context, Inputs
+from mtf_bert.training.task import Loss, Outputs, Task, TaskOutput
 
 
 @dataclass

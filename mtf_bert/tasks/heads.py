@@ -1,8 +1,9 @@
 """The task that goes with a stored head."""
 
 from mtf_bert.config.coreference import CoreferenceSettings
-from mtf_bert.config.finetuning import PredictionOptions, TaskSettings
+from mtf_bert.config.finetuning import TaskSettings
 from mtf_bert.config.heads import Head
+from mtf_bert.config.using import PredictionOptions
 from mtf_bert.tasks.classification import Classification
 from mtf_bert.tasks.coreference.agent_file import load_agent
 from mtf_bert.tasks.coreference.task import Coreference

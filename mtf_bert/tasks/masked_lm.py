@@ -8,7 +8,8 @@ import numpy as np
 from mtf_bert import ops
 from mtf_bert.compat import mtf
 from mtf_bert.data.google_records import PREDICTION_FEATURES
-from mtf_bert.training.task import Context, Inputs, Loss, Outputs, Task, TaskOutput
+from mtf_bert.training.context import Context, Inputs
+from mtf_bert.training.task import Loss, Outputs, Task, TaskOutput
 
 _PAIR_FEATURES = ("next_sentence_labels", "next_sentence_weights")
 

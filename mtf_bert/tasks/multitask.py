@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from mtf_bert.compat import mtf
 from mtf_bert.text.windows import Row
-from mtf_bert.training.task import Context, Inputs, Task, TaskOutput
+from mtf_bert.training.context import Context, Inputs
+from mtf_bert.training.task import Task, TaskOutput
 
 
 @dataclass

@@ -15,7 +15,8 @@ from mtf_bert.tasks.classification import probabilities
 from mtf_bert.text.squad import Question
 from mtf_bert.text.squad_scores import best_thresholds, score_answers
 from mtf_bert.text.windows import Row, Tokenizer, windows
-from mtf_bert.training.task import Context, Inputs, Loss, Outputs, Task, TaskOutput
+from mtf_bert.training.context import Context, Inputs
+from mtf_bert.training.task import Loss, Outputs, Task, TaskOutput
 
 _STRIDE = 128
 _FEWEST_CANDIDATES = 20  # starts and ends tried in a window, so that a short n-best list changes no answer

@@ -12,7 +12,8 @@ from mtf_bert.text.conll import Sentence, entities
 from mtf_bert.text.scores import entity_scores
 from mtf_bert.text.vocabulary import UNK
 from mtf_bert.text.windows import Row, Tokenizer, windows
-from mtf_bert.training.task import Context, Inputs, Loss, Outputs, Task, TaskOutput
+from mtf_bert.training.context import Context, Inputs
+from mtf_bert.training.task import Loss, Outputs, Task, TaskOutput
 
 
 @dataclass

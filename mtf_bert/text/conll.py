@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from mtf_bert.config.heads import Head
 from mtf_bert.messages import UserError, quote, suggest, warn
-from mtf_bert.text.labelled import warn_of_stray_labels
+from mtf_bert.text.labels import warn_of_stray_labels
 from mtf_bert.text.tables import read_table_text
 
 _PREFIXED = re.compile(r"([BIESLU])[-_](.+)")

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
-from mtf_bert.config.settings import CorpusSettings
+from mtf_bert.config.text import CorpusSettings
 from mtf_bert.messages import UserError, quote, suggest, warn
 from mtf_bert.storage import files, run_folder
 from mtf_bert.storage.decoding import SURROGATES, TextFile, open_text

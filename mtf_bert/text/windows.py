@@ -11,6 +11,7 @@ from mtf_bert.text.vocabulary import CLS, SEP, Vocabulary
 
 Row = dict[str, Any]
 """One row's features, unpadded. Keys that start with an underscore stay on the host."""
+TOKEN_INPUTS = ("input_ids", "input_mask", "segment_ids")
 
 
 class Tokens(NamedTuple):

@@ -15,11 +15,11 @@ Curve = list[tuple[int, float]]
 
 def _curves(path: str) -> dict[str, Curve]:
     curves: dict[str, Curve] = {}
-    for entry in logs.entries(path):
+    for entry in logs.entries(path, _MOST_POINTS):
         for name, value in entry.items():
             if name != "step" and value is not None:
                 curves.setdefault(name, []).append((entry["step"], value))
-    return {name: points[:: math.ceil(len(points) / _MOST_POINTS)] for name, points in curves.items()}
+    return curves
 
 
 def draw_curves(folder: RunFolder) -> None:

@@ -11,10 +11,10 @@ from mtf_bert.model.bert import weighted_mean
 from mtf_bert.optim.update import Optimizer
 from mtf_bert.sharding.placement import describe_placement
 from mtf_bert.sharding.tpu import TpuBackend
+from mtf_bert.training.context import Context
 from mtf_bert.training.program import Program
 from mtf_bert.training.reporters import LoopReporter, SaveReporter, StepReporter
 from mtf_bert.training.saving import CheckpointHook, ReleaseMasters, make_saver
-from mtf_bert.training.task import Context
 from mtf_bert.training.task_graph import TaskGraph
 from mtf_bert.weights.local_start import start_locally
 

@@ -1,30 +1,23 @@
 """What a task gives the trainer. A task knows nothing of meshes, hooks or checkpoints."""
 
 import abc
-import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from mtf_bert import ops
-from mtf_bert.compat import mtf, tf
-from mtf_bert.config.bert import BertConfig
-from mtf_bert.config.shapes import head_scope
-from mtf_bert.layout.plan import Plan
+from mtf_bert.compat import mtf
 from mtf_bert.messages import UserError
-from mtf_bert.model.bert import BertModel, Setup, weighted_mean
-from mtf_bert.ops.variables import SeededNormal, variable
-from mtf_bert.text.windows import Row, Tokenizer
+from mtf_bert.text.windows import TOKEN_INPUTS, Row, Tokenizer
+from mtf_bert.training.context import Context, Inputs
+from mtf_bert.weights.source import Source
 
-Inputs = Mapping[str, mtf.Tensor]
 Outputs = Mapping[str, np.ndarray]
 Predict = Callable[["Task", Sequence[Any]], list[Any]]
 """Gives a task's predictions for examples, from the weights in use."""
 
-TOKEN_FEATURES = {"input_ids": ("seq",), "input_mask": ("seq",), "segment_ids": ("seq",)}
-PACKED_FEATURES = {"position_ids": ("seq",), "example_ids": ("seq",)}
+TOKEN_FEATURES = dict.fromkeys(TOKEN_INPUTS, ("seq",))
 
 
 class Loss(NamedTuple):
@@ -49,91 +42,14 @@ class TaskOutput:
     """Means that are logged, and not trained on."""
 
 
-@dataclass
-class Context:
-    """Makes a task's layers with the run's seed, precision and padding."""
+class Trained(NamedTuple):
+    """What a task has once its weights are final."""
 
-    config: BertConfig
-    is_training: bool
-    _plan: Plan
-    _seed: int = 0
-    _precision: str = "float32"
-    encoders: dict[tuple[str, mtf.Tensor], BertModel] = field(default_factory=dict)
-    _recompute: bool = False
-    _setup: Setup = field(default_factory=Setup)
-    _batch_mask: Any = None
-    _running: dict[str, list[mtf.Tensor]] = field(default_factory=dict)
-    _steps: int = 1
-
-    def encoder(
-        self, inputs: Inputs, scope: str = "bert", config: BertConfig | None = None, *, tables_of: str | None = None
-    ) -> BertModel:
-        """Tasks that ask for the same scope over the same ids share one pass.
-
-        `tables_of` is the scope of another encoder, whose embedding tables this one shares. `inputs` may hold each row
-        of the batch cut into several, in order.
-        """
-        key = (scope, inputs["input_ids"])
-        if key not in self.encoders:
-            is_the_batch = inputs.get("input_mask") is self._batch_mask and not PACKED_FEATURES.keys() & inputs.keys()
-            packing = self._setup.packing if is_the_batch and not (config and config.has_experts) else None
-            self.encoders[key] = BertModel(
-                config or self.config,
-                self.is_training,
-                inputs["input_ids"],
-                inputs.get("input_mask"),
-                inputs.get("segment_ids"),
-                scope,
-                self._plan.mesh_shape,
-                self._plan.layout,
-                position_ids=inputs.get("position_ids"),
-                example_ids=inputs.get("example_ids"),
-                seed=self._seed,
-                dtype=tf.as_dtype(self._precision),
-                recompute=self._recompute,
-                _setup=Setup(self._first_row(inputs["input_ids"]), packing, tables_of),
-            )
-        return self.encoders[key]
-
-    def _first_row(self, x: mtf.Tensor) -> mtf.Tensor | None:
-        first = self._setup.first_row
-        return None if first is None else first * (x.shape.dims[0].size // self._batch_mask.shape.dims[0].size)
-
-    def weights(self, name: str, dims: Sequence[mtf.Dimension], deviation: float) -> mtf.Tensor:
-        """A float32 variable whose first values, a truncated normal, are the same on every layout."""
-        return variable(self._batch_mask.mesh, name, dims, SeededNormal(deviation, self._seed))
-
-    @functools.cached_property
-    def _random(self) -> ops.RandomStream:
-        return ops.RandomStream.of_global_step(self._batch_mask.mesh, self._seed)
-
-    def dropout(self, x: mtf.Tensor, rate: float, name: str) -> mtf.Tensor:
-        """In training only. `x` leads with the batch, and `name` sets its draws apart from others."""
-        if not self.is_training:
-            return x
-        rows, first = mtf.range(x.mesh, x.shape.dims[0], tf.int32), self._first_row(x)
-        return ops.dropout(x, rate, self._random, name, [rows if first is None else rows + first])
-
-    def progress(self) -> mtf.Tensor:
-        """The share of the training steps that came before this one."""
-        return (
-            mtf.to_float(self._random.step) + 0.01
-        ) / self._steps  # so that no stage's edge rounds to the step after
-
-    def running_mean(self, figure: str) -> mtf.Tensor:
-        """The mean of one of the task's `figures` over recent steps, not counting this one. At first it is 0."""
-        mesh, names = self._batch_mask.mesh, (f"running/{figure}/total", f"running/{figure}/weight")
-        self._running[figure] = [variable(mesh, name, [], tf.zeros_initializer(), trainable=False) for name in names]
-        return weighted_mean(*self._running[figure])
-
-    def head(
-        self, model: BertModel, x: mtf.Tensor, outputs: mtf.Dimension, name: str, dropout: bool = True
-    ) -> mtf.Tensor:
-        """Float32 logits: a dense layer from the hidden states `x` to `outputs`."""
-        layers = model._layers
-        with tf.variable_scope(head_scope(name)):
-            x = layers.dropout(x, "input") if dropout else x
-        return mtf.to_float(layers.dense(x, [model.model_dim], [outputs], head_scope(name)))
+    train_examples: Sequence[Any]
+    eval_examples: Sequence[Any]
+    predict: Predict
+    source: Source
+    seed: int
 
 
 class Task(abc.ABC):
@@ -157,6 +73,9 @@ class Task(abc.ABC):
     def graph_variant(self) -> Hashable:
         """What else, beside its class and its `name`, decides the outputs that `build` makes."""
         return None
+
+    def after_training(self, trained: Trained) -> None:  # noqa: B027
+        """A second stage, on the host. A resume calls it again, so it should return at once if its work is saved."""
 
     def after_first_pass(self, examples: Sequence[Any], predict: Predict) -> Sequence[Any]:
         """The examples to `encode` for predictions, where those come from a first pass by another task."""

@@ -10,8 +10,9 @@ from mtf_bert.data.stream import IS_REAL, Features
 from mtf_bert.layout.packing import pack
 from mtf_bert.model.bert import Setup
 from mtf_bert.ops.graphs import upstream
+from mtf_bert.training.context import PACKED_FEATURES, Context
 from mtf_bert.training.micro_batches import MicroBatches
-from mtf_bert.training.task import PACKED_FEATURES, Context, Task, all_features
+from mtf_bert.training.task import Task, all_features
 from mtf_bert.weights.source import Source
 from mtf_bert.weights.warm_start import WarmStart
 

@@ -9,8 +9,8 @@ from mtf_bert.messages import UserError, warn
 from mtf_bert.storage import files, run_folder
 from mtf_bert.storage.run_folder import RunFolder
 from mtf_bert.text.vocabulary import read_vocabulary
-from mtf_bert.weights.hugging_face import hugging_face_source
-from mtf_bert.weights.hugging_face_files import WEIGHTS, WEIGHTS_INDEX, Hub, in_folder
+from mtf_bert.weights.hugging_face.finder import WEIGHTS, WEIGHTS_INDEX, Hub, in_folder
+from mtf_bert.weights.hugging_face.reader import hugging_face_source
 from mtf_bert.weights.source import Source
 from mtf_bert.weights.tensorflow_formats import foreign_source, run_source
 

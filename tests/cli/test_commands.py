@@ -8,7 +8,7 @@ from mtf_bert.cli.flags import parse_flags
 from mtf_bert.cli.main import mtf_bert
 from mtf_bert.cli.reference import reference
 from mtf_bert.config.declare import make_settings
-from mtf_bert.config.settings import BuildSettings
+from mtf_bert.config.text import BuildSettings
 from tests.support.samples import ROOT, logged, make_corpus, write_config
 
 

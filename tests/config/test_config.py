@@ -6,7 +6,7 @@ import pytest
 from mtf_bert import BertConfig, UserError
 from mtf_bert.config.declare import make_settings
 from mtf_bert.config.presets import PRESETS
-from mtf_bert.config.settings import PretrainSettings
+from mtf_bert.config.pretraining import PretrainSettings
 
 GOOGLE = {
     "hidden_size": 64,

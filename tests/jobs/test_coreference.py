@@ -12,10 +12,11 @@ from numpy.testing import assert_allclose
 from mtf_bert import UserError, finetune, load
 from mtf_bert.cli.main import mtf_bert
 from mtf_bert.config.coreference import OBJECTIVES
-from mtf_bert.jobs.problems import kind_of_file
+from mtf_bert.jobs.finetuning.reading import kind_of_file
 from mtf_bert.jobs.scoring import score
-from mtf_bert.text.coref import Document, read_coref
-from mtf_bert.text.coref_predictions import clusters_of
+from mtf_bert.text.coref.document import Document
+from mtf_bert.text.coref.predictions import clusters_of
+from mtf_bert.text.coref.reader import read_coref
 from mtf_bert.weights.finding import open_source
 from tests.support.coreference import stories, write_documents
 from tests.support.finetuning import from_nothing, write_table

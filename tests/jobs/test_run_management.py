@@ -109,7 +109,7 @@ def test_what_decides_a_checkpoints_variables_cannot_change(one_device, change):
 def test_each_recipe_loads(path):
     from mtf_bert.config.bert import read_config
     from mtf_bert.config.declare import make_settings
-    from mtf_bert.config.settings import PretrainSettings
+    from mtf_bert.config.pretraining import PretrainSettings
 
     settings = make_settings(PretrainSettings, {"config": path})
     assert settings.num_warmup_steps < settings.num_train_steps

@@ -3,7 +3,7 @@ from numpy.testing import assert_allclose
 
 from mtf_bert import pretrain
 from mtf_bert.compat import tf2
-from mtf_bert.config.settings import MeshSettings
+from mtf_bert.config.mesh import MeshSettings
 from mtf_bert.sharding import local
 from tests.support.samples import logged, placement
 

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from mtf_bert import BertConfig, BertModel, SimulatedTPU, UserError, pretrain
 from mtf_bert.compat import mtf, tf
-from mtf_bert.config.settings import MeshSettings
+from mtf_bert.config.mesh import MeshSettings
 from mtf_bert.sharding.simulator import open_simulated_tpu
 from mtf_bert.sharding.tpu import ExactSimdMeshImpl
 from mtf_bert.training.tpu_runner import make_estimator

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 from mtf_bert import BertConfig, SimulatedTPU, UserError, pretrain
 from mtf_bert.compat import internals, tf
-from mtf_bert.config.settings import MeshSettings
+from mtf_bert.config.mesh import MeshSettings
 from mtf_bert.layout.hardware import plan_for
 from mtf_bert.messages import DeviceLost
 from mtf_bert.sharding import liveness

@@ -13,8 +13,10 @@ from hypothesis import strategies as st
 from mtf_bert.cli.main import mtf_bert
 from mtf_bert.messages import UserError
 from mtf_bert.text import coref_scores
-from mtf_bert.text.coref import Document, coref_text, looks_like_coref, parse_coref, read_coref
-from mtf_bert.text.coref_scores import METRICS, count_document, score_clusters
+from mtf_bert.text.coref.document import Document
+from mtf_bert.text.coref.reader import looks_like_coref, parse_coref, read_coref
+from mtf_bert.text.coref.scores import METRICS, count_document, score_clusters
+from mtf_bert.text.coref.writer import coref_text
 
 ONTONOTES = """#begin document (bc/show/00); part 002
 bc/show/00   2   0      Ann   NNP  (TOP(NP(NP*   -   -   -   Bo   (PERSON)   (ARG0*   (7|(12)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from mtf_bert import UserError
 from mtf_bert.config.declare import make_settings
-from mtf_bert.config.settings import CorpusSettings
+from mtf_bert.config.text import CorpusSettings
 from mtf_bert.text import corpus as corpus_module
 from mtf_bert.text.corpus import Corpus
 

@@ -12,13 +12,14 @@ from mtf_bert.cli.flags import parse_flags
 from mtf_bert.config.declare import make_settings
 from mtf_bert.config.finetuning import TableSettings
 from mtf_bert.config.heads import Head
-from mtf_bert.config.settings import CorpusSettings
-from mtf_bert.jobs.prediction_files import write_predictions
+from mtf_bert.config.text import CorpusSettings
+from mtf_bert.jobs.finetuning.prediction_files import write_predictions
 from mtf_bert.layout.notation import parse_mesh, parse_rules
 from mtf_bert.storage.run_folder import RunFolder
 from mtf_bert.text import conll
 from mtf_bert.text.corpus import Corpus
-from mtf_bert.text.labelled import find_head, read_texts
+from mtf_bert.text.labelled import read_texts
+from mtf_bert.text.labels import find_head
 from mtf_bert.text.squad import read_squad
 from mtf_bert.text.vocabulary import SPECIAL_TOKENS, Vocabulary, read_tokens
 from mtf_bert.text.windows import Tokenizer

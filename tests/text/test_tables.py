@@ -11,7 +11,8 @@ from mtf_bert import UserError
 from mtf_bert.config.declare import make_settings
 from mtf_bert.config.finetuning import TableSettings
 from mtf_bert.text import conll, glue
-from mtf_bert.text.labelled import find_head, numbered, read_texts
+from mtf_bert.text.labelled import read_texts
+from mtf_bert.text.labels import find_head, numbered
 from mtf_bert.text.tables import parse_table
 
 

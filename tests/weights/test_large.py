@@ -12,7 +12,7 @@ from mtf_bert.compat import tf2
 from mtf_bert.config.shapes import weight_shapes
 from mtf_bert.jobs.shipping import convert, export
 from mtf_bert.storage import files
-from mtf_bert.weights.hugging_face_writer import write_hugging_face
+from mtf_bert.weights.hugging_face.writer import write_hugging_face
 from mtf_bert.weights.source import Source, Stored
 from tests.support.finetuning import write_table
 from tests.support.samples import make_vocabulary

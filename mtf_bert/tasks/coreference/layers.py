@@ -9,10 +9,11 @@ from mtf_bert.compat import mtf, tf
 from mtf_bert.config.shapes import head_scope
 from mtf_bert.ops.kernel import kernel, like, with_gradient
 from mtf_bert.tasks.coreference.features import WORD_FEATURES, word_features
-from mtf_bert.text.coref import Document
+from mtf_bert.text.coref.document import Document
 from mtf_bert.text.vocabulary import UNK
 from mtf_bert.text.windows import Row, Tokenizer
-from mtf_bert.training.task import TOKEN_FEATURES, Context, Inputs
+from mtf_bert.training.context import Context, Inputs
+from mtf_bert.training.task import TOKEN_FEATURES
 
 WORD_INPUTS = {"word_places": ("words",), "word_features": ("words",), "words_left": ("words",)}
 WORD = mtf.Dimension("word_state", 128)

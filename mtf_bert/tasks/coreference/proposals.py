@@ -8,9 +8,10 @@ import numpy as np
 from mtf_bert import ops
 from mtf_bert.compat import mtf, tf
 from mtf_bert.tasks.coreference.layers import WORD_INPUTS, HeadLayers, document_row, softplus
-from mtf_bert.text.coref import Document, Mention
+from mtf_bert.text.coref.document import Document, Mention
 from mtf_bert.text.windows import Row, Tokenizer
-from mtf_bert.training.task import Context, Inputs, Outputs, Task, TaskOutput
+from mtf_bert.training.context import Context, Inputs
+from mtf_bert.training.task import Outputs, Task, TaskOutput
 
 WIDTHS = mtf.Dimension("span_width", 16)
 _SPAN = mtf.Dimension("span_state", 32)

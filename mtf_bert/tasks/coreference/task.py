@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -14,16 +14,20 @@ from mtf_bert.config.shapes import head_scope
 from mtf_bert.messages import UserError
 from mtf_bert.tasks.coreference import features
 from mtf_bert.tasks.coreference.agent import Agent, Evidence, ranked_links
+from mtf_bert.tasks.coreference.agent_file import save_agent, trained_epochs
 from mtf_bert.tasks.coreference.cues import find_cues
 from mtf_bert.tasks.coreference.layers import WORD_INPUTS, HeadLayers, document_row
 from mtf_bert.tasks.coreference.objectives import Objectives
 from mtf_bert.tasks.coreference.proposals import Proposals, span_logits, span_losses
 from mtf_bert.tasks.coreference.ranker import PAIR_INPUTS, PLACES, rank
-from mtf_bert.text.coref import Document
-from mtf_bert.text.coref_predictions import PlainDocument, clusters_of, linked_clusters, prediction
-from mtf_bert.text.coref_scores import score_clusters
+from mtf_bert.tasks.coreference.second_stage import train_cluster_ranker
+from mtf_bert.text.coref.document import Document
+from mtf_bert.text.coref.plain import PlainDocument
+from mtf_bert.text.coref.predictions import clusters_of, linked_clusters, prediction
+from mtf_bert.text.coref.scores import score_clusters
 from mtf_bert.text.windows import Row, Tokenizer
-from mtf_bert.training.task import Context, Inputs, Loss, Outputs, Predict, Task, TaskOutput
+from mtf_bert.training.context import Context, Inputs
+from mtf_bert.training.task import Loss, Outputs, Predict, Task, TaskOutput, Trained
 
 _MENTION_INPUTS = (*PLACES, "mention_features", "clusters")
 
@@ -81,6 +85,18 @@ class Coreference(Task):
             outputs,
         )
 
+    def after_training(self, trained: Trained) -> None:
+        epochs, documents = self.settings.cluster_epochs, trained.eval_examples
+        if not epochs or trained_epochs(trained.source, self.name) == epochs:
+            return
+
+        def score(links: list[list[int]]) -> Mapping[str, float]:
+            return self.score(documents, list(map(self._linked, documents, links)))
+
+        examination = Examination(self.name, self.head, self.segment_length, replace(self.settings, mentions=None))
+        agent, history = train_cluster_ranker(trained, epochs, examination, score)
+        save_agent(agent, trained.source, self.name, history)
+
     def after_first_pass(self, examples: Sequence[Document], predict: Predict) -> Sequence[Document]:
         """Proposes mentions for plain text, and for all documents if none marks any."""
         asked, are_marked = self.settings.mentions, any(each.clusters for each in examples)
@@ -106,10 +122,10 @@ class Coreference(Task):
 
     def decode(self, example: Document, rows: Sequence[Row], outputs: Outputs) -> Any:
         if self.agent:
-            return self.linked(example, self.agent.links(_evidence(rows[0], outputs)))
-        return self.linked(example, ranked_links(outputs["scores"][0], rows[0]["_back"]))
+            return self._linked(example, self.agent.links(_evidence(rows[0], outputs)))
+        return self._linked(example, ranked_links(outputs["scores"][0], rows[0]["_back"]))
 
-    def linked(self, example: Document, links: Sequence[int]) -> dict[str, Any]:
+    def _linked(self, example: Document, links: Sequence[int]) -> dict[str, Any]:
         return prediction(example, linked_clusters(example.mentions, links, self.head.has_singletons is not False))
 
     def score(self, examples: Sequence[Document], predictions: Sequence[Any]) -> Mapping[str, float]:

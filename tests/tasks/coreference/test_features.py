@@ -6,8 +6,10 @@ from mtf_bert.config.coreference import CoreferenceSettings
 from mtf_bert.tasks.coreference import features
 from mtf_bert.tasks.coreference.cues import FEMALE, MALE, find_cues, quotations
 from mtf_bert.tasks.coreference.layers import document_row
-from mtf_bert.text.coref import Document
-from mtf_bert.text.coref_predictions import linked_clusters, plain_document, read_documents
+from mtf_bert.text.coref.document import Document
+from mtf_bert.text.coref.folders import read_documents
+from mtf_bert.text.coref.plain import plain_document
+from mtf_bert.text.coref.predictions import linked_clusters
 from mtf_bert.text.windows import Tokenizer
 from tests.support.coreference import stories, write_documents
 from tests.support.samples import make_vocabulary

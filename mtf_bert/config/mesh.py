@@ -1,0 +1,54 @@
+"""The settings of the mesh, its layout and its backend."""
+
+from dataclasses import dataclass
+
+from mtf_bert.config.declare import setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayoutSettings:
+    mesh_shape: str | None = setting(
+        None, "Axes of the mesh, such as all:8 or b:4,m:2. Default: one axis over all devices.", remembered=False
+    )
+    layout: str | None = setting(
+        None,
+        "Rules such as num_heads:all, a name from `mtf-bert layouts`, a TOML file, or auto. "
+        "Default: data_parallel on one axis, two_dimensional on two.",
+        remembered=False,
+    )
+    precision: str = setting(
+        "float32", "Of activations; weights stay float32.", choices=("float32", "bfloat16", "float16")
+    )
+    xla: bool = setting(False, "Compile the whole step with XLA, as a TPU always does.", remembered=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MeshSettings(LayoutSettings):
+    """Where a model trains. A run folder remembers none of this, nor the layout: any run can go on anywhere."""
+
+    workers: tuple[str, ...] = setting(
+        (), "host:port of each `mtf-bert worker`. Default: those in $TF_CONFIG.", remembered=False
+    )
+    use_tpu: bool = setting(False, "Run on a TPU.", remembered=False)
+    tpu_name: str | None = setting(
+        None, "A Cloud TPU's name, a grpc:// address, or local. Default: $TPU_NAME, or local.", remembered=False
+    )
+    tpu_zone: str | None = setting(None, "Its zone. Default: this machine's.", remembered=False)
+    gcp_project: str | None = setting(None, "Its project. Default: this machine's.", remembered=False)
+    master: str | None = setting(None, "grpc:// address of a TPU, in place of its name.", remembered=False)
+    simulate_tpu: bool = setting(False, "Run the TPU's own program on this machine's CPU.", remembered=False)
+    tpu_topology: str | None = setting(
+        None, "The TPU to simulate, such as v3-32 or v4-16. Default: a v3 of the mesh's size.", remembered=False
+    )
+    iterations_per_loop: int = setting(
+        100, "Steps that a TPU runs between reports. Other backends report every step.", at_least=1, remembered=False
+    )
+    retry_seconds: float = setting(
+        60.0, "How long to retry a lost worker or TPU before exiting with code 75.", at_least=0, remembered=False
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerSettings:
+    workers: tuple[str, ...] = setting((), "host:port of every worker, in one order. Default: those in $TF_CONFIG.")
+    index: int | None = setting(None, "Which of them this is, from 0. Default: the task in $TF_CONFIG.", at_least=0)

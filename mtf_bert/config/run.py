@@ -1,0 +1,65 @@
+"""The settings that all training commands share."""
+
+from dataclasses import dataclass
+
+from mtf_bert.config.declare import setting
+from mtf_bert.config.limits import MAX_BATCH_SIZE, MAX_SEQ_LENGTH, MAX_STEPS
+from mtf_bert.config.mesh import MeshSettings
+from mtf_bert.config.text import PackSettings, TextSettings
+from mtf_bert.config.training import EvaluationSettings, OptimizerSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings(EvaluationSettings, OptimizerSettings, PackSettings, MeshSettings, TextSettings):
+    """What all training commands share."""
+
+    output_dir: str | None = setting(
+        None, "The run folder; a run there resumes. Default: a new folder here.", is_path=True, remembered=False
+    )
+    bert_config_file: str | None = setting(
+        None, "A model config, or a preset such as base. Default: the source's, or starter.", remembered=False
+    )
+    init_checkpoint: str | None = setting(
+        None, "Source of the first weights: a run, a checkpoint, a model folder or a hub name."
+    )
+    init_optimizer: bool = setting(False, "Bring the optimizer's state along from a run in --init_checkpoint.")
+    resize: bool = setting(
+        False, "Carry the source's weights over to another vocabulary, or to a greater max_seq_length."
+    )
+    vocab_file: str | None = setting(
+        None, "WordPiece vocabulary. Default: the source's or the records'.", is_path=True, remembered=False
+    )
+    max_seq_length: int | None = setting(
+        None,
+        "Tokens in an example. Default: the records' own; 384 for SQuAD; else 128.",
+        at_least=5,
+        at_most=MAX_SEQ_LENGTH,
+    )
+    train_batch_size: int = setting(32, "Examples a step, over the whole mesh.", at_least=1, at_most=MAX_BATCH_SIZE)
+    eval_batch_size: int | None = setting(
+        None, "Examples an evaluation step. Default: as in a training micro-batch.", at_least=1, at_most=MAX_BATCH_SIZE
+    )
+    num_accumulation_steps: int = setting(
+        1, "Micro-batches that a step's batch is cut into. It saves memory, and changes no result.", at_least=1
+    )
+    recompute: bool = setting(False, "Compute each block again for its gradients, and keep only its input.")
+    seed: int = setting(0, "Decides the first weights, the batches, the masks and dropout.", at_least=0, below=2**31)
+    log_every_steps: int = setting(10, "Steps between lines of metrics.jsonl.", at_least=1)
+    save_checkpoints_steps: int = setting(1000, "Steps between checkpoints.", at_least=1)
+    save_checkpoints_secs: float | None = setting(None, "Also save when this long has passed since the last.", above=0)
+    keep_checkpoint_max: int = setting(10, "Newest checkpoints to keep; 0 keeps all.", at_least=0)
+    keep_checkpoint_every_n_hours: float = setting(2.0, "Also keep one checkpoint for each such period.", above=0)
+    resume_from_step: int | None = setting(
+        None, "Go back, once, to this step's checkpoint. Later ones are set aside.", at_least=1, remembered=False
+    )
+    skip_batches: int = setting(
+        0, "With --resume_from_step: leave out this many batches.", at_least=0, at_most=MAX_STEPS, remembered=False
+    )
+    profile_step: int | None = setting(
+        None, "Write a trace of this step, for chrome://tracing or Perfetto.", at_least=1, remembered=False
+    )
+    verbose_logging: bool = setting(False, "Show TensorFlow's own log.", remembered=False)
+
+    @property
+    def evaluation_batch_size(self) -> int:
+        return self.eval_batch_size or self.train_batch_size // self.num_accumulation_steps

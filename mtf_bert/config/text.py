@@ -1,0 +1,67 @@
+"""The settings of reading text, and of making a vocabulary or records from it."""
+
+from dataclasses import dataclass
+
+from mtf_bert.config.declare import setting
+from mtf_bert.config.limits import MAX_SEQ_LENGTH
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextSettings:
+    do_lower_case: bool | None = setting(
+        None, "Lower-case the text. Default: as the source does, or as the vocabulary looks.", aliases=("lower_case",)
+    )
+    strip_accents: bool | None = setting(
+        None, "Remove accents. Default: when lower-casing, unless the vocabulary has them."
+    )
+    encoding: str | None = setting(None, "Encoding of text files that are not Unicode, such as cp1252.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CorpusSettings(TextSettings):
+    corpus: tuple[str, ...] = setting(
+        (), "Text or JSON Lines: files, folders or patterns.", aliases=("corpus_dir",), is_path=True
+    )
+    text_field: str = setting("text", "The field that holds the text, in JSON Lines.")
+    blanks_separate_docs: bool | None = setting(
+        None, "A blank line ends a document. Default: yes, except in hard-wrapped prose, where a file is a document."
+    )
+    drop_duplicates: bool = setting(False, "Keep only the first of documents with the same words.")
+    min_document_chars: int = setting(0, "Drop shorter documents.", at_least=0, at_most=100_000)
+
+
+@dataclass(frozen=True, kw_only=True)
+class VocabSettings(CorpusSettings):
+    vocab_size: int = setting(30522, "Number of tokens. A small corpus may yield fewer.", at_least=16, at_most=1 << 24)
+    output: str = setting("vocab.txt", "The file to write.", is_path=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PackSettings:
+    pack: bool = setting(True, "Let short examples share a row, so that little work goes into padding.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecordSettings(PackSettings, CorpusSettings):
+    held_out_fraction: float | None = setting(
+        None,
+        "Share of the text kept, as whole documents, for evaluation. "
+        "Default: none in build_pretraining_dataset; 0.05, up to 10 MB, in run_pretraining.",
+        at_least=0,
+        at_most=0.5,
+    )
+    num_processes: int | None = setting(
+        None, "Processes that tokenize. Default: one a core.", at_least=1, at_most=1024, remembered=False
+    )
+    num_out_files: int | None = setting(
+        None, "Record files for training. Default: one for each 256 MB of text.", at_least=1, at_most=99_999
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuildSettings(RecordSettings):
+    vocab_file: str | None = setting(None, "WordPiece vocabulary, one token a line.", is_path=True)
+    output_dir: str | None = setting(None, "Folder for the records.", is_path=True)
+    max_seq_length: int = setting(
+        128, "Tokens in an example, with [CLS] and [SEP].", at_least=5, at_most=MAX_SEQ_LENGTH
+    )

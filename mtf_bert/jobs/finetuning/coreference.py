@@ -1,0 +1,42 @@
+"""Coreference's checks and defaults, settled before TensorFlow loads."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from mtf_bert.config.finetuning import FinetuneSettings
+from mtf_bert.jobs.finetuning.problem import Problem
+from mtf_bert.jobs.training.run import Run
+from mtf_bert.layout.hardware import plan_for
+from mtf_bert.messages import UserError
+
+_EPOCHS, RATE_FACTOR = 8.0, 2
+
+
+def check_data(problem: Problem, *paths: Mapping[str, str]) -> None:
+    problem.settings.stages()
+    sets = (problem.train, problem.evaluations.get("", ()), problem.tests.get("", ()))
+    needs_marks = (True, True, problem.settings.mentions == "given")
+    for path, documents, is_needed in zip(paths, sets, needs_marks, strict=True):
+        if path and is_needed and not any(each.clusters for each in documents):
+            raise UserError(f"{path['']} marks no mentions. Its last column must hold clusters, such as (7).")
+
+
+def settle(run: Run[FinetuneSettings], problems: Sequence[Problem]) -> None:
+    """A row is a whole document, so a batch is as few as the layout allows."""
+    if problems[1:]:
+        raise UserError("coreference reads whole documents, and can't share batches with other tasks. Train it alone.")
+    problem, settings = problems[0], run.settings
+    if "cluster_epochs" in run.chosen and settings.cluster_epochs and not problem.train:
+        raise UserError("--cluster_epochs needs documents to learn from. Give --train_file.")
+    if problem.train and problem.settings.cluster_ranking and not problem.settings.cluster_epochs:
+        raise UserError("--cluster_ranking needs a cluster ranker. Train one too, with --cluster_epochs.")
+    defaults: dict[str, Any] = {
+        "train_batch_size": plan_for(settings).parts("batch") * settings.num_accumulation_steps,
+        "num_train_epochs": _EPOCHS,
+        "best_metric": "eval_conll_f1" if problem.train and problem.evaluations else None,
+        "pack": False,
+        "max_seq_length": run.source.max_seq_length if run.source and problem.head_in_source else None,
+    }
+    given = run.chosen | run.remembered
+    run.settings = replace(settings, **{name: value for name, value in defaults.items() if name not in given})

@@ -1,0 +1,72 @@
+"""Writes fine-tuning rows into the run folder, and feeds them as batches."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from mtf_bert.config.finetuning import FinetuneSettings
+from mtf_bert.data.rows import RowFormat, dealt_batches, padded_length, row_batches, write_rows
+from mtf_bert.data.stream import IS_REAL, Order
+from mtf_bert.jobs.training.run import Run
+from mtf_bert.layout.packing import deal
+from mtf_bert.layout.plan import Plan
+from mtf_bert.storage import files
+from mtf_bert.text.windows import Row
+from mtf_bert.training.runner import Feed, Runner
+from mtf_bert.training.task import Outputs, Task, all_features
+
+_SHUFFLE_SIZE = 1 << 20
+
+
+class Batches(NamedTuple):
+    feed: Feed
+    row_numbers: np.ndarray
+    """In the order in which one pass, unshuffled, meets them."""
+
+    def outputs(self, runner: Runner, checkpoint: str | None) -> Outputs:
+        """In the rows' own order."""
+        computed = runner.all_outputs(self.feed, math.ceil(len(self.row_numbers) / self.feed.batch_size), checkpoint)
+        places = np.argsort(self.row_numbers)
+        return {name: values[places] for name, values in computed.items()}
+
+
+@dataclass(frozen=True)
+class Feeds:
+    """`defaults` shows the type and size of each feature that the rows may lack."""
+
+    run: Run[FinetuneSettings]
+    plan: Plan
+
+    def for_training(self, task: Task, rows: list[Row], defaults: Row) -> Feed:
+        settings = self.run.settings
+        order = Order(settings.seed, _SHUFFLE_SIZE)
+        return self._batches(task, rows, defaults, "records/train", settings.train_batch_size, order).feed
+
+    def in_order(self, task: Task, rows: list[list[Row]], defaults: Row, name: str, size: int) -> Batches:
+        """One pass over each example's rows."""
+        order = Order(0, _SHUFFLE_SIZE, threads=1, single_pass=True, shuffled=False)
+        return self._batches(task, [row for own in rows for row in own], defaults, name, size, order)
+
+    def _batches(self, task: Task, rows: list[Row], defaults: Row, name: str, size: int, order: Order) -> Batches:
+        settings, folder = self.run.settings, self.run.folder
+        parts = math.lcm(self.plan.parts("seq"), self.plan.parts("memory_seq"))
+        form = RowFormat.of(
+            all_features(task), rows, padded_length(rows, settings.max_seq_length or 0, parts), defaults
+        )
+        skipped = self.run.skipped_batches if order.shuffled else 0
+        files.make_folder(folder.file("records"))
+        if not settings.pack:
+            dataset = functools.partial(row_batches, write_rows(rows, form, folder.file(name)), form, order)
+            return Batches(Feed(size, dataset, task=task, skipped_batches=skipped), np.arange(len(rows)))
+
+        lengths = np.array([len(row["input_ids"]) for row in rows])
+        bands = deal(lengths.tolist(), size, order.seed)
+        filled = np.where(bands < 0, lengths.argmin(), bands)
+        form = RowFormat({**form.shapes, IS_REAL: ()}, form.floats | {IS_REAL})
+        dealt = (rows[row] | {IS_REAL: float(n >= 0)} for row, n in zip(filled.flat, bands.flat, strict=True))
+        dataset = functools.partial(dealt_batches, write_rows(dealt, form, folder.file(name)), form, order)
+        feed = Feed(size, dataset, task=task, rooms=tuple(lengths[filled].max(1).tolist()), skipped_batches=skipped)
+        return Batches(feed, bands.T[bands.T >= 0])

@@ -1,0 +1,100 @@
+"""Settles a task's head: the one that its data asks for, or the source's. No TensorFlow."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from mtf_bert.config.finetuning import TaskSettings
+from mtf_bert.config.heads import TEXT_KINDS, Head
+from mtf_bert.config.shapes import head_scope
+from mtf_bert.jobs.finetuning.problem import Problem
+from mtf_bert.messages import UserError, warn
+from mtf_bert.text import conll, glue, labels
+from mtf_bert.weights.source import Source, Stored
+
+
+def _head_of_data(kind: str, problem: Problem) -> Head | None:
+    if kind in glue.BENCHMARKS:
+        return glue.BENCHMARKS[kind].head
+    if kind == "squad":
+        sets = [problem.train] if problem.train else [*problem.evaluations.values(), *problem.tests.values()]
+        return Head.squad(0.0 if any(each[0].may_be_impossible for each in sets) else None)
+    if not problem.train:
+        return None
+    if kind == "coreference":
+        return Head(kind, (), has_singletons=any(len(own) == 1 for each in problem.train for own in each.clusters))
+    return (
+        conll.find_tags(problem.train)
+        if kind == "tagging"
+        else labels.find_head(problem.train, problem.settings.label_type)
+    )
+
+
+def _with_real_names(head: Head, wanted: Head | None, settings: TaskSettings) -> Head:
+    """Some formats only number a head's outputs."""
+    count = len(head.labels)
+    if settings.labels:
+        return replace(head, labels=settings.labels) if len(settings.labels) == count else head
+    is_numbered = [label.removeprefix("LABEL_") for label in head.labels] == list(map(str, range(count)))
+    if not (is_numbered and wanted and len(wanted.labels) == count > 1 and wanted.labels != head.labels):
+        return head
+    if wanted.labels[0] != "0":
+        if count > 2 and head.labels[0] != "0":  # only Google's scripts, which use bare numbers, share our order
+            raise UserError(f"the source does not name its {count} labels. Give them in its order, with --labels.")
+        warn(f"the source does not name its labels. Taking them as {', '.join(wanted.labels)}; --labels changes that.")
+    return replace(head, labels=wanted.labels)
+
+
+def settle_head(kind: str, problem: Problem, source: Source | None, is_resumed: bool) -> None:
+    """Keep the source's head, with its order of labels, where it predicts the same thing."""
+    wanted = _head_of_data(kind, problem)
+    kinds = (wanted.kind,) if wanted else (kind,) if kind in ("tagging", "coreference") else TEXT_KINDS
+    stored = {name: head for name, head in (source.heads if source else {}).items() if head.kind in kinds}
+    name = problem.name if problem.name in stored or len(stored) != 1 else next(iter(stored))
+    head = stored.get(name)
+    if is_resumed and (head is None or (name != problem.name and problem.train)):
+        raise UserError(
+            f"the run has no {kinds[0]} head named '{problem.name}'. Choose another --output_dir, and pass this one "
+            "as --init_checkpoint."
+        )
+    if head is None and not problem.train:
+        raise UserError(f"there is no trained {kinds[0]} head to use. Train one, or give one with --init_checkpoint.")
+    if head and not is_resumed:
+        head = _with_real_names(head, wanted, problem.settings)
+    if wanted and problem.settings.labels and not head:
+        wanted = replace(wanted, labels=problem.settings.labels)
+    if head and wanted and problem.train and not is_resumed:
+        theirs, ours = ({label.casefold() for label in each.labels} for each in (head, wanted))
+        if not (theirs == ours or (head.kind == "tagging" and set(wanted.labels) <= set(head.labels))):
+            head = None
+    if head and wanted and head.kind == "squad" and (problem.train or head.null_threshold is None):
+        head = wanted
+    if head and wanted and head.kind == "coreference":
+        head = wanted
+    problem.name = name if is_resumed else problem.name
+    problem.head_in_source = name if head else None
+    chosen, settings = head or wanted, problem.settings
+    assert chosen
+    problem.head = chosen.as_asked(
+        settings.long_texts, settings.version_2_with_negative, settings.null_score_diff_threshold
+    )
+
+
+def with_heads_of(source: Source, problems: Sequence[Problem]) -> Source:
+    """The source's heads under the names of the tasks that keep them. The others go unused."""
+
+    def tensors() -> Mapping[str, Stored]:
+        stored = source.tensors()
+        kept = {
+            head_scope(problem.name) + name.removeprefix(head_scope(problem.head_in_source)): name
+            for problem in problems
+            for name in stored
+            if problem.head_in_source and name.startswith(f"{head_scope(problem.head_in_source)}/")
+        }
+        taken = tuple(f"{head_scope(problem.name)}/" for problem in problems if problem.head)
+        others = {name: each for name, each in stored.items() if name not in kept.values()}
+        return {
+            **{f"earlier_{name}" if name.startswith(taken) else name: each for name, each in others.items()},
+            **{new: stored[old] for new, old in kept.items()},
+        }
+
+    return replace(source, tensors=tensors)

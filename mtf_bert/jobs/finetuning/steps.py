@@ -1,0 +1,184 @@
+"""The part of fine-tuning that needs TensorFlow: rows, training, scores and predictions."""
+
+import functools
+import hashlib
+import json
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from mtf_bert.compat.environment import no_collection
+from mtf_bert.config.bert import BertConfig
+from mtf_bert.config.finetuning import FinetuneSettings
+from mtf_bert.config.heads import heads_to_json
+from mtf_bert.jobs.finetuning.feeds import Batches, Feeds
+from mtf_bert.jobs.finetuning.prediction_files import write_predictions
+from mtf_bert.jobs.finetuning.problem import Problem
+from mtf_bert.jobs.training.evaluation import Evaluations, Measured
+from mtf_bert.jobs.training.execution import execute
+from mtf_bert.jobs.training.run import Run, RunResult
+from mtf_bert.messages import UserError, say
+from mtf_bert.tasks.heads import task_for
+from mtf_bert.tasks.multitask import MultiTask
+from mtf_bert.text.vocabulary import Vocabulary
+from mtf_bert.text.windows import Row, Tokenizer, warn_of_cuts
+from mtf_bert.training.runner import Feed, Runner
+from mtf_bert.training.task import Outputs, Task, Trained, all_features, decode_all
+from mtf_bert.weights.source import Source
+from mtf_bert.weights.tensorflow_formats import run_source
+
+
+class FineTuning:
+    def __init__(
+        self, run: Run[FinetuneSettings], problems: list[Problem], config: BertConfig, vocabulary: Vocabulary
+    ) -> None:
+        self._run, self._problems, self._config, self._settings = run, problems, config, run.settings
+        self._tokenizer = Tokenizer(vocabulary, run.settings.max_seq_length or 0)
+        self._tasks = self._make_tasks(None)
+        self._whole = (
+            MultiTask(self._tasks, [p.settings.loss_weight for p in problems]) if problems[1:] else self._tasks[0]
+        )
+        self._train_rows, self._feature_examples = self._training_rows()
+        an_epoch = len(self._train_rows) / run.settings.train_batch_size
+        an_epoch = math.ceil(an_epoch) if run.settings.pack else an_epoch  # packed epochs don't share a batch
+        self._steps = run.settings.num_train_steps or math.ceil(round(an_epoch * run.settings.num_train_epochs, 6))
+        self._prepared: dict[str, tuple[list[list[Row]], Batches]] = {}
+        self._last_predicted: tuple[Any, ...] = ()
+
+    def _make_tasks(self, trained: Source | None) -> list[Task]:
+        length = self._tokenizer.max_seq_length
+        return [task_for(p.name, p.head, p.settings, length, trained) if p.head else p.own_task for p in self._problems]
+
+    def _encode(self, task: Task, examples: Sequence[Any], where: str) -> list[list[Row]]:
+        with no_collection():
+            rows = [task.encode(example, self._tokenizer) for example in examples]
+        can_window = hasattr(task, "head") and task.head.kind != "squad"
+        fix = "Raise --max_seq_length" + (", or pass --long_texts windows," if can_window else " or --max_query_length")
+        warn_of_cuts(rows, self._tokenizer.max_seq_length, where, fix)
+        return rows
+
+    def _training_rows(self) -> tuple[list[Row], list[Row]]:
+        rows: list[Row] = []
+        examples = []
+        for number, (problem, task) in enumerate(zip(self._problems, self._tasks, strict=True)):
+            own = [row for each in self._encode(task, problem.train, f"to train {problem.name} on") for row in each]
+            examples.append({**(own[0] if own else {}), **task.feature_examples()})
+            rows += [self._whole.row_of(number, row) for row in own] if isinstance(self._whole, MultiTask) else own
+        return rows, examples
+
+    def _feeds(self, runner: Runner) -> Feeds:
+        return Feeds(self._run, runner.program.backend.plan)
+
+    def execute(self) -> RunResult:
+        run, rows = self._run, len(self._train_rows)
+        digest = hashlib.sha256()
+        for row in self._train_rows:
+            digest.update(json.dumps([row.get(name) for name in all_features(self._whole)], default=str).encode())
+        if rows and run.description.get("train_digest", digest.hexdigest()) != digest.hexdigest():
+            raise UserError(
+                f"the run in {run.folder.path} was trained on other examples, or at another length.\n"
+                "Choose another --output_dir; to go on from this run, pass it as --init_checkpoint."
+            )
+        run.claim_folder()
+        if rows:
+            run.find_checkpoint()
+        if rows and self._steps <= run.saved_step:
+            say(f"Nothing to do in training: {run.folder.path} is at step {run.saved_step:,} of {self._steps:,}.")
+        elif rows:
+            heads = heads_to_json({problem.name: problem.head for problem in self._problems if problem.head})
+            run.write_folder(self._config, self._tokenizer.vocabulary, heads=heads, train_digest=digest.hexdigest())
+        warmup = int(self._steps * self._settings.warmup_proportion)
+        return execute(run, self._whole, self._config, self._steps, warmup, self._work)
+
+    def _train_feed(self, runner: Runner) -> Feed:
+        whole, defaults = self._whole, self._feature_examples[0]
+        if isinstance(whole, MultiTask):
+            defaults = {k: v for n, row in enumerate(self._feature_examples) for k, v in whole.row_of(n, row).items()}
+        return self._feeds(runner).for_training(whole, self._train_rows, defaults)
+
+    def _work(self, runner: Runner) -> RunResult:
+        run, settings = self._run, self._settings
+        has_evaluation = any(problem.evaluations for problem in self._problems)
+        evaluations = Evaluations(run, runner, functools.partial(self._measure, runner) if has_evaluation else None)
+        if self._train_rows:
+            an_epoch = math.ceil(len(self._train_rows) / settings.train_batch_size)
+            every = settings.steps_per_eval or (an_epoch if settings.keeps_best else self._steps)
+            metrics = evaluations.train(functools.cache(lambda: self._train_feed(runner)), self._steps, every)
+        else:
+            self._tasks = self._make_tasks(run.source if has_evaluation else None)
+            metrics = evaluations.evaluate()
+
+        first_predictions: list[Any] = []
+        best = run.folder.best_checkpoint() if settings.keeps_best else None
+        if best:
+            say(f"The best weights are those of step {run.folder.best()['step']:,}: use {run.folder.file('best')}.")
+        checkpoint = best or run.folder.latest_checkpoint()
+        trained = run_source(run.folder, checkpoint) if checkpoint else run.source
+        predict = functools.partial(self._predict_once, runner, checkpoint)
+        for problem, task in zip(self._problems, self._tasks, strict=True):
+            if problem.train and trained:
+                held_out = problem.evaluations.get("", ())
+                task.after_training(Trained(problem.train, held_out, predict, trained, settings.seed))
+        if any(problem.tests for problem in self._problems):
+            self._tasks = self._make_tasks(trained)
+        for number, problem in enumerate(self._problems):
+            for prefix, examples in problem.tests.items():
+                _, predictions = self._predict(runner, number, prefix, examples, is_test=True, checkpoint=best)
+                first_predictions = first_predictions or predictions
+                if problem.head:
+                    write_predictions(
+                        run.folder, self._own_prefix(problem) + prefix, problem.head, examples, predictions
+                    )
+        return run.result(metrics, first_predictions)
+
+    def _own_prefix(self, problem: Problem) -> str:
+        return f"{problem.name}_" if self._problems[1:] else ""
+
+    def _measure(self, runner: Runner) -> Measured:
+        results: dict[str, float] = {}
+        records: list[dict[str, Any]] = []
+        for number, (problem, task) in enumerate(zip(self._problems, self._tasks, strict=True)):
+            for prefix, examples in problem.evaluations.items():
+                is_test, whole_prefix = problem.evaluations is problem.tests, self._own_prefix(problem) + prefix
+                outputs, predictions = self._predict(runner, number, prefix, examples, is_test)
+                scores = {**task.metrics(outputs), **task.score(examples, predictions)}
+                results |= {whole_prefix + name: value for name, value in scores.items()}
+                where = {"set": whole_prefix.rstrip("_") or problem.name}
+                records += [where | {"example": x, "prediction": y} for x, y in zip(examples, predictions, strict=True)]
+        return Measured(results, lambda: records)
+
+    def _predict(
+        self,
+        runner: Runner,
+        number: int,
+        prefix: str,
+        examples: Sequence[Any],
+        is_test: bool,
+        checkpoint: str | None = None,
+    ) -> tuple[Outputs, list[Any]]:
+        task, purpose, folder = self._tasks[number], "predict" if is_test else "evaluate", self._run.folder
+        name = f"records/{purpose}-{prefix}{self._problems[number].name}"
+        key = (name, checkpoint or folder.latest_checkpoint())
+        if self._last_predicted[:1] == (key,):  # a SQuAD file with answers is both scored and answered
+            return self._last_predicted[1]
+        size = (is_test and self._settings.predict_batch_size) or self._settings.evaluation_batch_size
+        ready = task.after_first_pass(examples, functools.partial(self._predict_once, runner, checkpoint))
+        if name not in self._prepared or ready is not examples:
+            rows = self._encode(task, ready, f"to {purpose}")
+            self._prepared[name] = (
+                rows,
+                self._feeds(runner).in_order(task, rows, self._feature_examples[number], name, size),
+            )
+        rows, batches = self._prepared[name]
+        if not self._train_rows or folder.saved_step() >= self._steps or ready is not examples:
+            runner.close(but=batches.feed)  # each graph holds its own copy of the weights
+        outputs = batches.outputs(runner, checkpoint)
+        self._last_predicted = key, (outputs, decode_all(task, ready, rows, outputs))
+        return self._last_predicted[1]
+
+    def _predict_once(self, runner: Runner, checkpoint: str | None, task: Task, examples: Sequence[Any]) -> list[Any]:
+        """For a task that serves another, over the same weights."""
+        rows, size = self._encode(task, examples, "to predict"), self._settings.evaluation_batch_size
+        batches = self._feeds(runner).in_order(task, rows, task.feature_examples(), "records/first-pass", size)
+        runner.close()
+        return decode_all(task, examples, rows, batches.outputs(runner, checkpoint))

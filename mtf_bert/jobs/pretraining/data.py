@@ -1,0 +1,197 @@
+"""Finds or builds the records that a pre-training run reads."""
+
+import json
+import math
+from dataclasses import dataclass, replace
+
+from mtf_bert.config.bert import BertConfig
+from mtf_bert.config.declare import declared
+from mtf_bert.config.pretraining import PretrainSettings
+from mtf_bert.config.text import RecordSettings
+from mtf_bert.data.builder import build_records
+from mtf_bert.data.google_records import GoogleFormat, inspect_google_records
+from mtf_bert.data.holdout import HELD_OUT, TRAIN
+from mtf_bert.data.manifest import RecordFolder
+from mtf_bert.data.records import RecordSet, index_files
+from mtf_bert.jobs.training.model import check_frozen, check_model, settle_config, settle_vocabulary
+from mtf_bert.jobs.training.run import Run
+from mtf_bert.messages import UserError, say
+from mtf_bert.storage import files
+from mtf_bert.text.corpus import Corpus
+from mtf_bert.text.train_vocabulary import train_vocabulary
+from mtf_bert.text.vocabulary import Vocabulary
+
+_DEFAULT_VOCAB_SIZE = 8192
+_DEMO_VOCAB_SIZE = 2048
+_HELD_OUT_FRACTION, _MOST_HELD_OUT_BYTES = 0.05, 10e6
+
+
+@dataclass(frozen=True)
+class Input:
+    """A builder's folder, or files in Google's format."""
+
+    name: str
+    folder: RecordFolder | None = None
+    part: str = TRAIN
+    paths: tuple[str, ...] = ()
+    google: GoogleFormat | None = None
+
+    @property
+    def length(self) -> int:
+        return self.folder.max_seq_length if self.folder else self.google.max_seq_length if self.google else 0
+
+    @property
+    def is_packed(self) -> bool:
+        return bool(self.folder and self.folder.parts[self.part].get("packed"))
+
+    def held_out(self) -> "Input | None":
+        return replace(self, part=HELD_OUT) if self.folder and HELD_OUT in self.folder.parts else None
+
+    def records(self, run: Run[PretrainSettings]) -> RecordSet:
+        return self.folder.records(self.part) if self.folder else index_files(self.paths, run.folder.file("records"))
+
+
+@dataclass(frozen=True)
+class PretrainingData:
+    train: Input | None
+    evaluation: Input | None
+    vocabulary: Vocabulary | None
+    config: BertConfig
+
+
+def _find(patterns: tuple[str, ...], flag: str) -> Input | None:
+    if not patterns:
+        return None
+    paths = []
+    matched = files.match(patterns, flag)
+    for path in matched:
+        if not files.is_folder(path):
+            paths.append(path)
+        elif folder := RecordFolder.find(path):
+            if len(matched) > 1:
+                raise UserError(f"--{flag} takes one build_pretraining_dataset folder. Build the corpora together.")
+            return Input(path, folder)
+        else:
+            inside = [name for name in files.names_in(path) if "record" in name.lower() and name[0] != "."]
+            if not inside:
+                raise UserError(f"--{flag}: {path} has no manifest.json and no record files. For text, use --corpus.")
+            paths += [files.join(path, name) for name in inside]
+    return Input(paths[0], paths=tuple(paths), google=inspect_google_records(paths))
+
+
+def _check_records(run: Run[PretrainSettings], found: Input, config: BertConfig) -> None:
+    settings, google = run.settings, found.google
+    if found.length != settings.max_seq_length:
+        raise UserError(
+            f"the records in {found.name} have length {found.length}, but max_seq_length is {settings.max_seq_length}. "
+            "Leave out --max_seq_length, or build all records at one length."
+        )
+    if google is None:
+        return
+    if run.chosen.get("max_predictions_per_seq", google.max_predictions) != google.max_predictions:
+        raise UserError(
+            f"the records in {found.name} have {google.max_predictions} masked positions, but "
+            f"--max_predictions_per_seq is {settings.max_predictions_per_seq}. Leave the flag out."
+        )
+    if google.highest_id >= config.vocab_size:
+        raise UserError(
+            f"{found.name} holds the token id {google.highest_id}, but vocab_size is {config.vocab_size}. "
+            "Give the records' own --vocab_file, or a config with its size."
+        )
+
+
+def _embedded_corpus(run: Run[PretrainSettings]) -> str:
+    """Python's own language reference: English that is on every machine."""
+    from pydoc_data.topics import topics
+
+    path = run.folder.file("records/python-reference.jsonl")
+    if not files.exists(path):
+        say("No input was given, so this run learns from Python's language reference.")
+        run.claim_folder()
+        files.make_folder(run.folder.file("records"))
+        paragraphs = (text.split("\n\n") for text in dict.fromkeys(topics.values()))
+        documents = ("\n".join(" ".join(paragraph.split()) for paragraph in each) for each in paragraphs)
+        files.write(path, "".join(json.dumps({"text": document}) + "\n" for document in documents))
+    return path
+
+
+def _build(run: Run[PretrainSettings], vocabulary: Vocabulary | None, has_evaluation: bool) -> tuple[Input, Vocabulary]:
+    settings = run.settings
+    place = run.folder.file("records")
+    earlier = RecordFolder.find(place) if run.saved_step else None
+    is_unchanged = not run.chosen.keys() & {*declared(RecordSettings), "max_seq_length", "input_eval_files"}
+    is_unchanged = is_unchanged and earlier is not None and earlier.max_seq_length == settings.max_seq_length
+    if earlier and vocabulary and is_unchanged and not earlier.first_damaged():  # the corpus itself may be gone
+        return Input(place, earlier), vocabulary
+    if (
+        settings.mode == "eval"
+        and run.saved_step
+        and list(settings.corpus) != run.description["settings"].get("corpus", [])
+    ):
+        place, has_evaluation = files.join(place, "evaluation"), True
+        settings = replace(settings, held_out_fraction=None)
+    corpus = Corpus(
+        replace(settings, corpus=settings.corpus or (_embedded_corpus(run),)), without=[settings.vocab_file]
+    )
+    if vocabulary is None and run.source:
+        vocabulary = run.source.required_vocabulary()
+    if vocabulary is None:
+        size = run.asked_config.vocab_size if run.asked_config and run.config_fixes_vocabulary else None
+        size = settings.vocab_size or size or (_DEFAULT_VOCAB_SIZE if settings.corpus else _DEMO_VOCAB_SIZE)
+        settle_config(run, size)
+        say(f"Learning a vocabulary of up to {size:,} tokens.")
+        vocabulary = train_vocabulary(corpus, size, settings.do_lower_case, settings.strip_accents)
+    if settings.held_out_fraction is None and not has_evaluation:
+        settings = replace(
+            settings, held_out_fraction=min(_HELD_OUT_FRACTION, _MOST_HELD_OUT_BYTES / corpus.total_bytes)
+        )
+    run.claim_folder()
+    is_trainers = settings.mode == "eval" and run.saved_step and place == run.folder.file("records")
+    spare = files.join(place, "for-evaluation") if is_trainers else ""
+    folder = build_records(corpus, vocabulary, settings.max_seq_length or 0, place, settings, spare)
+    return Input(folder.path, folder), vocabulary
+
+
+def prepare_data(run: Run[PretrainSettings]) -> PretrainingData:
+    settings = run.settings
+    if settings.corpus and settings.input_train_files:
+        raise UserError("give --corpus or --input_train_files, not both.")
+    evaluation = _find(settings.input_eval_files, "input_eval_files")
+    only_evaluates = settings.mode == "eval" and evaluation is not None
+    train = None if only_evaluates else _find(settings.input_train_files, "input_train_files")
+    if evaluation and not (train or only_evaluates or settings.corpus):
+        raise UserError("--input_eval_files needs --corpus or --input_train_files to train on, or --mode eval.")
+    found = [each for each in (train, evaluation) if each]
+    vocabulary = settle_vocabulary(run, *((each.name, each.folder.vocabulary()) for each in found if each.folder))
+    if found and "max_seq_length" not in run.chosen:  # the records' own, over what a resumed run had
+        run.settings = replace(settings, max_seq_length=found[0].length)
+    config = settle_config(run, len(vocabulary) if vocabulary else None)
+    run.settle(max_seq_length=min(128, config.max_position_embeddings))
+    length = run.settings.max_seq_length or 0
+    for each in found:
+        _check_records(run, each, config)
+    check_model(run, config, length)
+    check_frozen(run, config, {})
+    if (settings.max_predictions_per_seq or 0) > length and "max_predictions_per_seq" in run.chosen:
+        raise UserError(
+            f"--max_predictions_per_seq is {settings.max_predictions_per_seq}, more than the length, {length}."
+        )
+    if settings.next_sentence and settings.objective == "mlm" and config.type_vocab_size == 1:
+        raise UserError("next-sentence prediction needs a type_vocab_size of 2. Raise it, or pass --nonext_sentence.")
+
+    if train is None and not only_evaluates:
+        if evaluation and evaluation.google and vocabulary is None:
+            raise UserError("--input_eval_files are in Google's format: give their vocabulary with --vocab_file.")
+        train, vocabulary = _build(run, vocabulary, evaluation is not None)
+        config = settle_config(run, len(vocabulary))
+    if settings.objective == "electra" and config.embedding_size and not run.source:
+        config = config.replace(pooler_activation="gelu")  # which is all that the ELECTRA format can hold
+    is_other_text = train and train.name == run.folder.file("records/evaluation")
+    evaluation = evaluation or (train if is_other_text else None)
+    evaluation = (evaluation.held_out() or evaluation) if evaluation else train and train.held_out()
+    return PretrainingData(train, evaluation, vocabulary, config)
+
+
+def predictions_per_example(settings: PretrainSettings) -> int:
+    length = settings.max_seq_length or 0
+    return min(settings.max_predictions_per_seq or math.ceil(round(length * settings.mask_prob, 6)), length)

@@ -1,0 +1,121 @@
+"""The part of a training job that needs TensorFlow: opening the backend, and doing so again when it is lost."""
+
+import contextlib
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from mtf_bert.compat import tf2
+from mtf_bert.config.bert import BertConfig
+from mtf_bert.config.mesh import MeshSettings
+from mtf_bert.config.run import RunSettings
+from mtf_bert.config.training import MaskingSettings
+from mtf_bert.jobs.training.model import check_model
+from mtf_bert.jobs.training.planning import settled_plan
+from mtf_bert.jobs.training.run import Run
+from mtf_bert.layout.hardware import backend_name
+from mtf_bert.layout.plan import Plan
+from mtf_bert.messages import DeviceLost, warn
+from mtf_bert.optim.schedule import Recipe
+from mtf_bert.sharding.backend import Backend
+from mtf_bert.sharding.cluster import open_cluster
+from mtf_bert.sharding.local import open_local
+from mtf_bert.sharding.simulator import open_simulated_tpu
+from mtf_bert.sharding.tpu import TpuBackend, open_tpu
+from mtf_bert.tasks import adversarial
+from mtf_bert.training.errors import plain_errors
+from mtf_bert.training.monitor import Monitor
+from mtf_bert.training.program import Program
+from mtf_bert.training.runner import Runner
+from mtf_bert.training.saving import Saving
+from mtf_bert.training.task import Task
+from mtf_bert.training.task_graph import Batching
+from mtf_bert.training.tpu_runner import TpuRunner
+
+T = TypeVar("T")
+
+_BACKENDS: dict[str, Callable[[MeshSettings], Backend]] = {
+    "local": open_local,
+    "cluster": open_cluster,
+    "tpu": open_tpu,
+    "simulated_tpu": open_simulated_tpu,
+}
+_PAUSE_SECONDS = 2.0
+
+
+def _recipe(settings: RunSettings, config: BertConfig, plan: Plan, steps: int, warmup_steps: int) -> Recipe:
+    rate = (settings.learning_rate or 0.0) * (plan.parts("batch") if settings.scale_lr else 1)
+    own_rates = {adversarial.SCOPE: settings.teacher_learning_rate} if isinstance(settings, MaskingSettings) else {}
+    scales_loss = settings.precision == "float16"
+    return Recipe(rate, steps, warmup_steps, settings, {}, own_rates, config.num_blocks, scales_loss, plan)
+
+
+def _saving(settings: RunSettings) -> Saving:
+    return Saving(
+        settings.save_checkpoints_steps,
+        settings.keep_checkpoint_max,
+        settings.keep_checkpoint_every_n_hours,
+        settings.save_checkpoints_secs,
+    )
+
+
+def execute(
+    run: Run[Any],
+    task: Task,
+    config: BertConfig,
+    steps: int,
+    warmup_steps: int,
+    work: Callable[[Runner], T],
+    record_paths: Sequence[str] = (),
+) -> T:
+    """`work` may be called again after a device is lost, and must then go on from the latest checkpoint."""
+    settings = run.settings
+    if settings.verbose_logging:
+        tf2.get_logger().setLevel("INFO")
+    monitor = Monitor(run.folder, steps, settings.log_every_steps, run.started, settings.profile_step)
+
+    def attempt() -> T:
+        backend = _BACKENDS[backend_name(settings)](settings)
+        backend.plan = settled_plan(settings, config, backend.plan, backend.devices, steps > run.saved_step)
+        check_model(run, config, settings.max_seq_length, backend.plan)  # again, now that the devices are known
+        backend.plan.warn_of_idle_axes()
+        recipe = _recipe(settings, config, backend.plan, steps, warmup_steps)
+        program = Program(
+            task,
+            config,
+            backend,
+            run.folder,
+            recipe,
+            settings.seed,
+            settings.precision,
+            _saving(settings),
+            run.source,
+            monitor,
+            Batching(settings.num_accumulation_steps),
+            settings.recompute,
+            bool(getattr(settings, "local_start", False)),
+        )
+        runner = TpuRunner(program) if isinstance(backend, TpuBackend) else Runner(program)
+        with backend.active(), contextlib.closing(runner):
+            return work(runner)
+
+    with plain_errors(record_paths), contextlib.closing(monitor):
+        return retrying(attempt, settings.retry_seconds, lambda: monitor.furthest_step)
+
+
+def retrying(attempt: Callable[[], T], seconds: float, progress: Callable[[], int]) -> T:
+    """Try for `seconds` after a loss. The clock starts afresh once there has been `progress`."""
+    deadline, progress_at_loss = 0.0, -1
+    while True:
+        try:
+            return attempt()
+        except DeviceLost as loss:
+            if progress() > progress_at_loss:
+                deadline, progress_at_loss = time.monotonic() + seconds, progress()
+                if seconds:
+                    warn(f"{loss}. Retrying for {seconds:g} s.")
+            if time.monotonic() >= deadline:
+                raise DeviceLost(
+                    f"{loss}.\nStart it again, then run the same command: it resumes from the last checkpoint."
+                ) from None
+            time.sleep(_PAUSE_SECONDS)

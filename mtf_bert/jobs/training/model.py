@@ -1,0 +1,101 @@
+"""Settles a run's vocabulary and model from its flags, its source and its data, and checks that they agree."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from mtf_bert.config.bert import BertConfig, check_length
+from mtf_bert.config.heads import Head
+from mtf_bert.config.shapes import weight_shapes
+from mtf_bert.jobs.training.run import Run
+from mtf_bert.layout.hardware import plan_for
+from mtf_bert.layout.plan import Plan
+from mtf_bert.messages import UserError
+from mtf_bert.text.vocabulary import Vocabulary, read_vocabulary
+from mtf_bert.weights.resizing import with_more_positions, with_new_vocabulary
+from mtf_bert.weights.source import Source
+
+# These change no weight's shape or meaning.
+_FREE_TO_CHANGE = ("dropout_prob", "initializer_range", "moe_capacity_factor", "moe_loss_coef")
+
+
+def _may_resize(run: Run[Any]) -> bool:
+    return run.settings.resize and not run.saved_step
+
+
+def settle_vocabulary(run: Run[Any], *others: tuple[str, Vocabulary]) -> Vocabulary | None:
+    """The one that the source, `--vocab_file` and `others`, each with its name, agree on."""
+    settings, source = run.settings, run.source
+    known = [*([(source.name, source.vocabulary)] if source and source.vocabulary else []), *others]
+    flags = {"do_lower_case": settings.do_lower_case, "strip_accents": settings.strip_accents}
+    if settings.vocab_file:
+        follows = others or (known and not _may_resize(run))
+        casing = known[-1][1].casing.values() if follows else flags.values()
+        known.append((settings.vocab_file, read_vocabulary(settings.vocab_file, *casing)))
+    if not known:
+        return None
+    if source and source.vocabulary and _may_resize(run) and known[1:] and known[1][1] != source.vocabulary:
+        known = known[1:]
+        run.source = with_new_vocabulary(source, known[0][1])
+    first_name, first = known[0]
+    for name, other in known[1:]:
+        if other != first:
+            how = "casing" if other.tokens == first.tokens else f"tokens ({len(first):,} and {len(other):,})"
+            raise UserError(
+                f"the vocabularies of {first_name} and {name} differ in their {how}.\n"
+                "Use the same one, or pass --resize to carry a source's weights over."
+            )
+    for (flag, asked), actual in zip(flags.items(), first.casing.values(), strict=True):
+        if asked is not None and asked != actual:
+            raise UserError(f"--{flag} is {asked}, but {first_name} was made with {actual}. Leave the flag out.")
+    return first
+
+
+def settle_config(run: Run[Any], vocabulary_size: int | None) -> BertConfig:
+    config = run.asked_config
+    if run.source and _may_resize(run):
+        positions = max(run.settings.max_seq_length or 0, config.max_position_embeddings if config else 0)
+        run.source = with_more_positions(run.source, positions)
+    source = run.source
+    if config is None:
+        config = source.config if source else BertConfig.preset("starter")
+    if not run.config_fixes_vocabulary:
+        config = config.replace(vocab_size=source.config.vocab_size if source else vocabulary_size)
+    if source:
+        # A config file can't tell which GELU and epsilon the weights were trained with; their format can.
+        inherited = ["layer_norm_eps", *["hidden_act"] * config.hidden_act.startswith(source.config.hidden_act[:4])]
+        inherited += ["pooler_activation"] * (config.pooler_activation == "tanh")
+        inherited += ["vocab_size", "max_position_embeddings"] * run.settings.resize
+        config = config.replace(**{key: getattr(source.config, key) for key in inherited})
+        _check_same_model(run, config, source)
+    if vocabulary_size and vocabulary_size > config.vocab_size:
+        raise UserError(
+            f"the vocabulary has {vocabulary_size} tokens, but the model's vocab_size is {config.vocab_size}. "
+            "Raise vocab_size in the config, or use the model's own vocabulary."
+        )
+    return config
+
+
+def _check_same_model(run: Run[Any], config: BertConfig, source: Source) -> None:
+    ours, theirs = (each.to_dict() | {"attention_head_size": each.head_size} for each in (config, source.config))
+    compared = [key for key in ours if not key.endswith(_FREE_TO_CHANGE) and (config.has_experts or "moe_" not in key)]
+    changed = [key for key in compared if ours[key] != theirs[key]]
+    if changed:
+        differences = ", ".join(f"{key} is {ours[key]} here and {theirs[key]} there" for key in changed)
+        fix = "choose another --output_dir" if run.saved_step else "use other weights"
+        raise UserError(
+            f"the model differs from that of {source.name}: {differences}.\nLeave out --bert_config_file, or {fix}."
+        )
+
+
+def check_model(run: Run[Any], config: BertConfig, length: int, plan: Plan | None = None) -> None:
+    fix = "pass --resize" if run.source else "raise it in the config"
+    check_length(config, length, f"Use a shorter --max_seq_length, or {fix}")
+    plan = plan or plan_for(run.settings)
+    run.check_batch_sizes(plan)
+    plan.check_model(config, length)
+
+
+def check_frozen(run: Run[Any], config: BertConfig, heads: Mapping[str, Head]) -> None:
+    """The optimizer checks again, against the graph's own variables."""
+    names = weight_shapes(config, heads)
+    run.settings.check_frozen([*names, *(f"{scope}/{name}" for scope in ("generator", "teacher") for name in names)])

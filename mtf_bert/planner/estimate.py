@@ -1,0 +1,119 @@
+"""From a step's counts to its memory and its time on a machine."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from mtf_bert.layout.plan import Plan
+from mtf_bert.planner.machines import Machine
+from mtf_bert.planner.step_costs import count_parameters, state_shapes, tally_step
+from mtf_bert.planner.tally import FLOAT32, Axes, Tally
+from mtf_bert.planner.workload import Workload
+
+
+class _Rates(NamedTuple):
+    share_of_peak: float
+    seconds_a_kernel: float
+    seconds_an_exchange: float
+
+
+# Only the CPU's were fitted to measurements.
+_RATES = {
+    "cpu": _Rates(0.75, 30e-6, 500e-6),
+    "gpu": _Rates(0.6, 10e-6, 30e-6),
+    "tpu": _Rates(0.6, 1e-6, 10e-6),
+}
+_USABLE_SHARE = 0.9  # the rest is a margin for the estimate's error
+_RESULTS_IN_FLIGHT = 2.5
+_COMPILER_BYTES, _BYTES_A_KERNEL = 360e6, 60e3
+
+
+class Memory(NamedTuple):
+    """Bytes on one device, at the peak."""
+
+    weights: float
+    optimizer: float
+    gradients: float
+    activations: float
+    working: float
+    """Results in flight; on a CPU also the graph, the compiler, and whole copies around a checkpoint."""
+
+
+@dataclass(frozen=True)
+class Estimate:
+    plan: Plan
+    parameters: int
+    encoder_parameters: int
+    memory: Memory
+    room: float
+    """Bytes that a job may take on a device."""
+    bytes_sent: int
+    """By each processor, in a step."""
+    computing_seconds: float
+    sending_seconds: float
+
+    @property
+    def bytes_held(self) -> float:
+        return sum(self.memory)
+
+    @property
+    def fits(self) -> bool:
+        return self.bytes_held <= self.room
+
+    @property
+    def seconds(self) -> float:
+        return self.computing_seconds + self.sending_seconds
+
+
+def _memory(tally: Tally, machine: Machine) -> Memory:
+    workload = tally.workload
+    weights = state = gradients = sums = casts = masters = largest = unsummed = 0.0
+    for weight in tally.weights.values():
+        size, shapes = tally.held(weight.shape) * FLOAT32, state_shapes(tally, weight)
+        weights += size * weight.copies
+        state += sum(map(tally.held, shapes)) * FLOAT32 * weight.copies
+        masters += sum(tally.held(each) for each in (weight.shape, *shapes) if tally.axes(each)) * weight.copies
+        casts += size / 2 * weight.copies * (weight.is_cast and workload.precision != "float32")
+        if weight.owed:
+            partial = size * max(map(tally.sharers, weight.owed))
+            gradients += size * weight.copies
+            sums += partial * weight.copies
+            largest, unsummed = max(largest, size), max(unsummed, partial - size)
+    if workload.num_accumulation_steps > 1:
+        gradients = sums
+    activations = tally.bytes_kept + tally.bytes_of_a_block + casts
+    working = _RESULTS_IN_FLIGHT * max(tally.largest_result * FLOAT32, largest) + unsummed
+    if machine.kind == "cpu":
+        working += max(masters * FLOAT32 - gradients - activations - working, 0)
+        working += _COMPILER_BYTES + _BYTES_A_KERNEL * tally.kernels_in_graph
+    return Memory(weights, state, gradients, activations, working)
+
+
+def _sending_seconds(tally: Tally, machine: Machine, axes: Axes) -> float:
+    """Processors on one device add up their parts first, so only what lies between devices counts."""
+    mesh, processors = tally.plan.mesh, tally.group_size(axes)
+    devices = math.ceil(processors / tally.sharers(axes))
+    if devices == 1:
+        return 0.0
+    slowest = min(map(list(mesh).index, axes))
+    span = math.prod(mesh[axis] / tally.reach[axis] for axis in list(mesh)[slowest:])
+    rate = machine.link_rate if span <= machine.devices_a_host else machine.network_rate
+    amount = tally.bytes_sent[axes] * (1 - 1 / devices) / (1 - 1 / processors) * tally.sharers(frozenset(mesh) - axes)
+    return amount / rate + tally.exchanges[axes] * _RATES[machine.kind].seconds_an_exchange
+
+
+def estimate(workload: Workload, plan: Plan, machine: Machine) -> Estimate:
+    """Nothing is assumed to overlap: products, passes over memory and exchanges each take their own time."""
+    tally, rates = tally_step(workload, plan, machine), _RATES[machine.kind]
+    peak = machine.flops_32 if workload.precision == "float32" else machine.flops_16
+    computing = tally.flops / (peak * rates.share_of_peak) + tally.bytes_moved / machine.memory_rate
+    return Estimate(
+        plan,
+        count_parameters(tally),
+        count_parameters(tally, "bert/"),
+        _memory(tally, machine),
+        max(machine.memory - machine.reserved_bytes, 0) * _USABLE_SHARE,
+        sum(tally.bytes_sent.values()),
+        computing + tally.kernels * rates.seconds_a_kernel,
+        sum(_sending_seconds(tally, machine, axes) for axes in tally.bytes_sent),
+    )

@@ -1,0 +1,152 @@
+"""Reads Hugging Face models, from a folder or the hub. Only safetensors: a pickle can run code."""
+
+import contextlib
+import functools
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from mtf_bert.config.bert import BertConfig
+from mtf_bert.config.declare import spellings
+from mtf_bert.config.foreign_keys import changes_the_model
+from mtf_bert.config.heads import Head
+from mtf_bert.config.shapes import weight_shapes
+from mtf_bert.messages import UserError, quote
+from mtf_bert.storage.structured import read_json
+from mtf_bert.weights.hugging_face.finder import WEIGHTS, WEIGHTS_INDEX, Finder, typed
+from mtf_bert.weights.hugging_face.tokenizer import find_vocabulary
+from mtf_bert.weights.source import Source, Stored
+from mtf_bert.weights.tables import MODEL_TYPES, encoder_prefix, hugging_face_naming
+
+DISTILBERT_KEYS = {
+    "dim": "hidden_size",
+    "n_layers": "num_hidden_layers",
+    "n_heads": "num_attention_heads",
+    "hidden_dim": "intermediate_size",
+    "activation": "hidden_act",
+    "dropout": "hidden_dropout_prob",
+    "attention_dropout": "attention_probs_dropout_prob",
+}
+# What a model_type implies, in our config's terms.
+IMPLIED: dict[str, dict[str, Any]] = {
+    "bert": {},
+    "electra": {"pooler_activation": "gelu"},
+    "distilbert": {"pooler_activation": "relu", "type_vocab_size": 0},
+    "megatron-bert": {"residual_structure": "direct", "normalize_embeddings": False},
+}
+_TIED_OR_DERIVED = re.compile(r"position_ids$|(decoder|vocab_projector|generator_lm_head)\.weight$|decoder\.bias$")
+_FLOATS = ("F16", "BF16", "F32", "F64")
+MAX_LABELS = 1 << 20
+
+
+def _config(keys: Mapping[str, Any], name: str) -> tuple[str, BertConfig]:
+    model_type = keys.get("model_type", "bert")
+    if model_type not in MODEL_TYPES:
+        raise UserError(f"{name} is a {quote(model_type)} model. mtf-bert reads {', '.join(MODEL_TYPES)}.")
+    if keys.get("auto_map") or keys.get("quantization_config"):
+        raise UserError(f"{name} has model code of its own or is quantized, which mtf-bert can't represent.")
+    if model_type == "distilbert":
+        keys = {
+            DISTILBERT_KEYS.get(key, key): value for key, value in keys.items() if key not in DISTILBERT_KEYS.values()
+        }
+    # Trainers leave all sorts of keys in these files, and the weights' shapes will confirm the rest.
+    known = {
+        k: v for k, v in keys.items() if k != "model_type" and (k in spellings(BertConfig) or changes_the_model(k))
+    }
+    if model_type != "electra":
+        known.pop("embedding_size", None)
+    return model_type, BertConfig.from_dict({"type_vocab_size": 2} | known | IMPLIED[model_type], name)
+
+
+def _heads(keys: Mapping[str, Any], file: str) -> dict[str, Head]:
+    architecture = str(keys.get("architectures"))
+    count = typed(keys, "num_labels", int, file) or typed(keys, "_num_labels", int, file) or 2
+    if not 0 < count <= MAX_LABELS:
+        raise UserError(f"{file} has {quote(count)} for num_labels, which must be from 1 to {MAX_LABELS:,}.")
+    named = keys.get("id2label") or {n: f"LABEL_{n}" for n in range(count)}
+    if not isinstance(named, dict) or not all(re.fullmatch(r"\d{1,9}", str(number)) for number in named):
+        raise UserError("id2label in config.json must map each output's number to its name.")
+    labels = tuple(str(named[number]) for number in sorted(named, key=int))
+    if "ForQuestionAnswering" in architecture:
+        return {"squad": Head.squad(typed(keys, "null_score_diff_threshold", int | float, file))}
+    if "ForTokenClassification" in architecture:
+        return {"tagging": Head("tagging", labels)}
+    if "ForSequenceClassification" not in architecture:
+        return {}
+    kind = {"multi_label_classification": "multilabel", "regression": "regression"}.get(str(keys.get("problem_type")))
+    kind = kind or ("regression" if len(labels) == 1 else "classification")
+    return {kind: Head(kind, labels, None, bool(keys.get("mtf_bert_windowed")), keys.get("mtf_bert_is_pair"))}
+
+
+def _weight_files(find: Finder, name: str) -> dict[str, set[str]]:
+    """Each file, with the tensors that the index places in it."""
+    if path := find(WEIGHTS):
+        return {path: set()}
+    if not (index := find(WEIGHTS_INDEX)):
+        raise UserError(
+            f"{name} has no {WEIGHTS}. mtf-bert does not read pytorch_model.bin, since a pickle can run code: "
+            "load a model that you trust in `transformers`, and save it again."
+        )
+    places = typed(read_json(index), "weight_map", dict, index)
+    if not places:
+        raise UserError(f"{index} lists no weights in its weight_map. Fetch it again.")
+    listed: dict[str, set[str]] = {}
+    for key, part in places.items():
+        listed.setdefault(os.path.basename(str(part)), set()).add(key)
+    found = {}
+    for part in sorted(listed):
+        if not (path := find(part)):
+            raise UserError(f"{name} lacks {part}, which {WEIGHTS_INDEX} lists. Copy it again.")
+        found[path] = listed[part]
+    return found
+
+
+def _read(path: str, key: str) -> np.ndarray:
+    import safetensors
+
+    with contextlib.suppress(ImportError):
+        import ml_dtypes  # noqa: F401  (it teaches NumPy bfloat16)
+    with safetensors.safe_open(path, "numpy") as file:  # for each tensor, so that the mapped pages are given back
+        return file.get_tensor(key)
+
+
+def _stored(paths: Mapping[str, set[str]]) -> dict[str, Stored]:
+    import safetensors
+
+    stored, listed = {}, set[str]().union(*paths.values())
+    for path, expected in paths.items():
+        try:
+            with safetensors.safe_open(path, "numpy") as file:
+                slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+                headers = {key: (tuple(each.get_shape()), each.get_dtype()) for key, each in slices.items()}
+        except safetensors.SafetensorError as error:
+            raise UserError(f"{path} is damaged, or is only a Git LFS pointer ({error}). Fetch it again.") from None
+        if missing := sorted(key for key in expected - headers.keys() if not _TIED_OR_DERIVED.search(key)):
+            raise UserError(f"{path} lacks {missing[0]}, which {WEIGHTS_INDEX} places there. Fetch them both again.")
+        for key, (shape, dtype) in headers.items():
+            if key in listed and key not in expected:  # a stale copy of what another file holds
+                continue
+            if key.endswith(".weight") and dtype not in _FLOATS:
+                raise UserError(f"{path} holds {key} as {dtype}, so it is quantized. Use the model's float weights.")
+            modern = re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", key))
+            stored[modern] = Stored(shape, functools.partial(_read, path, key))
+    if "cls.predictions.decoder.bias" in stored:
+        stored.setdefault("cls.predictions.bias", stored["cls.predictions.decoder.bias"])
+    return {key: each for key, each in stored.items() if not _TIED_OR_DERIVED.search(key)}
+
+
+def hugging_face_source(name: str, find: Finder) -> Source:
+    path = find("config.json")
+    if path is None:
+        raise UserError(f"{name} has no config.json, which a Hugging Face model needs beside its weights.")
+    keys = read_json(path)
+    model_type, config = _config(keys, name)
+    heads, vocabulary = _heads(keys, path), find_vocabulary(find, name, config.vocab_size)
+    stored = _stored(_weight_files(find, name))
+    prefix = encoder_prefix(model_type)
+    naming = hugging_face_naming(model_type, heads, prefix if any(key.startswith(prefix) for key in stored) else "")
+    tensors = naming.to_ours(stored, weight_shapes(config, heads), name)
+    return Source(name, config, vocabulary, lambda: tensors, heads)

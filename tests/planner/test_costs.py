@@ -1,0 +1,89 @@
+"""The planner's counts, against the lowered graph and against published sizes."""
+
+from dataclasses import replace
+
+import pytest
+
+from mtf_bert import BertConfig
+from mtf_bert.layout.plan import make_plan
+from mtf_bert.planner.estimate import estimate
+from mtf_bert.planner.machines import find_machine
+from mtf_bert.planner.workload import Workload
+
+SMALL = BertConfig(1013, d_model=32, num_blocks=2, attention_num_heads=4, intermediate_size=72, type_vocab_size=2)
+PRE_NORM = {"residual_structure": "direct", "normalize_embeddings": False}
+EXPERTS = {"block_layers": "attention,moe", "moe_num_experts": 4, "moe_intermediate_size": 48}
+T5_LIKE = {"use_bias": False, "position_signal": "relative_attention_bias"}
+BASE = Workload(config=BertConfig.preset("base"))
+GPU = find_machine("a100")[0]
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("mesh", "layout", "model", "settings"),
+    [
+        ("b:2,m:2", None, {}, {"next_sentence": False, "precision": "bfloat16"}),
+        slow("all:2", "data_parallel", {}, {}),
+        slow("all:3", "megatron", {}, {"recompute": True}),
+        slow("all:2", "megatron", PRE_NORM, {"recompute": True}),
+        slow("b:2,m:2", None, {}, {"num_accumulation_steps": 2, "split_optimizer_state": True, "optimizer": "lamb"}),
+        slow("b:2,m:2", None, {"embedding_size": 16}, {"objective": "electra", "optimizer": "adafactor"}),
+        slow("all:2", "megatron", {}, {"objective": "classification", "num_labels": 3}),
+        slow("all:2", "megatron", PRE_NORM, {"objective": "tagging", "recompute": True}),
+        slow("all:2", "megatron", EXPERTS, {}),
+        slow("all:2", "batch:all,experts:all", EXPERTS, {"recompute": True}),
+        slow("all:2", "megatron", T5_LIKE, {"teacher_hidden_size": 0.5, "max_predictions_per_seq": 20}),
+        slow("b:2,m:2", None, {"num_blocks": 3}, {"freeze": ("embeddings", "block_0")}),
+        *(slow("all:2", f"{name}:all", {}, {}) for name in ("hidden", "seq", "memory_seq", "attention_head")),
+    ],
+)
+def test_parameters_and_bytes_are_those_of_the_lowered_graph(mesh, layout, model, settings):
+    from tests.support.lowered import count_lowered
+
+    sizes = {"max_seq_length": 32, "train_batch_size": 16, "max_predictions_per_seq": 5}
+    workload, plan = Workload(config=SMALL.replace(**model), **sizes | settings), make_plan(mesh, layout)
+    planned, counted = estimate(workload, plan, GPU), count_lowered(workload, plan)
+    assert planned.parameters == counted.parameters
+    assert planned.bytes_sent == pytest.approx(counted.bytes_sent, rel=0.02)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("cores", "layout"), [(2, "data_parallel"), (16, "heads")])
+def test_bytes_are_those_of_the_tpu_program(cores, layout):
+    from tests.support.lowered import bytes_summed_on_a_tpu
+
+    settings = {"max_seq_length": 16, "max_predictions_per_seq": 5, "precision": "bfloat16"}
+    workload = Workload(config=SMALL.replace(num_blocks=1), split_optimizer_state=True, **settings)
+    plan = make_plan(f"all:{cores}", layout)
+    planned = estimate(workload, plan, find_machine(f"v3-{cores}")[0])
+    assert planned.bytes_sent == pytest.approx(bytes_summed_on_a_tpu(workload, plan), rel=0.02)
+
+
+@pytest.mark.parametrize("mesh", ["all:1", "all:7"])
+def test_bert_base_has_its_published_size_however_it_is_padded(mesh):
+    result = estimate(BASE, make_plan(mesh, "megatron"), GPU)
+    assert (result.encoder_parameters, result.parameters) == (109_482_240, 110_106_428)
+
+
+def test_data_parallel_sends_each_gradient_round_a_ring_once_however_it_accumulates():
+    result = estimate(replace(BASE, num_accumulation_steps=2), make_plan("all:8", None), GPU)
+    assert result.bytes_sent == pytest.approx(2 * 7 / 8 * 4 * result.parameters, rel=1e-6)
+
+
+def test_processors_on_one_device_hold_each_slice_once():
+    def weights(mesh, layout, devices):
+        return estimate(BASE, make_plan(mesh, layout), replace(GPU, devices=devices)).memory.weights
+
+    whole = 4 * 110_106_428
+    assert weights("all:4", "data_parallel", 1) == weights("all:4", "data_parallel", 4) == whole
+    assert weights("b:2,m:2", None, 1) == weights("b:2,m:2", None, 2) == whole
+    assert weights("b:2,m:2", None, 4) == pytest.approx(whole / 2, rel=0.03)
+
+
+def test_split_state_is_a_share_of_the_whole():
+    plan, gpus = make_plan("all:8", None), replace(GPU, devices=8)
+    result = estimate(replace(BASE, split_optimizer_state=True), plan, gpus)
+    assert result.memory.optimizer == pytest.approx(2 * 4 * result.parameters / 8, rel=0.02)

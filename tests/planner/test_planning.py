@@ -1,0 +1,150 @@
+"""`mtf-bert plan`, `--layout auto` and the warning about memory."""
+
+import json
+import math
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import mtf_bert
+from mtf_bert import BertConfig
+from mtf_bert.cli.main import mtf_bert as command
+from mtf_bert.config.pretraining import PretrainSettings
+from mtf_bert.jobs.training.planning import settled_plan
+from mtf_bert.layout.hardware import plan_for
+from mtf_bert.planner import this_machine
+from mtf_bert.planner.machines import find_machine
+from tests.support.samples import logged, placement
+
+CPU, GPUS = ["/device:CPU:0"], [f"/device:GPU:{number}" for number in range(8)]
+
+
+@pytest.fixture
+def plan(capsys):
+    def run(flags):
+        assert command(["plan", "--json", *flags.split()]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+@pytest.fixture
+def gpus_of_16_gb(monkeypatch):
+    Path("nvidia-smi").write_text("#!/bin/sh\necho 'Big GPU, 81920'\necho 'Tesla V100, 16384'\n")
+    Path("nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", os.getcwd())
+
+
+def settle(preset, devices, has_steps=True, **given):
+    settings = PretrainSettings(**{"max_seq_length": 128} | given)
+    return settled_plan(settings, BertConfig.preset(preset), plan_for(settings, len(devices)), devices, has_steps)
+
+
+def test_the_command_loads_no_tensorflow():
+    code = "import sys; from mtf_bert.cli.main import mtf_bert; mtf_bert(['plan']); print('tensorflow' in sys.modules)"
+    printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert "110,106,428" in printed and printed.endswith("False\n")
+
+
+def test_a_model_is_split_only_when_it_must_be(plan):
+    assert plan("--model base --accelerator v3-8 --train_batch_size 256")["layout"] == "batch:data"
+    large = plan("--model 1b --accelerator v3-8")  # 20 GB of weights, gradients and state, on cores of 17
+    assert large["fits"] and "intermediate:model" in large["layout"]
+    assert not plan("--model 1b --accelerator v3-8 --layout data_parallel")["fits"]
+
+
+def test_each_listed_plan_costs_the_same_when_asked_for(plan):
+    job = "--model large --accelerator h100-12 --train_batch_size 48"
+    best = plan(f"{job} --top 3")["best"]
+    assert len({each["mesh_shape"] for each in best}) == 3
+    assert [each["step_seconds"] for each in best] == sorted(each["step_seconds"] for each in best)
+    assert best[1].items() <= plan(f"{job} --mesh_shape {best[1]['mesh_shape']} --layout {best[1]['layout']}").items()
+
+
+@pytest.mark.parametrize(
+    ("name", "devices"), [("v3-32", 32), ("TPU v4-8", 4), ("v5litepod-16", 16), ("v5p-8", 4), ("A100-40GB", None)]
+)
+def test_accelerators_are_sized_as_their_makers_name_them(name, devices):
+    assert find_machine(name)[1] == devices
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--accelerator h10", "Did you mean 'h100'"),
+        ("--accelerator v4-7", "a chip has two"),
+        ("--accelerator h100-0", "from 1 to"),
+        ("--accelerator v3-8 --devices 4", "has 8 devices"),
+        ("--accelerator v3-8 --mesh_shape all:4", "this TPU has 8 cores"),
+        ("--devices 3 --layout data_parallel", "Use 30 or 33"),
+        ("--num_accumulation_steps 5", "equal micro-batches"),
+        ("--max_seq_length 513", "max_position_embeddings"),
+    ],
+)
+def test_mistakes(flags, message, capsys):
+    assert command(["plan", *flags.split()]) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_auto_keeps_a_given_mesh_and_divides_every_batch(gpus_of_16_gb):
+    job = {"layout": "auto", "mesh_shape": "x:8", "train_batch_size": 512}
+    assert settle("base", GPUS, **job).rules == {"batch": "x"}
+    for awkward in ({"eval_batch_size": 12}, {"num_accumulation_steps": 128}):
+        chosen = settle("base", GPUS, **job | awkward)
+        assert chosen.mesh == {"x": 8} and chosen.rules and "batch" not in chosen.rules
+
+
+def test_auto_finds_a_mesh_that_fits_the_smallest_gpu(gpus_of_16_gb, capsys):
+    settle("1b", GPUS)
+    assert "Tesla V100" in capsys.readouterr().err
+    chosen = settle("1b", GPUS, layout="auto")
+    assert chosen.size == 8 and chosen.parts("intermediate") > 1 and not capsys.readouterr().err
+
+
+def test_the_warning_names_flags_that_silence_it(monkeypatch, capsys):
+    monkeypatch.setattr(this_machine, "memory", lambda: 4e9)
+    settle("base", CPU, has_steps=False)
+    settle("base", CPU, mode="eval")
+    assert not capsys.readouterr().err
+    settle("base", CPU)
+    flags = re.fullmatch(r"warning: this job needs about .* should fit with (.*), which.*\n", capsys.readouterr().err)[
+        1
+    ]
+    settle("base", CPU, **{name: int(value or 1) for name, value in re.findall(r"--(\w+) ?(\d*)", flags)})
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"proc/self/cgroup": "0::/a/b", "sys/fs/cgroup/a/b/memory.max": "max", "sys/fs/cgroup/a/memory.max": "5000"},
+        {"proc/self/cgroup": "1:cpu:/\n4:memory:/docker/x", "sys/fs/cgroup/memory/memory.limit_in_bytes": "5000\n"},
+    ],
+)
+def test_a_cgroup_limits_memory(files, tmp_path):
+    assert 1e8 < this_machine.memory(tmp_path) < math.inf
+    for name, text in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text)
+    assert this_machine.memory(tmp_path) == 5000
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("where", [{"mesh_shape": "all:3"}, {"simulate_tpu": True, "tpu_topology": "v3-4"}])
+def test_auto_trains_to_one_devices_losses(where, inputs, one_device, monkeypatch, capsys):
+    monkeypatch.setattr(this_machine, "memory", lambda: 1e6)
+    run = mtf_bert.pretrain(**inputs, **where, layout="auto", output_dir="run")
+    printed = capsys.readouterr()
+    assert placement(run)["layout"] and f"--layout '{placement(run)['layout']}'" in printed.out
+    assert "this job needs about" in printed.err
+    assert logged(run)[-1] == pytest.approx(logged(one_device)[-1], abs=1e-4)
+
+
+@pytest.mark.slow
+def test_load_takes_auto(one_device):
+    split, whole = mtf_bert.load(one_device.output_dir, "b:2,m:3", "auto"), mtf_bert.load(one_device.output_dir)
+    assert split.encode("w1 w2").sequence_output == pytest.approx(whole.encode("w1 w2").sequence_output, abs=1e-4)
