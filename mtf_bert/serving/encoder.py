@@ -12,8 +12,9 @@ from mtf_bert.config.finetuning import SQUAD_LENGTH
 from mtf_bert.config.shapes import POOLER
 from mtf_bert.config.using import LoadSettings, PredictionOptions
 from mtf_bert.messages import UserError, quote
-from mtf_bert.serving.engine import Engine, joined, share_rows
+from mtf_bert.serving.engine import Engine
 from mtf_bert.serving.inputs import as_example, as_list, as_texts
+from mtf_bert.serving.rows import joined, share_rows
 from mtf_bert.sharding.local import open_local
 from mtf_bert.tasks.classification import probabilities
 from mtf_bert.tasks.heads import task_for

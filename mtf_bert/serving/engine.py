@@ -1,7 +1,5 @@
 """Runs tasks over rows on the local backend, with one copy of the weights."""
 
-import bisect
-import itertools
 import math
 import threading
 from collections import deque
@@ -15,6 +13,7 @@ import numpy as np
 from mtf_bert.compat import tf
 from mtf_bert.data.rows import RowFormat
 from mtf_bert.data.stream import IS_REAL
+from mtf_bert.serving.rows import power_of_two, row_length
 from mtf_bert.sharding.backend import Backend
 from mtf_bert.text.windows import Row
 from mtf_bert.training.context import Context
@@ -24,45 +23,13 @@ from mtf_bert.weights.source import Source
 
 _TOKENS_A_BATCH = 2048
 _BATCHES_AT_ONCE = 2  # one leaves cores idle between its matrix products
-_SHORTEST, _SHORTEST_SHARED = 32, 64
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
-
-
-def _row_length(tokens: int) -> int:
-    return max(_power_of_two(tokens), _SHORTEST)
-
-
-def share_rows(lengths: Sequence[int], max_length: int, most: int) -> list[list[int]]:
-    """The numbers of the texts in each row: the longest left, then the longest that fit beside it."""
-    waiting, rows = sorted(range(len(lengths)), key=lengths.__getitem__), []
-    while waiting:
-        row = [waiting.pop()]
-        free = min(_row_length(max(lengths[row[0]], _SHORTEST_SHARED)), max_length) - lengths[row[0]]
-        while len(row) < most and (fitting := bisect.bisect_right(waiting, free, key=lengths.__getitem__)):
-            row.append(waiting.pop(fitting - 1))
-            free -= lengths[row[-1]]
-        rows.append(row)
-    return rows
-
-
-def joined(rows: Sequence[Row]) -> Row:
-    lengths = [len(row["input_ids"]) for row in rows]
-    return {
-        **{name: [n for row in rows for n in row[name]] for name in ("input_ids", "segment_ids")},
-        "position_ids": [place for length in lengths for place in range(length)],
-        "example_ids": [number for number, length in enumerate(lengths) for _ in range(length)],
-        "firsts": [0, *itertools.accumulate(lengths[:-1])],
-    }
 
 
 def _row_format(task: Task, rows: Sequence[Row], length: int) -> RowFormat:
     features = all_features(task)
     form = RowFormat.of(features, rows, length, task.feature_examples())
     padded = [name for name, dims in features.items() if dims and dims[0] in task.padded_dims]
-    return replace(form, shapes={**form.shapes, **{name: (_power_of_two(*form.shapes[name]),) for name in padded}})
+    return replace(form, shapes={**form.shapes, **{name: (power_of_two(*form.shapes[name]),) for name in padded}})
 
 
 class Engine:
@@ -87,15 +54,17 @@ class Engine:
             if new := start.variables.keys() - self._loaded:
                 self._session.run([start.variables[name].initializer for name in new - start.stored.keys()])
                 start.load(self._session, new)
-                self._session.run(lowering.copy_masters_to_slices())
+                slices = [each for variable, each in lowering.variables.items() if variable.name in new]
+                self._session.run([each.copy_master_to_slices for each in slices])
+                self._session.run(self._mesh_impl.release_masters())
                 self._loaded |= new
         return feeds, fetches
 
     def _batch_shape(self, longest: int, rows: int, max_length: int) -> tuple[int, int]:
-        plan, length, size = self._backend.plan, _row_length(longest), 1
+        plan, length, size = self._backend.plan, row_length(longest), 1
         length = min(length + -length % (plan.parts("seq") * plan.parts("memory_seq")), max_length)
         if longest > max_length:  # a row of several segments
-            length *= _power_of_two(math.ceil(longest / max_length))
+            length *= power_of_two(math.ceil(longest / max_length))
         while size < rows:
             size *= 8
         size = min(size, max(_TOKENS_A_BATCH // length, 1))

@@ -4,23 +4,14 @@ The stock mesh repeats each unsplit operation on every processor. Here processor
 the same slice hold the same tensor, so trying a layout on one machine costs about what one device does.
 """
 
-import contextlib
-import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
 from mtf_bert.compat import mtf, tf, tf2
 from mtf_bert.sharding import collectives
+from mtf_bert.sharding.products import cpu_einsum
 
 _Stock = mtf.placement_mesh_impl.PlacementMeshImpl
-
-
-@functools.cache
-def has_bfloat16_products() -> bool:
-    """A CPU without them multiplies 16-bit numbers many times faster once they are widened."""
-    with contextlib.suppress(OSError), open("/proc/cpuinfo") as described:
-        return "_bf16" in described.read()
-    return False
 
 
 def _identity_of(value: Any) -> Hashable:
@@ -108,6 +99,7 @@ class SharedMeshImpl(_Stock):  # type: ignore[misc, valid-type]
         for master in (each.spare_master for each in self._variables.values() if each.spare_master is not None):
             with tf.device(master.device):
                 releases.append(tf.raw_ops.DestroyResourceOp(resource=master.handle))
+        self.last_restore = []  # variables that are made later must not wait for these to be restored again
         return tf.group(releases)
 
     def slicewise(self, fn: Callable[..., Any], *inputs: Any) -> Any:
@@ -128,10 +120,7 @@ class SharedMeshImpl(_Stock):  # type: ignore[misc, valid-type]
         return self.LaidOutTensor(results)
 
     def einsum(self, equation: str, *slices: tf.Tensor) -> tf.Tensor:
-        dtype = slices[0].dtype
-        if "CPU" in self.devices[0] and dtype.size == 2 and not (dtype == tf.bfloat16 and has_bfloat16_products()):
-            return tf.cast(tf.einsum(equation, *(tf.cast(x, tf.float32) for x in slices)), dtype)
-        return tf.einsum(equation, *slices)
+        return (cpu_einsum if "CPU" in self.devices[0] else tf.einsum)(equation, *slices)
 
     def laid_out_pcoord(self, mesh_axis: int) -> Any:
         """As Python numbers, so that processors with equal coordinates are seen to be equal."""

@@ -1,0 +1,60 @@
+"""Einsums on a CPU, each by the kernel that is quickest for its kind."""
+
+import contextlib
+import functools
+import math
+
+from mtf_bert.compat import tf
+
+_FEWEST_MULTIPLICATIONS = 1 << 27  # a smaller product would not win back the graph's extra nodes
+
+
+@functools.cache
+def has_bfloat16_products() -> bool:
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as described:
+        return "_bf16" in described.read()
+    return False
+
+
+def _as_matrix(x: tf.Tensor, letters: str, rows: str, columns: str) -> tuple[tf.Tensor, bool]:
+    """`x` as [rows, columns]; or, where that saves a copy, as its transpose and True."""
+    is_transposed = letters == columns + rows != rows + columns
+    first, second = (columns, rows) if is_transposed else (rows, columns)
+    sizes = dict(zip(letters, x.shape.as_list(), strict=True))
+    if letters != first + second:
+        x = tf.transpose(x, [letters.index(each) for each in first + second])
+    return tf.reshape(x, [math.prod(sizes[each] for each in part) for part in (first, second)]), is_transposed
+
+
+def _float32_einsum(equation: str, *operands: tf.Tensor) -> tf.Tensor:
+    """oneDNN's einsum is the quickest on attention's small matrices, and half as quick as others on wide layers."""
+    inputs, output = equation.split("->")
+    if len(operands) != 2:
+        return tf.einsum(equation, *operands)
+    (x, y), (left, right) = operands, inputs.split(",")
+    sizes = dict(zip(left + right, x.shape.as_list() + y.shape.as_list(), strict=True))
+    summed = "".join(each for each in left if each in right)
+    is_one_product = summed and output and {*left} ^ {*right} == {*output}
+    if not is_one_product or math.prod(sizes.values()) < _FEWEST_MULTIPLICATIONS:
+        return tf.einsum(equation, x, y)
+
+    if output[0] in right:
+        (x, left), (y, right) = (y, right), (x, left)
+    rows, columns = ("".join(each for each in letters if each not in summed) for letters in (left, right))
+    (x, adj_x), (y, adj_y) = _as_matrix(x, left, rows, summed), _as_matrix(y, right, summed, columns)
+    if adj_x:  # a weight's gradient, a long sum. oneDNN leaves this operation to Eigen, which shares such sums out
+        result = tf.raw_ops.BatchMatMulV3(x=x, y=y, Tout=x.dtype, adj_x=True, adj_y=adj_y)
+    else:
+        result = tf.matmul(x, y, transpose_b=adj_y)
+    made = rows + columns
+    result = tf.reshape(result, [sizes[each] for each in made])
+    return result if made == output else tf.transpose(result, [made.index(each) for each in output])
+
+
+def cpu_einsum(equation: str, *operands: tf.Tensor) -> tf.Tensor:
+    dtype = operands[0].dtype
+    if dtype == tf.float32:
+        return _float32_einsum(equation, *operands)
+    if dtype == tf.float16 or (dtype == tf.bfloat16 and not has_bfloat16_products()):  # many times faster, widened
+        return tf.cast(_float32_einsum(equation, *(tf.cast(x, tf.float32) for x in operands)), dtype)
+    return tf.einsum(equation, *operands)
