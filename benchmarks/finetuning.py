@@ -4,6 +4,7 @@ DATA holds glue/{SST-2,MRPC,STS-B}, squad/{train,dev}-v2.0-excerpt.json and wnut
 """
 
 import argparse
+import itertools
 import math
 import multiprocessing
 import os
@@ -79,37 +80,42 @@ def pytorch(task_name, data_dir, num_train_epochs, seed):
     return scores.label_scores(truth, logits.argmax(1), len(head.labels))
 
 
-def row(task, contestant, keys, **settings):
-    started = time.perf_counter()
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        results = process.submit(contestant, **settings).result()
-    figures = ", ".join(f"{key} {100 * results[f'eval_{key}']:.1f}" for key in keys)
-    print(f"| {task} | {contestant.__name__} | {figures} | {time.perf_counter() - started:.0f} |", flush=True)
+def rows(task, contestants, keys, seeds, **settings):
+    """Contestants take turns, each run in a new process."""
+    results, seconds = ({each: [] for each in contestants} for _ in range(2))
+    for seed, contestant in itertools.product(seeds, contestants):
+        started = time.perf_counter()
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            results[contestant].append(process.submit(contestant, seed=seed, **settings).result())
+        seconds[contestant].append(time.perf_counter() - started)
+    for each in contestants:
+        scores = (f"{key} " + ", ".join(f"{100 * run[f'eval_{key}']:.1f}" for run in results[each]) for key in keys)
+        print(f"| {task} | {each.__name__} | {'; '.join(scores)} | {np.median(seconds[each]):.0f} |", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, metavar="DATA")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--tasks", nargs="+", default=[*GLUE, "squad", "wnut", "defaults"])
     arguments = parser.parse_args()
-    data, seed = arguments.data, arguments.seed
+    data, seeds = arguments.data, arguments.seeds
     os.environ |= dict.fromkeys(("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"), str(1 << 34))  # for PyTorch
-    print("| Task | Code | Dev scores (%) | Whole run (s) |", "| --- | --- | --- | --- |", sep="\n")
-    for task in filter(GLUE.__contains__, arguments.tasks):
-        settings = {"task_name": task, "data_dir": data / "glue", "num_train_epochs": GLUE[task][0], "seed": seed}
-        for contestant in (ours, pytorch, *[ours_by_default] * (task == "sst2" and "defaults" in arguments.tasks)):
-            row(task, contestant, GLUE[task][1], **settings)
+    print("| Task | Code | Dev scores (%) | Whole run, median (s) |", "| --- | --- | --- | --- |", sep="\n")
+    for name in filter({*GLUE, "defaults"}.__contains__, arguments.tasks):
+        task, contestant = ("sst2", ours_by_default) if name == "defaults" else (name, ours)
+        settings = {"task_name": task, "data_dir": data / "glue", "num_train_epochs": GLUE[task][0]}
+        rows(task, [contestant, pytorch], GLUE[task][1], seeds, **settings)
     if "squad" in arguments.tasks:
         files = {
             "train_file": data / "squad/train-v2.0-excerpt.json",
             "eval_file": data / "squad/dev-v2.0-excerpt.json",
         }
         keys = ["exact_match", "f1", "has_answer_f1", "best_f1"]
-        row("SQuAD 2.0 excerpt", ours, keys, **files, num_train_epochs=2, learning_rate=5e-4, seed=seed)
+        rows("SQuAD 2.0 excerpt", [ours], keys, seeds, **files, num_train_epochs=2, learning_rate=5e-4)
     if "wnut" in arguments.tasks:
         files = {"train_file": data / "wnut17/wnut17train.conll", "eval_file": data / "wnut17/emerging.dev.conll"}
-        row("WNUT-17", ours, ["precision", "recall", "f1"], **files, num_train_epochs=5, learning_rate=5e-4, seed=seed)
+        rows("WNUT-17", [ours], ["precision", "recall", "f1"], seeds, **files, num_train_epochs=5, learning_rate=5e-4)
 
 
 if __name__ == "__main__":

@@ -40,6 +40,7 @@ JOBS = {
     "base": Job(12, 768, 12, 8, 128, 20),
     "long": Job(4, 256, 4, 8, 512, 80),
     "deep": Job(12, 256, 4, 8, 512, 80),
+    "deep_idle": Job(12, 256, 4, 1, 16, 2),  # all that deep holds, but for its activations
     "six": Job(6, 256, 8, 32, 128, 20),
     "twelve": Job(12, 256, 8, 32, 128, 20),
     "twenty_four": Job(24, 256, 8, 32, 128, 20),

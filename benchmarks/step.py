@@ -10,6 +10,7 @@ import os
 import statistics
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 from benchmarks.contestant import PRODUCT_OPERATIONS
@@ -38,6 +39,7 @@ class Contestant:
         self.reports.append(json.loads(line))
 
     def step(self):
+        time.sleep(0.3)  # the last contestant's threads spin for a while
         print(file=self.process.stdin, flush=True)
         self._listen()
 
@@ -74,13 +76,15 @@ def main():
 
     rate = PRODUCT_OPERATIONS / running.pop("products").seconds
     print(f"{arguments.job}; this machine multiplies float32 matrices at {rate / 1e9:.0f} GFLOP/s\n")
-    print("| Code | Step (s) | Share of that rate | Building (s) | First step (s) | Peak memory (GB) |")
-    print("| --- " * 6 + "|")
+    print("| Code | Step (s) | Share of that rate | Building (s) | First step (s) | Peak memory (GB) | Last loss |")
+    print("| --- " * 7 + "|")
     for name, each in running.items():
         share = JOBS[arguments.job].operations(name.startswith("ours")) / each.seconds / rate
         first, peak = each.reports[0], each.reports[-1]["peak_bytes"] / 1e9
-        starting = f"{first['building']:.0f} | {first['seconds']:.0f}"
-        print(f"| {name} | {each.seconds:.2f} | {share:.0%} | {starting} | {peak:.2f} |")
+        starting = f"{first['building']:.1f} | {first['seconds']:.0f}"
+        print(
+            f"| {name} | {each.seconds:.2f} | {share:.0%} | {starting} | {peak:.2f} | {each.reports[-1]['loss']:.6f} |"
+        )
     if arguments.chart:
         draw({name: each.seconds for name, each in running.items()}, arguments.job, arguments.chart)
 

@@ -115,7 +115,7 @@ def test_each_dropout_setting_has_its_effect_in_training_only():
 
 
 def test_mistakes_are_named(capsys):
-    with pytest.raises(UserError, match=r"length is 20, but max_position_embeddings is 16"):
+    with pytest.raises(UserError, match=r"length is 20, but the model's max_position_embeddings is 16"):
         run(lambda mesh: build(mesh, SMALL.replace(max_position_embeddings=16))[1])
     with pytest.raises(tf.errors.InvalidArgumentError, match=r"is 10\d\d, but vocab_size is 1000"):
         run(lambda mesh: build(mesh, SMALL.replace(vocab_size=1000), "all:2", "num_head:all")[1])

@@ -81,7 +81,7 @@ def test_accelerators_are_sized_as_their_makers_name_them(name, devices):
         ("--accelerator v3-8 --devices 4", "has 8 devices"),
         ("--accelerator v3-8 --mesh_shape all:4", "this TPU has 8 cores"),
         ("--devices 3 --layout data_parallel", "Use 30 or 33"),
-        ("--num_accumulation_steps 5", "equal micro-batches"),
+        ("--num_accumulation_steps 5", "5 micro-batches. Use 30 or 35"),
         ("--max_seq_length 513", "max_position_embeddings"),
     ],
 )

@@ -78,8 +78,8 @@ def train():
 
 def keep(folder):
     """Paths in the descriptions become relative, which is the only change to what the product wrote."""
-    shutil.copytree(".", folder, ignore=shutil.ignore_patterns("events.*", "config.json"))
-    for path in [*folder.glob("*/*.json"), *folder.glob("*/checkpoint")]:
+    shutil.copytree(".", folder, ignore=shutil.ignore_patterns("events.*", "curves.png", "config.json"))
+    for path in [*folder.glob("*/*.json*"), *folder.glob("*/checkpoint")]:
         path.write_text(path.read_text().replace(f"{Path.cwd()}/", ""))
 
 

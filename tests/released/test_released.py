@@ -34,7 +34,8 @@ def test_records_hold_the_words_of_their_corpus():
     folder = RecordFolder("records")
     tokens = folder.vocabulary().tokens
     paths = [path for part in folder.parts for path in folder.records(part).paths]
-    stored = " ".join(tokens[n] for path in paths for each in read_examples(path) for n in each["token_ids"])
+    ids = (n for path in paths for each in read_examples(path) for n in each["token_ids"] + each.get("guest_ids", []))
+    stored = " ".join(tokens[n] for n in ids if tokens[n] not in ("[CLS]", "[SEP]"))
     assert sorted(stored.replace(" ##", "").split()) == sorted(
         Path("corpus.txt").read_text().replace(".", " .").split()
     )

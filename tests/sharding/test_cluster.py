@@ -106,6 +106,7 @@ def test_a_killed_worker_is_named_and_the_same_command_resumes(inputs, one_devic
     assert_allclose(logged(pretrain(**settings)), logged(one_device), atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_frozen_worker_is_noticed_and_retried(inputs, one_device, workers, monkeypatch, capsys):
     first = workers.processes[0]
     monkeypatch.setattr(liveness, "SILENCE_SECONDS", 5)

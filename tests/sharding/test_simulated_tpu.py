@@ -60,6 +60,7 @@ def test_checkpoints_move_both_ways(one_device):
     assert_allclose(logged(pretrain(output_dir=folder, mode="train")), logged(one_device), atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_dropout_bfloat16_variants_and_a_warm_start(inputs):
     variants = {"position_signal": "relative_attention_bias", "residual_structure": "direct", "use_bias": False}
     config = write_config("c.json", hidden_dropout_prob=0.1, attention_probs_dropout_prob=0.1, **variants)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from mtf_bert.cli.main import mtf_bert
 from mtf_bert.messages import UserError
-from mtf_bert.text import coref_scores
+from mtf_bert.text.coref import scores as coref_scores
 from mtf_bert.text.coref.document import Document
 from mtf_bert.text.coref.reader import looks_like_coref, parse_coref, read_coref
 from mtf_bert.text.coref.scores import METRICS, count_document, score_clusters

@@ -167,3 +167,17 @@ def test_added_tokens_are_pointed_out_wherever_they_are_listed(capsys, file, key
     save_file({TABLE: np.zeros((7, 4), np.float32)}, "model/1.safetensors")
     open_source("model")
     assert ("added tokens" in capsys.readouterr().err) == has_added
+
+
+@pytest.mark.parametrize("listed", [list(IDS), [*SPECIAL_TOKENS, "b"], ["a", *SPECIAL_TOKENS]])
+def test_of_two_vocabularies_that_disagree_it_takes_the_one_that_transformers_does(listed, capsys):
+    Path("model/vocab.txt").write_text("\n".join(listed))
+    reads_whole("model")
+    assert ("list different tokens" in capsys.readouterr().err) == (listed != list(IDS))
+
+
+def test_a_model_that_was_cached_with_only_its_vocab_txt_opens_quietly(hub, capsys):
+    Path("model/vocab.txt").write_text("\n".join(IDS))
+    hub["tokenizer.json"] = 503
+    reads_whole("someone/bert")
+    assert "warning" not in capsys.readouterr().err

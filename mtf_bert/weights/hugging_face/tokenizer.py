@@ -46,20 +46,32 @@ def _has_added_tokens(find: Finder, options: Mapping[str, Any], described: Mappi
     return bool((path := find("added_tokens.json")) and read_json(path))
 
 
+def _lists_other_ids(path: str, tokens: list[str]) -> bool:
+    """Whether a tokenizer.json disagrees with `tokens`. One that can't be read does not."""
+    try:
+        ids = read_json(path)["model"]["vocab"]
+    except (UserError, KeyError, TypeError):
+        return False
+    return isinstance(ids, dict) and ids != {token: number for number, token in enumerate(tokens)}
+
+
 def find_vocabulary(find: Finder, name: str, vocab_size: int) -> Vocabulary | None:
     options = read_json(path) if (path := find("tokenizer_config.json")) else {}
     casing = _casing(options, "do_lower_case", str(path))
     if "Japanese" in str(options.get("tokenizer_class")) or options.get("tokenize_chinese_chars") is False:
         raise UserError(f"{name} splits words in its own way, and mtf-bert has only BERT's standard tokenizer.")
     described: dict[str, Any] = {}
-    if path := find("vocab.txt"):
-        tokens = read_tokens(path)
-    elif path := find("tokenizer.json"):
+    listed, path = find("vocab.txt"), find("tokenizer.json")
+    tokens = read_tokens(listed) if listed else []
+    if listed and path and _lists_other_ids(path, tokens):
+        warn(f"{name}: vocab.txt and tokenizer.json list different tokens. Using the second, as `transformers` does.")
+        tokens = []
+    if path and not tokens:
         described = read_json(path)
         tokens = _word_pieces(typed(described, "model", dict, path) or {}, path, name)
         if casing["lower_case"] is None:
             casing = _casing(typed(described, "normalizer", dict, path) or {}, "lowercase", path)
-    else:
+    if not tokens:
         return None
     if len(tokens) < vocab_size and _has_added_tokens(find, options, described, len(tokens)):
         warn(f"{name} has added tokens, which mtf-bert splits into word pieces like any other text.")
