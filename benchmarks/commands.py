@@ -5,6 +5,7 @@ DATA holds glue/SST-2 and wnut17.
 
 import argparse
 import json
+import re
 import statistics
 import subprocess
 import sys
@@ -63,8 +64,8 @@ def answers():
 
 def growth(data):
     """The larger input is ten copies of the usual one. The smallest shows what a command costs whatever its input."""
-    rows = (data / "glue/SST-2/train.tsv").read_text().splitlines()[1:4001]
-    sentences = (data / "wnut17/emerging.dev.conll").read_text().strip().split("\n\n")[:1000]
+    rows = (data / "glue/SST-2/train.tsv").read_text().splitlines()[1:6701]
+    sentences = re.split(r"\n\s*\n", (data / "wnut17/wnut17train.conll").read_text().strip())
     print("\n| Command | Usual input | 32 examples (s) | Usual (s) | Ten times (s) | Ratio, less the first column |")
     print("| --- " * 6 + "|")
     for kind, suffix, header, between, examples in (

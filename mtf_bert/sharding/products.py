@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+from collections.abc import Sequence
 
 from mtf_bert.compat import tf
 
@@ -14,6 +15,11 @@ def has_bfloat16_products() -> bool:
     with contextlib.suppress(OSError), open("/proc/cpuinfo") as described:
         return "_bf16" in described.read()
     return False
+
+
+def _once_all_are_ready(operands: Sequence[tf.Tensor]) -> contextlib.AbstractContextManager[None]:
+    """A gradient's copy of an activation would otherwise be made in the forward pass, and held until it is used."""
+    return tf.control_dependencies(operands)
 
 
 def _as_matrix(x: tf.Tensor, letters: str, rows: str, columns: str) -> tuple[tf.Tensor, bool]:
@@ -41,7 +47,8 @@ def _float32_einsum(equation: str, *operands: tf.Tensor) -> tf.Tensor:
     if output[0] in right:
         (x, left), (y, right) = (y, right), (x, left)
     rows, columns = ("".join(each for each in letters if each not in summed) for letters in (left, right))
-    (x, adj_x), (y, adj_y) = _as_matrix(x, left, rows, summed), _as_matrix(y, right, summed, columns)
+    with _once_all_are_ready(operands):
+        (x, adj_x), (y, adj_y) = _as_matrix(x, left, rows, summed), _as_matrix(y, right, summed, columns)
     if adj_x:  # a weight's gradient, a long sum. oneDNN leaves this operation to Eigen, which shares such sums out
         result = tf.raw_ops.BatchMatMulV3(x=x, y=y, Tout=x.dtype, adj_x=True, adj_y=adj_y)
     else:
@@ -56,5 +63,7 @@ def cpu_einsum(equation: str, *operands: tf.Tensor) -> tf.Tensor:
     if dtype == tf.float32:
         return _float32_einsum(equation, *operands)
     if dtype == tf.float16 or (dtype == tf.bfloat16 and not has_bfloat16_products()):  # many times faster, widened
-        return tf.cast(_float32_einsum(equation, *(tf.cast(x, tf.float32) for x in operands)), dtype)
+        with _once_all_are_ready(operands):
+            widened = [tf.cast(x, tf.float32) for x in operands]
+        return tf.cast(_float32_einsum(equation, *widened), dtype)
     return tf.einsum(equation, *operands)

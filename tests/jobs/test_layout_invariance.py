@@ -4,7 +4,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from mtf_bert import pretrain
-from tests.support.samples import copy_as_of_step_3, logged, placement, saved
+from tests.support.samples import copy_as_of_step_3, logged, placement, saved, write_config
 
 WORDS = "bert/embeddings/word_embeddings"
 QUERY = "bert/encoder/block_0/attention/query/kernel"
@@ -28,6 +28,14 @@ def test_six_steps_match_one_device(inputs, one_device, mesh_shape, layout, word
     assert (variables[WORDS]["shape"], variables[WORDS]["slice_shape"]) == ([1013, 32], words)
     assert variables[QUERY]["slice_shape"] == query
     assert {k: v.shape for k, v in saved(run).items()} == {k: v.shape for k, v in saved(one_device).items()}
+
+
+@pytest.mark.slow
+def test_five_heads_on_three_processors_train_as_on_one(inputs):
+    settings = inputs | {"bert_config_file": write_config("five.json", num_attention_heads=5, hidden_size=40)}
+    run = pretrain(**settings, mesh_shape="all:3", layout="num_heads:all")
+    assert_allclose(logged(run), logged(pretrain(**settings)), atol=1e-4, rtol=0)
+    assert placement(run)["variables"][QUERY]["slice_shape"] == [40, 2, 8] and saved(run)[QUERY].shape == (40, 5, 8)
 
 
 def test_a_checkpoint_resumes_on_another_mesh(one_device):

@@ -143,13 +143,18 @@ def test_killed_at_random_it_ends_as_an_unbroken_run(inputs, command, kills):
 
 @pytest.mark.slow
 def test_memory_is_level_over_5000_steps(inputs):
+    """From when a run has loaded all that it will: Matplotlib comes with the first picture."""
     process = start(
         "run_pretraining",
-        inputs | {"output_dir": "run", "num_train_steps": 5100, "steps_per_eval": 250, "log_every_steps": 50},
+        inputs | {"output_dir": "run", "num_train_steps": 10**6, "steps_per_eval": 250, "log_every_steps": 50},
     )
-    sizes = []
-    for step in (1000, 2000, 3000, 4000, 5000):
-        wait_for(process, lambda step=step: time.sleep(0.05) or steps_logged() > step // 50)
-        sizes.append(psutil.Process(process.pid).memory_info().rss / 1e6)
-    print(f"megabytes after each 1,000 steps: {sizes}")
-    assert process.wait() == 0 and sizes[-1] < 1.05 * sizes[0]
+    try:
+        wait_for(process, lambda: time.sleep(0.05) or Path("run/curves.png").exists())
+        first, sizes = steps_logged(), []
+        for steps in range(0, 5001, 1000):
+            wait_for(process, lambda steps=steps: time.sleep(0.05) or steps_logged() > first + steps // 50)
+            sizes.append(psutil.Process(process.pid).memory_info().rss / 1e6)
+    finally:
+        process.kill()
+    print(f"megabytes at each 1,000 steps: {sizes}")
+    assert process.wait() == -signal.SIGKILL and sizes[-1] < 1.03 * sizes[0]
