@@ -4,9 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from mtf_bert.config.bert import BertConfig
-from mtf_bert.config.derived import (
-    DISTANCE_BUCKETS,
-)
+from mtf_bert.config.derived import DISTANCE_BUCKETS
 from mtf_bert.config.heads import Head, dense_heads
 
 WORDS = "bert/embeddings/word_embeddings"

@@ -71,7 +71,8 @@ class Plan:
         self.check_divides("attention_head", config.head_size, "the size of a head")
 
     def check_train_batch(self, size: int, micro_batches: int) -> None:
-        self.check_divides("batch", size, "--train_batch_size")
+        if micro_batches == 1:
+            self.check_divides("batch", size, "--train_batch_size")
         parts = 1 if self.is_provisional else self.parts("batch")
         if size % (micro_batches * parts):
             over = f" over {parts} processors" if parts > 1 else ""

@@ -7,11 +7,7 @@ from typing import NamedTuple
 
 from mtf_bert import ops
 from mtf_bert.compat import mtf, tf
-from mtf_bert.config.derived import (
-    FEWEST_SEATS,
-    expert_capacity,
-    expert_seats,
-)
+from mtf_bert.config.derived import FEWEST_SEATS, expert_capacity, expert_seats
 from mtf_bert.model.layers import Layers
 from mtf_bert.ops.kernel import kernel, like, wide
 from mtf_bert.ops.variables import logical_size, variable

@@ -1,10 +1,7 @@
 """Follows `model/` layer by layer, on shapes alone. tests/planner/test_costs.py holds it to the lowered graph."""
 
 from mtf_bert.config.bert import BertConfig
-from mtf_bert.config.derived import (
-    DISTANCE_BUCKETS,
-    expert_seats,
-)
+from mtf_bert.config.derived import DISTANCE_BUCKETS, expert_seats
 from mtf_bert.planner.tally import FLOAT32, Dim, Shape, Tally
 
 

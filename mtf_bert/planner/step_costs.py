@@ -3,10 +3,7 @@
 import math
 
 from mtf_bert.config.bert import BertConfig
-from mtf_bert.config.derived import (
-    generator_config,
-    teacher_config,
-)
+from mtf_bert.config.derived import generator_config, teacher_config
 from mtf_bert.layout.plan import Plan
 from mtf_bert.planner.encoder_costs import EncoderCosts
 from mtf_bert.planner.machines import Machine

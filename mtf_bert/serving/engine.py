@@ -1,4 +1,4 @@
-"""Runs tasks over rows on the local backend, with one copy of the weights."""
+"""Runs tasks over rows on the local backend. All its graphs share their weights."""
 
 import math
 import threading

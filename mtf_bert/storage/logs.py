@@ -2,12 +2,13 @@
 
 import json
 import math
-import mmap
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from mtf_bert.storage import files
+
+_TAIL_BYTES = 1 << 16
 
 
 def _entry(line: bytes) -> dict[str, Any]:
@@ -26,14 +27,19 @@ def entries(path: str, most: int | None = None) -> Iterator[dict[str, Any]]:
     return filter(None, map(_entry, lines[(len(lines) - 1) % stride :: stride]))
 
 
-def _last_entry(content: bytes | mmap.mmap, step: float) -> tuple[dict[str, Any], int]:
+def _last_entry(path: str, step: float) -> tuple[dict[str, Any], int]:
     """The last whole line up to `step`, and where it ends. It reads from the back, so a long log takes no longer."""
-    end = content.rfind(b"\n") + 1
-    while end:
-        start = content.rfind(b"\n", 0, end - 1) + 1
-        if (entry := _entry(content[start:end])) and entry["step"] <= step:
-            return entry, end
-        end = start
+    start = size = files.size(path) if files.exists(path) else 0
+    while start:
+        start = max(start - 3 * (size - start) - _TAIL_BYTES, 0)
+        with files.open_read(path) as file:
+            file.seek(start)
+            *lines, unfinished = file.read().split(b"\n")
+        end = size - len(unfinished)
+        for line in reversed(lines[1:] if start else lines):  # the first may have begun earlier
+            if (entry := _entry(line)) and entry["step"] <= step:
+                return entry, end
+            end -= len(line) + 1
     return {}, 0
 
 
@@ -48,21 +54,14 @@ class StepLog:
 
     def __init__(self, path: str, step: float = math.inf) -> None:
         self._path = path
-        self.last: Mapping[str, Any] = {}
-        self._remote_content = b"" if files.is_remote(path) else None
-        if not files.exists(path) or not files.size(path):
-            return
-        if files.is_remote(path):
-            content = files.read(path)
-            self.last, end = _last_entry(content, step)
-            self._remote_content = content[:end]
-            if end < len(content):
+        last, end = _last_entry(path, step)
+        self.last: Mapping[str, Any] = last
+        self._remote_content = (files.read(path)[:end] if end else b"") if files.is_remote(path) else None
+        if files.exists(path) and end < files.size(path):
+            if self._remote_content is None:
+                os.truncate(path, end)
+            else:
                 files.write(path, self._remote_content)
-            return
-        with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
-            self.last, end = _last_entry(mapped, step)
-        if end < files.size(path):
-            os.truncate(path, end)
 
     def append(self, entry: Mapping[str, Any]) -> None:
         self.last = entry

@@ -1,1 +1,1 @@
-"""One file for each task."""
+"""One file, or one folder, for each task."""

@@ -5,9 +5,7 @@ from dataclasses import dataclass
 
 from mtf_bert import ops
 from mtf_bert.compat import mtf, tf
-from mtf_bert.config.derived import (
-    teacher_config,
-)
+from mtf_bert.config.derived import teacher_config
 from mtf_bert.data.masking import TEACHER_FEATURES
 from mtf_bert.ops.kernel import kernel, like
 from mtf_bert.tasks.masked_lm import weighted_means

@@ -7,9 +7,7 @@ import numpy as np
 
 from mtf_bert import ops
 from mtf_bert.compat import mtf, tf
-from mtf_bert.config.derived import (
-    generator_config,
-)
+from mtf_bert.config.derived import generator_config
 from mtf_bert.data.masking import SAMPLE_SEEDS
 from mtf_bert.model.heads import replaced_token_logits
 from mtf_bert.tasks.masked_lm import MaskedLM, masked_lm_outputs, weighted_means

@@ -1,4 +1,4 @@
-"""What a task gives the trainer. A task knows nothing of meshes, hooks or checkpoints."""
+"""What a task gives the trainer. A task knows nothing of meshes or hooks, and saves no weights of the graph."""
 
 import abc
 from collections.abc import Callable, Hashable, Mapping, Sequence

@@ -133,3 +133,17 @@ def test_a_head_that_only_numbers_its_labels():
     with pytest.raises(UserError, match="--labels"):
         label_read(("LABEL_0", "LABEL_1", "LABEL_2"))
     assert label_read(("LABEL_0", "LABEL_1", "LABEL_2"), labels="entailment,neutral,contradiction") == 1
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"mesh_shape": "all:3"}, "--train_batch_size is 32.*Use 30 or 33"),
+        ({"mesh_shape": "all:2", "eval_batch_size": 3}, "--eval_batch_size is 3"),
+        ({"mesh_shape": "all:4", "train_batch_size": 30, "num_accumulation_steps": 4}, "Use 16 or 32"),
+    ],
+)
+def test_a_batch_that_does_not_divide_is_refused_before_the_source_is_opened(settings, message):
+    Path("train.csv").write_text("text,label\na,0\nb,1\n")
+    with pytest.raises(UserError, match=message):
+        finetune(train_file="train.csv", init_checkpoint="./no/model", **settings)

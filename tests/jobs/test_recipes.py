@@ -6,6 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from mtf_bert import pretrain
+from mtf_bert.sharding import products
 from tests.support.samples import logged, write_config
 
 EXPERTS = {"block_layers": "attention,moe", "moe_num_experts": 3, "moe_intermediate_size": 12, "moe_loss_coef": 0.5}
@@ -74,11 +75,13 @@ def test_experts_on_the_batchs_axis(inputs, backend):
     )
 
 
-def test_saving_memory_repeats_the_same_dropout(inputs):
+def test_saving_memory_repeats_the_same_dropout(inputs, monkeypatch):
     config = write_config("config.json", num_hidden_layers=2, num_attention_heads=5, hidden_size=30, **DROPOUT)
     settings = inputs | {"bert_config_file": config, "num_train_steps": 3, "mode": "train"}
     thrifty = {"recompute": True, "split_optimizer_state": True, "num_accumulation_steps": 2}
-    run = pretrain(**settings, **thrifty, mesh_shape="b:2,m:3", layout="batch:b,num_heads:m")
+    with monkeypatch.context() as patch:
+        patch.setattr(products, "_FEWEST_MULTIPLICATIONS", 0)  # as in a large model
+        run = pretrain(**settings, **thrifty, mesh_shape="b:2,m:3", layout="batch:b,num_heads:m")
     assert_same(run, pretrain(**settings))
 
 

@@ -176,8 +176,25 @@ def test_of_two_vocabularies_that_disagree_it_takes_the_one_that_transformers_do
     assert ("list different tokens" in capsys.readouterr().err) == (listed != list(IDS))
 
 
-def test_a_model_that_was_cached_with_only_its_vocab_txt_opens_quietly(hub, capsys):
+def test_a_vocab_txt_that_only_adds_tokens_is_kept(capsys):
+    write("config.json", CONFIG | {"vocab_size": 7})
+    save_file({TABLE: np.zeros((7, 4), np.float32)}, "model/1.safetensors")
+    Path("model/vocab.txt").write_text("\n".join([*IDS, "covid"]))
+    assert open_source("model").vocabulary.ids["covid"] == 6 and not capsys.readouterr().err
+
+
+def test_a_token_that_a_run_could_not_store_keeps_its_place():
+    write(
+        "tokenizer.json", {"model": {"type": "WordPiece", "vocab": {k.replace("a", "a b"): n for k, n in IDS.items()}}}
+    )
+    assert open_source("model").vocabulary.tokens == (*SPECIAL_TOKENS, "[unused5]")
+
+
+def test_a_tokenizer_json_that_the_hub_fails_to_give_is_pointed_out_unless_offline(hub, capsys):
     Path("model/vocab.txt").write_text("\n".join(IDS))
     hub["tokenizer.json"] = 503
+    reads_whole("someone/bert")
+    assert "did not give someone/bert's tokenizer.json" in capsys.readouterr().err
+    hub.update({"*": None, "tokenizer.json": None})
     reads_whole("someone/bert")
     assert "warning" not in capsys.readouterr().err

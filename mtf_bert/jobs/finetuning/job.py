@@ -11,7 +11,7 @@ from mtf_bert.config.finetuning import SQUAD_LENGTH, FinetuneSettings, TaskSetti
 from mtf_bert.jobs.finetuning import coreference
 from mtf_bert.jobs.finetuning.heads import with_heads_of
 from mtf_bert.jobs.finetuning.problem import Problem
-from mtf_bert.jobs.finetuning.reading import Stages, read_problem
+from mtf_bert.jobs.finetuning.reading import Stages, read_problem, task_kind
 from mtf_bert.jobs.training.model import check_frozen, check_model, settle_config, settle_vocabulary
 from mtf_bert.jobs.training.run import Run, RunResult
 from mtf_bert.messages import UserError, quote, warn
@@ -49,17 +49,21 @@ def _finetune(
     eval_examples: Sequence[Any],
     predict_examples: Sequence[Any],
 ) -> RunResult:
+    if task is None and (train_examples or eval_examples or predict_examples):
+        raise UserError("lists of examples go with a `task` of your own. For the built-in tasks, give files.")
     if run.settings.cached_train_file:
         warn("--cached_train_file does nothing: records are kept in the run folder.")
+    task_settings = _task_settings(run.settings) if task is None else []
+    if all(task_kind(each, run.settings.encoding) != "coreference" for each in task_settings):
+        run.check_batch_sizes()  # coreference has a default of its own
+    run.open_source()
     if task is not None:
         evaluations, tests = ({"": examples} if examples else {} for examples in (eval_examples, predict_examples))
         problems = [
             Problem(type(task).__name__, TaskSettings(), None, train_examples, evaluations, tests, own_task=task)
         ]
-    elif train_examples or eval_examples or predict_examples:
-        raise UserError("lists of examples go with a `task` of your own. For the built-in tasks, give files.")
     else:
-        problems = _read_problems(run)
+        problems = _read_problems(run, task_settings)
     if not any(problem.train or problem.evaluations or problem.tests for problem in problems):
         raise UserError("there is nothing to train on, evaluate or predict. Give data, and check the do_ flags.")
     if run.source is None and not any(problem.train for problem in problems):
@@ -122,10 +126,10 @@ def _with_paths_under(folder: str, values: Mapping[str, Any]) -> dict[str, Any]:
     return {key: files.join(folder, value) if is_relative_path(key, value) else value for key, value in values.items()}
 
 
-def _read_problems(run: Run[FinetuneSettings]) -> list[Problem]:
+def _read_problems(run: Run[FinetuneSettings], tasks: Sequence[TaskSettings]) -> list[Problem]:
     settings, problems = run.settings, []
     any_asked = settings.do_train or settings.do_eval or settings.do_predict
-    for task in _task_settings(settings):
+    for task in tasks:
         for path in filter(None, (task.train_file, task.eval_file, task.predict_file)):
             if os.path.dirname(path) == run.folder.path and is_prediction_file(os.path.basename(path)):
                 raise UserError(f"{path} has the name of one of this run's outputs, which would replace it. Move it.")

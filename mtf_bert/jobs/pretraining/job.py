@@ -78,6 +78,8 @@ def _ratios(run: Run[PretrainSettings], data: PretrainingData) -> list[float]:
 def _pretrain(run: Run[PretrainSettings]) -> RunResult:
     mode = run.settings.mode
     _check_recipe(run)
+    run.check_batch_sizes()
+    run.open_source()
     if mode != "eval":
         run.will_train()
     if mode == "eval" and run.source is None:

@@ -21,6 +21,7 @@ from mtf_bert.storage import checkpoints, files, run_folder
 from mtf_bert.storage.lock import locked
 from mtf_bert.storage.run_folder import RunFolder
 from mtf_bert.text.vocabulary import Vocabulary
+from mtf_bert.weights.source import Source
 from mtf_bert.weights.tensorflow_formats import run_source
 
 S = TypeVar("S", bound=RunSettings)
@@ -76,9 +77,7 @@ class Run(Generic[S]):
             if chosen.pop("init_checkpoint", None) not in (None, self.remembered.get("init_checkpoint")):
                 warn(f"--init_checkpoint is not used, since {folder.path} has a checkpoint of its own to resume from.")
         self.settings: S = cls(**self.remembered | chosen)
-        plan = plan_for(self.settings)
-        if "train_batch_size" in chosen:  # its default may depend on the task
-            self.check_batch_sizes(plan)
+        plan_for(self.settings)  # refuses a wrong layout
         check_backend_flags(self.settings, chosen)
         self._returns: list[Mapping[str, Any]] = self.description.get("went_back", [])
         self._asked_return = asked = resuming.asked_return(self.settings, folder, self._returns)
@@ -89,14 +88,22 @@ class Run(Generic[S]):
         name = self.settings.bert_config_file
         self.asked_config: BertConfig | None
         self.asked_config, self.config_fixes_vocabulary = read_config(name) if name else (None, False)
-        self.source = run_source(folder, checkpoint) if checkpoint else first_source(self.settings, self.asked_config)
+        self.source: Source | None = None
+
+    def open_source(self) -> None:
+        """The run's own checkpoint, or else its first weights. It may download, so quick checks come before it."""
+        if self.saved_step:
+            self.source = run_source(self.folder, self.folder.checkpoint(self.saved_step))
+        else:
+            self.source = first_source(self.settings, self.asked_config)
 
     def settle(self, **defaults: Any) -> None:
         """Fill in the settings whose defaults depend on the source or the task."""
         unset = {name: value for name, value in defaults.items() if getattr(self.settings, name) is None}
         self.settings = replace(self.settings, **unset)
 
-    def check_batch_sizes(self, plan: Plan) -> None:
+    def check_batch_sizes(self, plan: Plan | None = None) -> None:
+        plan = plan or plan_for(self.settings)
         plan.check_train_batch(self.settings.train_batch_size, self.settings.num_accumulation_steps)
         for name in ("eval_batch_size", "predict_batch_size"):
             plan.check_divides("batch", getattr(self.settings, name, None) or 0, f"--{name}")

@@ -69,7 +69,8 @@ class Hub:
 
         if _status(cause) == 404 or try_to_load_from_cache(self._repository, name) is not None:
             return name != "config.json"
-        has_list = isinstance(try_to_load_from_cache(self._repository, "vocab.txt"), str)
+        # A model that was cached with only its vocab.txt opens quietly when there is no network.
+        has_list = not _status(cause) and isinstance(try_to_load_from_cache(self._repository, "vocab.txt"), str)
         has_other = self("tokenizer.json") if name == "vocab.txt" else name == "tokenizer.json" and has_list
         if name in _TOKENIZER_FILES and not has_other:
             warn(f"the hub did not give {self._repository}'s {name}. Check --do_lower_case and --vocab_file.")

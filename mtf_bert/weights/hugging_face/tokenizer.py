@@ -25,7 +25,9 @@ def _word_pieces(model: Mapping[str, Any], path: str, name: str) -> list[str]:
     by_id = {number: token for token, number in ids.items()}
     if len(by_id) < len(ids):
         raise UserError(f"{path} is damaged: it gives two tokens one id. Fetch it again.")
-    return [by_id.get(number, f"[unused{number}]") for number in range(max(by_id) + 1)]
+    # No text gives a token that is empty or holds a space, and a vocab.txt could not list it.
+    usable = {number: token for number, token in by_id.items() if re.fullmatch(r"[^ \t\r\n]+", token)}
+    return [usable.get(number, f"[unused{number}]") for number in range(max(by_id) + 1)]
 
 
 def _casing(keys: Mapping[str, Any], lower_case_key: str, file: str) -> dict[str, bool | None]:
@@ -47,12 +49,13 @@ def _has_added_tokens(find: Finder, options: Mapping[str, Any], described: Mappi
 
 
 def _lists_other_ids(path: str, tokens: list[str]) -> bool:
-    """Whether a tokenizer.json disagrees with `tokens`. One that can't be read does not."""
+    """Whether a tokenizer.json gives some token another id than `tokens` do. One that can't be read does not."""
     try:
         ids = read_json(path)["model"]["vocab"]
     except (UserError, KeyError, TypeError):
         return False
-    return isinstance(ids, dict) and ids != {token: number for number, token in enumerate(tokens)}
+    listed = {token: number for number, token in enumerate(tokens)}
+    return isinstance(ids, dict) and any(listed.get(token) != number for token, number in ids.items())
 
 
 def find_vocabulary(find: Finder, name: str, vocab_size: int) -> Vocabulary | None:
