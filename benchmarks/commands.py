@@ -62,12 +62,17 @@ def answers():
         print(f"| {kind} | {len(commands)} | {max(medians):.2f} |", flush=True)
 
 
+def seconds_of_steps(folder):
+    first, *_, last = Path(folder, "metrics.jsonl").read_text().splitlines()
+    return json.loads(last)["elapsed_seconds"] - json.loads(first)["elapsed_seconds"]
+
+
 def growth(data):
     """The larger input is ten copies of the usual one. The smallest shows what a command costs whatever its input."""
     rows = (data / "glue/SST-2/train.tsv").read_text().splitlines()[1:6701]
     sentences = re.split(r"\n\s*\n", (data / "wnut17/wnut17train.conll").read_text().strip())
-    print("\n| Command | Usual input | 32 examples (s) | Usual (s) | Ten times (s) | Ratio, less the first column |")
-    print("| --- " * 6 + "|")
+    print("\n| Command | Usual input | 32 examples (s) | Usual (s) | Ten times (s) |")
+    print("| --- " * 5 + "|")
     for kind, suffix, header, between, examples in (
         ("classification", "tsv", "text\tlabel\n", "\n", rows),
         ("tagging", "conll", "", "\n\n", sentences),
@@ -79,9 +84,11 @@ def growth(data):
             ("finetune", f"--init_checkpoint {MODEL} --num_train_epochs 1 --train_file {{0}} --output_dir {{0}}.run"),
             ("predict", f"{inputs[1]}.run --predict_file {{0}}"),
         ):
-            few, usual, tenfold = (seconds(f"mtf-bert {job} {command.format(name)}") for name in inputs)
-            times = f"{few:.1f} | {usual:.1f} | {tenfold:.1f} | {(tenfold - few) / (usual - few):.1f}"
+            times = " | ".join(f"{seconds(f'mtf-bert {job} {command.format(name)}'):.1f}" for name in inputs)
             print(f"| `{job}`, {kind} | {len(examples):,} | {times} |", flush=True)
+            if job == "finetune":
+                times = " | ".join(f"{seconds_of_steps(f'{name}.run'):.1f}" for name in inputs[1:])
+                print(f"| Its steps alone | | | {times} |", flush=True)
 
 
 def main():
