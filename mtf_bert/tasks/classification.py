@@ -17,7 +17,7 @@ from mtf_bert.training.task import Loss, Outputs, Task, TaskOutput
 
 
 def probabilities(logits: np.ndarray) -> np.ndarray:
-    scaled = np.exp(np.float64(logits) - logits.max(-1, keepdims=True))
+    scaled = np.exp(logits.astype(np.float64) - logits.max(-1, keepdims=True))
     return scaled / scaled.sum(-1, keepdims=True)
 
 
@@ -60,7 +60,7 @@ class Classification(Task):
             chances = dict(zip(names, probabilities(logits).tolist(), strict=True))
             best = names[int(logits.argmax())]
             return {"label": best, "score": chances[best], "probabilities": chances}
-        chances = dict(zip(names, np.exp(-np.logaddexp(0, -np.float64(logits))).tolist(), strict=True))
+        chances = dict(zip(names, np.exp(-np.logaddexp(0, -logits.astype(np.float64))).tolist(), strict=True))
         return {"labels": [name for name in names if chances[name] > 0.5], "probabilities": chances}
 
     def score(self, examples: Sequence[LabelledText], predictions: Sequence[Any]) -> Mapping[str, float]:

@@ -51,7 +51,7 @@ class Electra(Task):
         from sklearn.metrics import roc_auc_score
 
         is_token = outputs["input_mask"] > 0
-        odds, truth = np.float64(outputs["disc_logits"][is_token]), outputs["is_replaced"][is_token] > 0
+        odds, truth = outputs["disc_logits"][is_token].astype(np.float64), outputs["is_replaced"][is_token] > 0
         found = odds > 0
         sampled_right = {"sampled_masked_lm_accuracy": outputs["sampled_ids"] == outputs["masked_lm_ids"]}
         return {

@@ -24,7 +24,9 @@ def masked_lm_outputs(inputs: Inputs, losses: mtf.Tensor, logits: mtf.Tensor) ->
 
 def weighted_means(values: Outputs, weights: np.ndarray) -> dict[str, float]:
     """None where nothing has weight."""
-    return {name: float(np.average(np.float64(x), weights=weights)) for name, x in values.items() if weights.any()}
+    return {
+        name: float(np.average(x.astype(np.float64), weights=weights)) for name, x in values.items() if weights.any()
+    }
 
 
 @dataclass
