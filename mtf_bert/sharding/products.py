@@ -6,15 +6,14 @@ import math
 from collections.abc import Sequence
 
 from mtf_bert.compat import tf
+from mtf_bert.planner.this_machine import cpu_features
 
 _FEWEST_MULTIPLICATIONS = 1 << 27  # a smaller product would not win back the graph's extra nodes
 
 
 @functools.cache
 def has_bfloat16_products() -> bool:
-    with contextlib.suppress(OSError), open("/proc/cpuinfo") as described:
-        return "_bf16" in described.read()
-    return False
+    return any("_bf16" in feature for feature in cpu_features())
 
 
 def _once_all_are_ready(operands: Sequence[tf.Tensor]) -> contextlib.AbstractContextManager[None]:

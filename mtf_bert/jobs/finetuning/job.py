@@ -54,7 +54,7 @@ def _finetune(
     if run.settings.cached_train_file:
         warn("--cached_train_file does nothing: records are kept in the run folder.")
     task_settings = _task_settings(run.settings) if task is None else []
-    if all(task_kind(each, run.settings.encoding) != "coreference" for each in task_settings):
+    if all(each.task_name != ("coreference",) for each in task_settings):
         run.check_batch_sizes()  # coreference has a default of its own
     run.open_source()
     if task is not None:
@@ -104,7 +104,7 @@ def _finetune(
 
 
 def _task_settings(settings: FinetuneSettings) -> list[TaskSettings]:
-    """A task's file overrides the flags; paths in it are relative to it."""
+    """Each with its kind as its `task_name`. A task's file overrides the flags; paths in it are relative to it."""
     shared = TaskSettings(**{name: getattr(settings, name) for name in declared(TaskSettings)})
     if len(settings.task_name) > 1 and (settings.train_file or settings.eval_file or settings.predict_file):
         raise UserError("several tasks can't share --train_file and the like. Give each a YAML file, with --tasks.")
@@ -114,7 +114,7 @@ def _task_settings(settings: FinetuneSettings) -> list[TaskSettings]:
         own = _with_paths_under(folder, read_yaml(path))
         defaults = replace(shared, task_name=(), name=os.path.splitext(name)[0].replace("-", "_"))
         tasks.append(replace(defaults, **parse_values(TaskSettings, own, source=path)))
-    return tasks or [shared]
+    return [replace(each, task_name=(task_kind(each, settings.encoding),)) for each in tasks or [shared]]
 
 
 def _with_paths_under(folder: str, values: Mapping[str, Any]) -> dict[str, Any]:

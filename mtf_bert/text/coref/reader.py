@@ -11,7 +11,7 @@ from mtf_bert.text.coref.brackets import BRACKETS, NO_MENTION, read_clusters
 from mtf_bert.text.coref.document import Document
 from mtf_bert.text.tables import read_table_text
 
-BEGIN = re.compile(r"#\s*begin document\b(.*)", re.I)
+_BEGIN = re.compile(r"#\s*begin document\b(.*)", re.I)
 _END = re.compile(r"#\s*end document\b[^#]*", re.I)
 _TITLE = re.compile(r"\((.*)\)[ ;]*(?:part *(\d{1,9}))?", re.I)
 _COLUMNS = "A line has the document, the part, the word's number, the word, any other columns, and last the clusters."
@@ -53,7 +53,7 @@ def parse_coref(text: str, path: str) -> list[Document]:
 
 
 def name_and_part(header: str) -> tuple[str, int]:
-    title = BEGIN.sub(r"\1", header).strip()
+    title = _BEGIN.sub(r"\1", header).strip()
     found = _TITLE.fullmatch(title)
     return (found[1], int(found[2] or 0)) if found else (title, 0)
 
@@ -66,7 +66,7 @@ def _blocks(text: str, path: str) -> Iterator[tuple[int, str, list[list[_Row]]]]
         line = line.lstrip("\ufeff ")  # files joined with `cat` keep their byte order marks
         if not line.strip():
             sentences.append([])
-        elif BEGIN.match(line.lstrip()):
+        elif _BEGIN.match(line.lstrip()):
             if begun:
                 break
             begun, header, sentences = number, line.lstrip(), [[]]
