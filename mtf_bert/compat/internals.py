@@ -16,7 +16,7 @@ with repairing("importing its TPU modules", tf2.__version__):
     from tensorflow.python.framework import kernels
     from tensorflow.python.tpu import tpu_system_metadata
     from tensorflow.python.training import session_manager
-    from tensorflow_estimator.python.estimator.tpu import tpu_estimator
+    from tensorflow_estimator.python.estimator.tpu import error_handling, tpu_estimator
 
 __all__ = ["Timeline", "eager_mode"]
 
@@ -44,6 +44,17 @@ def known_tpu_system(system: Any) -> Iterator[None]:
 def own_signal_handlers() -> contextlib.AbstractContextManager[Any]:
     """TPUEstimator would let Ctrl-C kill the process on the spot."""
     return mock.patch.object(tpu_estimator, "InstallSignalHandlerHook", tf.train.SessionRunHook)
+
+
+class _CausesFirst(error_handling.ErrorRendezvous):
+    def record_error(self, source: str, exc_info: Any, session: Any = None) -> None:
+        if session is None or not session._closed:
+            super().record_error(source, exc_info, session)
+
+
+def causes_first() -> contextlib.AbstractContextManager[Any]:
+    """An error closes the session under TPUEstimator's feeding threads. It would tell of that, if they were quick."""
+    return mock.patch.object(error_handling, "ErrorRendezvous", _CausesFirst)
 
 
 @contextlib.contextmanager

@@ -39,9 +39,9 @@ class _SimulatedSession(tf.Session):
         return self._current().run(self._names(fetches), feeds, options, run_metadata)
 
     def close(self) -> None:
+        super().close()  # first, so that a call which is cut short finds this session closed
         if self._rewritten is not None:
             self._rewritten.close()
-        super().close()
 
 
 class SimulatedTPU:

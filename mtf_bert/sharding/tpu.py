@@ -58,6 +58,7 @@ class TpuBackend(Backend):
         with (
             internals.known_tpu_system(self.system),
             internals.sessions_from(self.make_session),
+            internals.causes_first(),
             internals.control_flow_v1(),
         ):
             yield

@@ -2,6 +2,7 @@
 
 import collections
 import math
+import threading
 import types
 
 import pytest
@@ -36,23 +37,57 @@ def resolver(monkeypatch):
     return fake
 
 
+def fail_the_second_loop(session, error, steps_a_loop=3):
+    """In the worst order: the outfeed's thread meets the closed session, and reports that, before `error` is told."""
+    run, close = session.run, session.close
+    calls, waiting, closed = collections.Counter(), threading.Event(), threading.Event()
+    older_threads = set(threading.enumerate())
+
+    def run_or_fail(fetches, *arguments, **options):
+        calls.update(fetches.keys() if isinstance(fetches, dict) else ())
+        if isinstance(fetches, dict) and "host_call" in fetches and calls["host_call"] > steps_a_loop:
+            waiting.set()
+            closed.wait()
+        if isinstance(fetches, dict) and "caller" in fetches and calls["caller"] == 2:
+            assert waiting.wait(60)
+            raise error
+        return run(fetches, *arguments, **options)
+
+    def close_and_wait():
+        close()
+        closed.set()
+        for thread in set(threading.enumerate()) - older_threads:
+            if thread.name == "OutfeedController":
+                thread.join(60)
+
+    session.run, session.close = run_or_fail, close_and_wait
+
+
+def test_the_error_that_closed_the_session_is_the_one_told(inputs, monkeypatch):
+    working = SimulatedTPU.session
+
+    def session(tpu, graph):
+        simulated = working(tpu, graph)
+        fail_the_second_loop(simulated, UserError("the cause"))
+        return simulated
+
+    monkeypatch.setattr(SimulatedTPU, "session", session)
+    with pytest.raises(UserError, match="the cause"):
+        pretrain(**inputs, simulate_tpu=True, mesh_shape="all:2", save_checkpoints_steps=3, mode="train")
+
+
 def test_a_named_tpu_trains_and_survives_a_pre_emption(inputs, one_device, resolver, monkeypatch, capsys):
     """The whole of --use_tpu, with the simulator in place of the hardware."""
-    tpu, loops = SimulatedTPU("v3-2"), []
+    tpu, sessions = SimulatedTPU("v3-2"), []
 
     def session(watch, target, graph, config):
         assert (target, config.cluster_def.job[0].name) == ("grpc://localhost:1", "worker")
         simulated = tpu.session(graph)
+        if not sessions:
+            fail_the_second_loop(simulated, tf.errors.UnavailableError(None, None, "Socket closed"))
         run = simulated.run
-
-        def run_or_fail(fetches, *arguments, **options):
-            if isinstance(fetches, dict) and "caller" in fetches:  # a training loop
-                loops.append(1)
-                if len(loops) == 2:
-                    raise tf.errors.UnavailableError(None, None, "Socket closed")
-            return run(fetches, *arguments, **options)
-
-        simulated.run = lambda *arguments, **options: watch.call(lambda: run_or_fail(*arguments, **options))
+        simulated.run = lambda *arguments, **options: watch.call(lambda: run(*arguments, **options))
+        sessions.append(simulated)
         return simulated
 
     monkeypatch.setattr(liveness, "_probe", lambda address: None)
