@@ -3,7 +3,7 @@
 import math
 import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
@@ -20,6 +20,7 @@ from mtf_bert.training.context import Context
 from mtf_bert.training.task import Task, all_features
 from mtf_bert.training.task_graph import Batching, TaskGraph
 from mtf_bert.weights.source import Source
+from mtf_bert.weights.warm_start import WarmStart
 
 _TOKENS_A_BATCH = 2048
 _BATCHES_AT_ONCE = 2  # one leaves cores idle between its matrix products
@@ -40,6 +41,7 @@ class Engine:
         self._graph = tf.Graph()
         self._session = tf.Session(graph=self._graph, config=backend.session_config())
         self._mesh_impl = backend.mesh_impl({})
+        self._mesh_impl.restores_all_at_once = False
         self._lowered: dict[Any, tuple[dict[str, tf.Tensor], dict[str, tf.Tensor]]] = {}
         self._loaded: set[str] = set()
         self._building = threading.Lock()
@@ -51,14 +53,19 @@ class Engine:
             graph = TaskGraph(task, feeds, context, self._mesh_impl, Batching())
             start = graph.warm_start(self._source)
             lowering, fetches = graph.lower(graph.result.outputs)
-            if new := start.variables.keys() - self._loaded:
-                self._session.run([start.variables[name].initializer for name in new - start.stored.keys()])
-                start.load(self._session, new)
-                slices = [each for variable, each in lowering.variables.items() if variable.name in new]
-                self._session.run([each.copy_master_to_slices for each in slices])
-                self._session.run(self._mesh_impl.release_masters())
-                self._loaded |= new
+            self._load(start, {variable.name: slices for variable, slices in lowering.variables.items()})
         return feeds, fetches
+
+    def _load(self, start: WarmStart, slices: Mapping[str, Any]) -> None:
+        """In portions, so that only a few variables are ever held both whole and in slices."""
+        for names in start.portions(name for name in start.variables if name not in self._loaded):
+            if absent := [start.variables[name].initializer for name in names if name not in start.stored]:
+                self._session.run(absent)
+            start.load(self._session, names)
+            if split := [slices[name] for name in names if name in slices and slices[name].spare_master is not None]:
+                self._session.run([each.copy_master_to_slices for each in split])
+                self._session.run([each.release_master() for each in split])
+            self._loaded.update(names)
 
     def _batch_shape(self, longest: int, rows: int, max_length: int) -> tuple[int, int]:
         plan, length, size = self._backend.plan, row_length(longest), 1

@@ -50,7 +50,8 @@ class _SharedVariable:
             return tf.Variable(unset, trainable=False, collections=[], name="slice", use_resource=True)
 
         # Copies wait for one another, so that only one variable at a time is in flight between devices.
-        with tf.device(variable.master_device), tf.control_dependencies(mesh_impl.last_restore):
+        earlier = mesh_impl.last_restore if mesh_impl.restores_all_at_once else []
+        with tf.device(variable.master_device), tf.control_dependencies(earlier):
             parts = mesh_impl.make_slices(tf.convert_to_tensor(master), shape)
         slices = _once_each(self._devices, make_slice, parts)
         self.laid_out_tensor = mesh_impl.LaidOutTensor(slices)
@@ -70,6 +71,10 @@ class _SharedVariable:
             and all(collectives.same_device(device, variable.master_device) for device in set(self._devices))
         )
 
+    def release_master(self) -> tf.Operation:
+        with tf.device(self.spare_master.device):
+            return tf.raw_ops.DestroyResourceOp(resource=self.spare_master.handle)
+
     def assign_to_slices(self, assign_fn: Callable[..., Any], values: list[tf.Tensor]) -> tf.Operation:
         assignments = {}
         for device, target, value in zip(self._devices, self.laid_out_tensor.tensor_list, values, strict=True):
@@ -83,6 +88,7 @@ class SharedMeshImpl(_Stock):  # type: ignore[misc, valid-type]
     def __init__(self, shape: Any, layout: Any, devices: list[str], compiles_whole_step: bool = False) -> None:
         super().__init__(shape, layout, devices)
         self.compiles_whole_step = compiles_whole_step
+        self.restores_all_at_once = True
         self._variables: dict[str, _SharedVariable] = {}
         self.last_restore: list[tf.Operation] = []
         self.last_gather: list[tf.Operation] = []
@@ -95,12 +101,7 @@ class SharedMeshImpl(_Stock):  # type: ignore[misc, valid-type]
 
     def release_masters(self) -> tf.Operation:
         """Frees the masters that have slices of their own. Restoring, or copying the slices back, makes them anew."""
-        releases = []
-        for master in (each.spare_master for each in self._variables.values() if each.spare_master is not None):
-            with tf.device(master.device):
-                releases.append(tf.raw_ops.DestroyResourceOp(resource=master.handle))
-        self.last_restore = []  # variables that are made later must not wait for these to be restored again
-        return tf.group(releases)
+        return tf.group([each.release_master() for each in self._variables.values() if each.spare_master is not None])
 
     def slicewise(self, fn: Callable[..., Any], *inputs: Any) -> Any:
         if owed := collectives.add_before_reducing(self, fn, inputs):

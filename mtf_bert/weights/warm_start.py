@@ -9,6 +9,8 @@ from mtf_bert.config.shapes import POOLER
 from mtf_bert.messages import UserError
 from mtf_bert.weights.source import Source, Stored, summarise
 
+_VALUES_A_PORTION = 1 << 23
+
 
 @dataclass(frozen=True)
 class WarmStart:
@@ -43,11 +45,25 @@ class WarmStart:
                 )
         return cls(source.name, stored, by_name)
 
+    def portions(self, names: Iterable[str]) -> list[list[str]]:
+        """Small enough to hold twice, and few: each call to a session walks the whole graph."""
+        portions: list[list[str]] = []
+        room = 0
+        for name in names:
+            size = self.variables[name].shape.num_elements()
+            if size > room or not portions:
+                portions.append([])
+                room = _VALUES_A_PORTION
+            portions[-1].append(name)
+            room -= size
+        return portions
+
     def load(self, session: tf.Session, names: Iterable[str] | None = None) -> None:
         """By feeding: a constant would count against the graph's limit of 2 GB."""
-        for name in filter(self.stored.__contains__, self.variables if names is None else names):
-            initializer = self.variables[name].initializer
-            session.run(initializer, {initializer.inputs[1]: self.stored[name].read()})
+        for portion in self.portions(filter(self.stored.__contains__, self.variables if names is None else names)):
+            initializers = {name: self.variables[name].initializer for name in portion}
+            values = {each.inputs[1]: self.stored[name].read() for name, each in initializers.items()}
+            session.run(list(initializers.values()), values)
 
     def report(self) -> str:
         new = [name for name in self.variables if name not in self.stored]

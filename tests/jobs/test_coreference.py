@@ -195,6 +195,7 @@ def test_bad_input_is_refused_before_training(data):
         ({"cluster_ranking": True}, "Train one too"),
         ({"coref_stages": "ranking"}, "no objective"),
         ({"tasks": ["a.yaml", "b.yaml"], "train_file": None, "eval_file": None}, "Train it alone"),
+        ({"mesh_shape": "b:2", "train_batch_size": 3, "init_checkpoint": "./absent"}, "train_batch_size"),
         ({"train_file": None}, "no trained coreference head"),
     ):
         with pytest.raises(UserError, match=message):

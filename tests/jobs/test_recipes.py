@@ -1,11 +1,12 @@
 """Each part of the training recipe gives one device's losses on a split mesh, and on the simulated TPU."""
 
+import re
 from pathlib import Path
 
 import pytest
 from numpy.testing import assert_allclose
 
-from mtf_bert import pretrain
+from mtf_bert import UserError, pretrain
 from mtf_bert.sharding import products
 from tests.support.samples import logged, write_config
 
@@ -51,10 +52,19 @@ def assert_same(run, expected):
     assert run.metrics == pytest.approx(expected.metrics, abs=1e-4)
 
 
+def offered_metrics(settings):
+    """The job lists them before TensorFlow loads, so apart from the tasks that compute them."""
+    with pytest.raises(UserError) as refusal:
+        pretrain(**settings, best_metric="none")
+    return set(re.search("Choose from (.*), or", str(refusal.value))[1].split(", "))
+
+
 @pytest.mark.parametrize("name", TOGETHER)
 def test_on_a_split_mesh_with_accumulation(inputs, name):
     settings = settings_for(inputs, name)
-    assert_same(pretrain(**settings, **SPLIT), pretrain(**settings))
+    expected = pretrain(**settings)
+    assert_same(pretrain(**settings, **SPLIT), expected)
+    assert offered_metrics(settings) == set(expected.metrics)
 
 
 @pytest.mark.slow
@@ -64,6 +74,7 @@ def test_on_a_split_mesh_and_the_simulated_tpu(inputs, name):
     expected = pretrain(**settings)
     assert_same(pretrain(**settings, **SPLIT), expected)
     assert_same(pretrain(**settings, **SPLIT, simulate_tpu=True), expected)
+    assert offered_metrics(settings) == set(expected.metrics)
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from mtf_bert.config.finetuning import FinetuneSettings
+from mtf_bert.config.finetuning import FinetuneSettings, TaskSettings
 from mtf_bert.jobs.finetuning.problem import Problem
 from mtf_bert.jobs.training.run import Run
 from mtf_bert.layout.hardware import plan_for
@@ -22,21 +22,30 @@ def check_data(problem: Problem, *paths: Mapping[str, str]) -> None:
             raise UserError(f"{path['']} marks no mentions. Its last column must hold clusters, such as (7).")
 
 
-def settle(run: Run[FinetuneSettings], problems: Sequence[Problem]) -> None:
-    """A row is a whole document, so a batch is as few as the layout allows."""
-    if problems[1:]:
+def _by_default(run: Run[FinetuneSettings], **defaults: Any) -> None:
+    given = run.chosen | run.remembered
+    run.settings = replace(run.settings, **{name: value for name, value in defaults.items() if name not in given})
+
+
+def settle_batches(run: Run[FinetuneSettings], tasks: Sequence[TaskSettings]) -> None:
+    """A row is a whole document, so a batch is as few as the layout allows. Other tasks are left as they are."""
+    if all(each.task_name != ("coreference",) for each in tasks):
+        return
+    if tasks[1:]:
         raise UserError("coreference reads whole documents, and can't share batches with other tasks. Train it alone.")
-    problem, settings = problems[0], run.settings
+    fewest = plan_for(run.settings).parts("batch") * run.settings.num_accumulation_steps
+    _by_default(run, train_batch_size=fewest, pack=False)
+
+
+def settle(run: Run[FinetuneSettings], problem: Problem) -> None:
+    settings = run.settings
     if "cluster_epochs" in run.chosen and settings.cluster_epochs and not problem.train:
         raise UserError("--cluster_epochs needs documents to learn from. Give --train_file.")
     if problem.train and problem.settings.cluster_ranking and not problem.settings.cluster_epochs:
         raise UserError("--cluster_ranking needs a cluster ranker. Train one too, with --cluster_epochs.")
-    defaults: dict[str, Any] = {
-        "train_batch_size": plan_for(settings).parts("batch") * settings.num_accumulation_steps,
-        "num_train_epochs": _EPOCHS,
-        "best_metric": "eval_conll_f1" if problem.train and problem.evaluations else None,
-        "pack": False,
-        "max_seq_length": run.source.max_seq_length if run.source and problem.head_in_source else None,
-    }
-    given = run.chosen | run.remembered
-    run.settings = replace(settings, **{name: value for name, value in defaults.items() if name not in given})
+    _by_default(
+        run,
+        num_train_epochs=_EPOCHS,
+        best_metric="eval_conll_f1" if problem.train and problem.evaluations else None,
+        max_seq_length=run.source.max_seq_length if run.source and problem.head_in_source else None,
+    )

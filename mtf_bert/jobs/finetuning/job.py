@@ -54,8 +54,8 @@ def _finetune(
     if run.settings.cached_train_file:
         warn("--cached_train_file does nothing: records are kept in the run folder.")
     task_settings = _task_settings(run.settings) if task is None else []
-    if all(each.task_name != ("coreference",) for each in task_settings):
-        run.check_batch_sizes()  # coreference has a default of its own
+    coreference.settle_batches(run, task_settings)
+    run.check_batch_sizes()
     run.open_source()
     if task is not None:
         evaluations, tests = ({"": examples} if examples else {} for examples in (eval_examples, predict_examples))
@@ -71,7 +71,7 @@ def _finetune(
 
     kinds = {problem.head.kind for problem in problems if problem.head}
     if "coreference" in kinds:
-        coreference.settle(run, problems)
+        coreference.settle(run, problems[0])
     run.check_evaluates(any(problem.evaluations for problem in problems))
     if any(problem.train for problem in problems):
         metric = run.settings.best_metric
