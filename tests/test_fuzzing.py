@@ -101,8 +101,9 @@ def check_conll(path):
     for each in sentences:
         for number, (word, tag) in enumerate(zip(each.words, each.tags, strict=True), each.line):
             line = lines.pop(number).strip(" \t")
-            assert word and tag and line.startswith(word) and line.endswith(tag)
-    assert all(not line.strip() or line.lstrip(" \t").startswith(("#", "-DOCSTART-")) for line in lines.values())
+            starts, ends = ((cell, '"' + cell.replace('"', '""') + '"') for cell in (word, tag))
+            assert word and tag and line.startswith(starts) and line.endswith(ends)
+    assert all(not line.strip() or line.lstrip(" \t").startswith(("#", '"#', "-DOCSTART-")) for line in lines.values())
 
 
 def check_benchmark(path):

@@ -5,6 +5,7 @@ import gc
 import os
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 
 _DEFAULTS = {
@@ -16,6 +17,7 @@ _DEFAULTS = {
     "TF_CPU_BFC_MEM_LIMIT_IN_MB": str(1 << 24),  # that allocator otherwise stops at 64 GB
     "TF_FORCE_GPU_ALLOW_GROWTH": "true",
 }
+_redirecting = threading.RLock()  # two threads at once would each put back the other's stand-in
 
 
 def set_defaults() -> None:
@@ -46,7 +48,7 @@ def held_stderr() -> Iterator[None]:
         yield
         return
     sys.stderr.flush()
-    with tempfile.TemporaryFile() as held:
+    with _redirecting, tempfile.TemporaryFile() as held:
         original = os.dup(2)
         os.dup2(held.fileno(), 2)
         try:

@@ -93,7 +93,10 @@ class BertConfig:
             "feedforward": 2 * self.feedforward_intermediate_size,
             "moe": 2 * self.moe_num_experts * self.moe_intermediate_size,
         }
-        return self.d_model * (self.vocab_size + self.num_blocks * sum(widths[kind] for kind in self.block_layers))
+        rows = self.vocab_size + self.type_vocab_size + (self.d_model if self.embedding_size else 0)
+        rows += self.max_position_embeddings if self.position_signal == "embedding" else 0
+        blocks = self.d_model * self.num_blocks * sum(widths[kind] for kind in self.block_layers)
+        return rows * (self.embedding_size or self.d_model) + blocks
 
     def __getattr__(self, name: str) -> Any:
         each = spellings(BertConfig).get(name)

@@ -15,7 +15,9 @@ def _as_in_training(name: str) -> Any:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PlanSettings:
-    bert_config_file: str = setting("base", "A model config, or a preset.", aliases=("model",))
+    bert_config_file: str = setting(
+        "base", "A model config, a preset, or a folder with a model or a run.", aliases=("model",)
+    )
     vocab_size: int | None = setting(None, "Default: the config's, or 30,522.", at_least=1, at_most=1 << 24)
     max_seq_length: int = setting(128, "Tokens in an example.", at_least=5, at_most=MAX_SEQ_LENGTH)
     train_batch_size: int = _as_in_training("train_batch_size")

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mtf_bert.data.records import RecordSet
+from mtf_bert.data.records import RecordSet, count_indexed
 from mtf_bert.messages import UserError
 from mtf_bert.storage import files
 from mtf_bert.storage.structured import read_versioned, write_json
@@ -41,11 +41,19 @@ class RecordFolder:
 
     def first_damaged(self) -> str | None:
         sizes = {name: size for part in self.parts.values() for name, size in part["files"].items()}
+        counts = {part["index"]: part["examples"] for part in self.parts.values()}
         for name in sorted(self.own_names()):
             path = files.join(self.path, name)
             if not files.exists(path) or (name in sizes and files.size(path) != sizes[name]):
                 return path
+            if name in counts and count_indexed(path) != counts[name]:
+                return path
         return None
+
+    def remove(self) -> None:
+        for name in (MANIFEST, *self.own_names()):
+            files.remove(files.join(self.path, name))
+        files.remove_empty_folder(self.path)
 
     def records(self, part: str) -> RecordSet:
         if damaged := self.first_damaged():

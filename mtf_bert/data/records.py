@@ -50,14 +50,20 @@ class Index:
         files.write(path, np.frombuffer(self._rows, np.int64).astype("<i8").tobytes())
 
 
+def count_indexed(index_path: str) -> int | None:
+    """None if the index ends inside a block."""
+    content = files.read(index_path)
+    return None if len(content) % 24 else int(np.frombuffer(content, "<i8")[2::3].sum())
+
+
 def index_files(paths: Sequence[str], folder: str) -> RecordSet:
     """Index record files that come without one, such as Google's. The index is kept in `folder` for next time."""
     index_path = files.join(folder, f"{fingerprint(paths)}.index")
-    if not files.exists(index_path):
+    if not files.exists(index_path) or not count_indexed(index_path):
         index = Index(sum(map(files.size, paths)))
         for number, path in enumerate(tqdm(paths, "indexing", unit="file", delay=2, file=sys.stderr)):
             for offset in record_offsets(path):
                 index.add(number, offset)
         files.make_folder(folder)
         index.write(index_path)
-    return RecordSet(tuple(paths), index_path, int(np.frombuffer(files.read(index_path), "<i8")[2::3].sum()))
+    return RecordSet(tuple(paths), index_path, count_indexed(index_path) or 0)

@@ -23,7 +23,7 @@ from mtf_bert.text.coref.plain import plain_document
 from mtf_bert.text.coref.predictions import predictions_as_conll
 from mtf_bert.text.coref.reader import looks_like_coref, parse_coref
 from mtf_bert.text.labelled import texts_in
-from mtf_bert.text.tables import is_json_table, parse_table, read_table_text
+from mtf_bert.text.tables import looks_like_table, parse_table, read_table_text
 from mtf_bert.weights.finding import open_source, with_vocabulary
 from mtf_bert.weights.source import Source
 
@@ -75,16 +75,14 @@ def _read_inputs(kind: str, settings: PredictSettings) -> Sequence[Any]:
     if file_kind == "squad":
         if kind != "squad":
             raise UserError(f"{path} is a SQuAD file, and this model's head is for {kind}.")
-        return squad.read_squad(path)
+        return squad.read_squad(path, settings.encoding, has_encoding_flag=True)
     text = read_table_text(path, settings.encoding)
     if kind == "coreference" and looks_like_coref(text):
         return parse_coref(text, path)
     if kind == "tagging" and (file_kind in ("tagging", "coreference") or conll.looks_tagged(text[: 1 << 16])):
         return conll.parse_conll(text, path, has_tags=False)
     first, second = ("question", "context") if kind == "squad" else (settings.text_column, settings.text_pair_column)
-    top = text.partition("\n")[0].strip().lower()
-    has_header = re.fullmatch(r"[\w,;|\t]+", top) and first in re.split("[,;|\t]", top)
-    if not (has_header or _TABLE_NAME.search(path) or settings.text_column != "text" or is_json_table(text)):
+    if not (_TABLE_NAME.search(path) or settings.text_column != "text" or looks_like_table(text, path, first)):
         lines = text.removesuffix("\n").split("\n") if text else []
         return lines if kind in _ONE_TEXT else [tuple(line.split("\t", 1)) if "\t" in line else line for line in lines]
     table = parse_table(text, path, first, "text_column")

@@ -6,8 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from mtf_bert.config.bert import check_length, read_config
-from mtf_bert.config.declare import make_settings
+from mtf_bert.config.declare import parse_values, spellings
 from mtf_bert.config.planning import PlanSettings
+from mtf_bert.config.presets import PRESETS
+from mtf_bert.config.pretraining import PretrainSettings
 from mtf_bert.jobs.training.planning import in_bytes, shortfall, workload_of
 from mtf_bert.layout.notation import parse_mesh, processor_count
 from mtf_bert.layout.plan import Plan, make_plan
@@ -17,10 +19,28 @@ from mtf_bert.planner.estimate import Estimate, estimate
 from mtf_bert.planner.machines import Machine, find_machine
 from mtf_bert.planner.search import ranked
 from mtf_bert.planner.workload import Workload
+from mtf_bert.storage import files
+from mtf_bert.storage.structured import read_yaml
+from mtf_bert.weights.finding import open_source
+
+_COSTLY_AND_NOT_READ = ("init_checkpoint", "freeze", "max_optimized_variable_size", "masking_strategy")
+
+
+def _settings(given: dict[str, Any]) -> PlanSettings:
+    """`config` may be a pre-training run's own."""
+    path = given.pop("config", None)
+    keys = {key.strip().lower().replace("-", "_"): value for key, value in (read_yaml(path) if path else {}).items()}
+    only_for_training = spellings(PretrainSettings).keys() - spellings(PlanSettings).keys()
+    if left_out := [name for name in _COSTLY_AND_NOT_READ if name in keys]:
+        warn(f"the plan takes no account of {', '.join(left_out)} in {path}, which may change the costs.")
+    own = parse_values(PlanSettings, {k: v for k, v in keys.items() if k not in only_for_training}, source=path)
+    return PlanSettings(**own | parse_values(PlanSettings, given))
 
 
 def _workload(settings: PlanSettings) -> Workload:
-    config = read_config(settings.bert_config_file)[0]
+    name = settings.bert_config_file
+    is_folder = files.is_folder(name) and name not in PRESETS
+    config = open_source(name).config if is_folder else read_config(name)[0]
     config = config.replace(vocab_size=settings.vocab_size or config.vocab_size)
     check_length(config, settings.max_seq_length, "Use a shorter --max_seq_length, or raise it in the config")
     return workload_of(settings, config)
@@ -38,6 +58,10 @@ def _machine(settings: PlanSettings) -> Machine:
 def _check(plan: Plan, workload: Workload, machine: Machine) -> None:
     if machine.kind == "tpu":
         check_fits(plan, machine.devices)
+        if workload.precision == "float16":
+            warn("a TPU does not compute in float16, so training would refuse this. Use --precision bfloat16.")
+        if "v3" in machine.name and machine.devices.bit_count() > 1:
+            warn(f"no v3 has {machine.devices} cores: it comes in powers of two.")
     plan.check_train_batch(workload.train_batch_size, workload.num_accumulation_steps)
     plan.check_model(workload.config, workload.max_seq_length)
 
@@ -92,7 +116,7 @@ def _table(results: list[Estimate]) -> list[str]:
 
 
 def report_plan(**given: Any) -> None:
-    settings = make_settings(PlanSettings, given)
+    settings = _settings(given)
     workload, machine = _workload(settings), _machine(settings)
     asked = make_plan(settings.mesh_shape, settings.layout, machine.devices)
     _check(asked, workload, machine)

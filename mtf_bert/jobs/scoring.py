@@ -3,11 +3,11 @@
 from typing import Any
 
 from mtf_bert.messages import UserError, quote, warn
-from mtf_bert.storage.decoding import read_text
 from mtf_bert.storage.structured import read_json
 from mtf_bert.text.coref.document import Document
-from mtf_bert.text.coref.reader import parse_coref
+from mtf_bert.text.coref.folders import read_documents
 from mtf_bert.text.coref.scores import METRICS, score_clusters
+from mtf_bert.text.spreadsheets import as_text
 from mtf_bert.text.squad import MAX_CHARACTERS, read_squad, require_answers
 from mtf_bert.text.squad_scores import score_answers
 
@@ -30,8 +30,11 @@ def _squad(data_path: str, predictions_path: str) -> dict[str, float]:
 
 
 def _documents(path: str) -> dict[tuple[str, int], Document]:
-    # Not `read_coref`: its advice names --encoding, which this command lacks.
-    return {(each.name, each.part): each for each in parse_coref(read_text(path, MAX_CHARACTERS), path)}
+    return {(each.name, each.part): each for each in read_documents(path, has_encoding_flag=False)}
+
+
+def _written_words(document: Document) -> list[str]:
+    return list(map(as_text, document.words))
 
 
 def _coref(key_path: str, response_path: str) -> dict[str, Any]:
@@ -54,7 +57,7 @@ def _coref(key_path: str, response_path: str) -> dict[str, Any]:
         warn(f"{len(missing):,} of {len(keys):,} documents have no response, and score zero. First: {missing[0]}.")
     if extra:
         warn(f"{len(extra):,} of {len(responses):,} responses are not in the key, and are left out. First: {extra[0]}.")
-    if reworded := [key.title for key, response in pairs if key.words != response.words]:
+    if reworded := [key.title for key, response in pairs if _written_words(key) != _written_words(response)]:
         warn(f"{len(reworded):,} of {len(keys):,} documents have other words in the response. First: {reworded[0]}.")
     if not any(each.clusters for each in keys.values()):
         warn(f"{key_path} marks no mentions, so every score is zero. The key comes first, then the response.")

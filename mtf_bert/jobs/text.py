@@ -22,7 +22,7 @@ def _require(settings: Any, *names: str) -> None:
 def make_vocabulary(**given: Any) -> Vocabulary:
     settings = make_settings(VocabSettings, given)
     _require(settings, "corpus")
-    path = settings.output
+    path = files.absolute(settings.output)
     if files.is_folder(path):
         raise UserError(f"--output {path} is a folder. Name a file, such as {files.join(path, 'vocab.txt')}.")
     corpus = Corpus(settings, without=[path])

@@ -184,3 +184,8 @@ def aligned(part: tf.Tensor, axes: tuple[int, ...], rank: int) -> tf.Tensor:
 def wide(x: tf.Tensor) -> tf.Tensor:
     """Kernels compute in float32, whatever type the activations are stored in."""
     return tf.cast(x, tf.float32)
+
+
+def sum_in_order(first: tf.Tensor, *others: tf.Tensor) -> tf.Tensor:
+    """AddN starts from whichever input it may overwrite, which can depend on timing. A new one always may be."""
+    return tf.add_n([first + others[0], *others[1:]]) if others else first

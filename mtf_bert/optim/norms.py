@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from mtf_bert.compat import mtf, tf
-from mtf_bert.ops.kernel import is_owed, kernel, wide
+from mtf_bert.ops.kernel import is_owed, kernel, sum_in_order, wide
 
 
 class _Total(mtf.Operation):
@@ -23,10 +23,10 @@ class _Total(mtf.Operation):
             axes, slices = (slices.mesh_axes, slices.laid_out_input) if is_owed(slices) else ((), slices)
             by_axes.setdefault(tuple(axes), []).append(slices)
         totals = [
-            mesh_impl.allreduce(mesh_impl.slicewise(lambda *x: tf.add_n(x), *parts), list(axes), "SUM")
+            mesh_impl.allreduce(mesh_impl.slicewise(sum_in_order, *parts), list(axes), "SUM")
             for axes, parts in by_axes.items()
         ]
-        lowering.set_tensor_lowering(self.outputs[0], mesh_impl.slicewise(lambda *x: tf.add_n(x), *totals))
+        lowering.set_tensor_lowering(self.outputs[0], mesh_impl.slicewise(sum_in_order, *totals))
 
 
 def root_of_total(squares: Sequence[mtf.Tensor]) -> mtf.Tensor:

@@ -10,7 +10,7 @@ class EncoderCosts:
 
     def __init__(self, tally: Tally, config: BertConfig, scope: str, outputs: list[Dim], tables_of: str = "") -> None:
         self._tally, self._config, self._scope = tally, config, scope
-        self.batch, self.seq = ("batch", tally.workload.micro_batch_size), ("seq", tally.workload.max_seq_length)
+        self.batch, self.seq = ("batch", tally.workload.rows_at_once), ("seq", tally.workload.max_seq_length)
         self.hidden, self.vocab = ("hidden", config.d_model), ("vocab", config.vocab_size)
         self.embedding = ("embedding", config.embedding_size) if config.embedding_size else self.hidden
         self._heads = (("num_heads", config.attention_num_heads), ("attention_head", config.head_size))

@@ -31,10 +31,12 @@ class Workload:
     max_optimized_variable_size: int | None = None
     other_batch_sizes: tuple[int, ...] = ()
     """Of evaluation and prediction. A layout must divide them too."""
+    segments: int = 1
+    """Of `max_seq_length` each, in a row that holds a whole document."""
 
     @property
-    def micro_batch_size(self) -> int:
-        return self.train_batch_size // self.num_accumulation_steps
+    def rows_at_once(self) -> int:
+        return self.train_batch_size // self.num_accumulation_steps * self.segments
 
     @property
     def bytes_a_value(self) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from mtf_bert.compat import mtf, tf
-from mtf_bert.ops.kernel import is_owed
+from mtf_bert.ops.kernel import is_owed, sum_in_order
 
 _SMALLEST_SCATTERED = 1024  # below this many values, latency outweighs bandwidth
 
@@ -29,7 +29,7 @@ def _reduce_on(device: str, values: list[tf.Tensor], reduction: str) -> tf.Tenso
         return values[0]
     with tf.device(device):
         if reduction == "SUM":
-            return tf.add_n(values)
+            return sum_in_order(*values)
         return functools.reduce({"MAX": tf.maximum, "MIN": tf.minimum}[reduction], values)
 
 

@@ -29,6 +29,7 @@ _DAMAGE = (EOFError, zlib.error, lzma.LZMAError, OSError)
 _SAMPLE_BYTES = 4096
 _PART_CHARACTERS = 1 << 20
 _HELD_CHARACTERS = 32 << 20  # a longer file is measured before it is held
+_PARTS_TO_TELL_UTF_8 = 16
 _BAD_BYTE = "\udfff"  # no valid text has it
 codecs.register_error("mtf_bert.mark", lambda error: (_BAD_BYTE, error.end))
 SURROGATES = re.compile("[\ud800-\udfff]")
@@ -47,6 +48,8 @@ class TextFile:
         opener = next((o for magic, o in _DECOMPRESSORS.items() if re.match(magic, raw.peek(8))), None)
         binary = io.BufferedReader(opener(raw)) if opener else raw
         self.encoding = _choose_encoding(path, binary.peek(_SAMPLE_BYTES)[:_SAMPLE_BYTES], encoding)
+        if not _is_unicode(self.encoding) and _is_surely_utf_8(binary, self.can_rewind, self.encoding):
+            self.encoding = "utf-8"
         self.stream = io.TextIOWrapper(binary, self.encoding)
 
     @property
@@ -68,6 +71,28 @@ class TextFile:
         return None
 
 
+def _is_unicode(encoding: str, forms: str | tuple[str, ...] = "utf") -> bool:
+    return codecs.lookup(encoding).name.startswith(forms)
+
+
+def _is_surely_utf_8(binary: io.BufferedReader, can_rewind: bool, asked: str) -> bool:
+    """One --encoding serves all of a run's files. Text in an older encoding is all but never sound UTF-8."""
+    decoder, continuations = codecs.getincrementaldecoder("utf-8")(), 0
+    try:
+        for _ in range(_PARTS_TO_TELL_UTF_8 if can_rewind else 1):
+            part = binary.read(_PART_CHARACTERS) if can_rewind else binary.peek()
+            held = len(decoder.getstate()[0])
+            text = decoder.decode(part, final=can_rewind and not part)
+            continuations += held + len(part) - len(decoder.getstate()[0]) - len(text)
+        has_single_bytes = len(bytes(range(256)).decode(asked, "replace")) == 256
+    except UnicodeError:
+        return False
+    finally:
+        if can_rewind:
+            binary.seek(0)
+    return continuations >= (1 if has_single_bytes else 8)  # a word or two of GBK can pass for it
+
+
 def _choose_encoding(path: str, sample: bytes, asked: str | None) -> str:
     for mark, encoding in _BYTE_ORDER_MARKS.items():
         if sample.startswith(mark):
@@ -79,13 +104,14 @@ def _choose_encoding(path: str, sample: bytes, asked: str | None) -> str:
             "".encode(asked)
         except (LookupError, ValueError):
             raise UserError(f"--encoding {quote(asked)} is not an encoding. Try utf-8, cp1252 or latin-1.") from None
-        return asked
+        if _is_unicode(asked, ("utf-16", "utf-32")):
+            return asked
     even, odd = sample[0::2].count(0), sample[1::2].count(0)
     if max(even, odd) > len(sample) / 4 and min(even, odd) < len(sample) / 50:
         return "utf-16-le" if odd > even else "utf-16-be"
     if even + odd > max(len(sample) / 100, 1) or sample.startswith((b"%PDF", b"PK\x03\x04")):
         raise UserError(f"{path} is not a text file. Save it as UTF-8 text, or leave it out.")
-    return "utf-8"
+    return asked or "utf-8"
 
 
 @contextlib.contextmanager

@@ -77,8 +77,10 @@ def _require_mapping(value: Any, path: str, example: str) -> dict[str, Any]:
     return value
 
 
-def read_json(path: str, limit: int = MAX_JSON_CHARACTERS) -> dict[str, Any]:
-    text = read_text(path, limit)
+def read_json(
+    path: str, limit: int = MAX_JSON_CHARACTERS, encoding: str | None = None, *, has_encoding_flag: bool = False
+) -> dict[str, Any]:
+    text = read_text(path, limit, encoding, has_encoding_flag=has_encoding_flag)
     if not text or text.isspace():
         raise UserError(f"{path} is empty. Copy or write it again.")
     try:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from mtf_bert.config.heads import Head
 from mtf_bert.messages import UserError, quote, suggest, warn
 from mtf_bert.text.labels import warn_of_stray_labels
-from mtf_bert.text.tables import read_table_text
+from mtf_bert.text.tables import QUOTED_FIELD, read_table_text
 
 _PREFIXED = re.compile(r"([BIESLU])[-_](.+)")
 
@@ -31,18 +31,37 @@ def _fields(line: str) -> list[str]:
     return [field.strip(" ") for field in bare.split("\t")] if "\t" in line else re.split(" +", bare)
 
 
+def _unquoted(lines: list[list[str]]) -> list[list[str]]:
+    """Quotes are words, unless they all stand as a spreadsheet writes them: where needed, or around every tag."""
+    quoted = {field for fields in lines for field in fields if '"' in field}
+    if not quoted or not all(QUOTED_FIELD.fullmatch(field) and field[2:] for field in quoted):
+        return lines
+    are_needed = all(re.search('[",;]', field[1:-1]) for field in quoted)
+    if not (are_needed or all(fields[-1] in quoted for fields in lines if fields[1:])):
+        return lines
+    return [[field[1:-1].replace('""', '"') if field in quoted else field for field in fields] for fields in lines]
+
+
+def _is_comment(fields: list[str], width: int, tags: set[str]) -> bool:
+    """Of a line that opens a sentence, whose first word may well be a hashtag."""
+    has_a_tag = fields[-1] in tags or fields[-1] in ("O", "#") or _PREFIXED.fullmatch(fields[-1])
+    return fields[0][:1] == "#" and (
+        len(fields) != width or "=" in "".join(fields[1:]) or (fields[0] == "#" and not has_a_tag)
+    )
+
+
 def parse_conll(text: str, path: str, has_tags: bool) -> list[Sentence]:
     """A word a line: the word first, its tag last. A line with nothing but white space ends a sentence."""
-    lines = list(map(_fields, text.split("\n")))
+    lines = _unquoted(list(map(_fields, text.split("\n"))))
     widths = Counter(len(fields) for fields in lines if fields[0])
     if not widths:
         raise UserError(f"{path} has no sentences.")
     width = widths.most_common(1)[0][0]
+    known_tags = {fields[-1] for fields in lines if fields[0] != "#"}
     sentences = []
     rows: list[list[str]] = []
     for number, fields in enumerate([*lines, [""]], 1):
-        is_comment = fields[0][:1] == "#" and not rows and (len(fields) != width or "=" in "".join(fields[1:]))
-        if fields == [""] or fields[0] == "-DOCSTART-" or is_comment:
+        if fields == [""] or fields[0] == "-DOCSTART-" or (not rows and _is_comment(fields, width, known_tags)):
             if rows:
                 tags = tuple(row[-1] for row in rows) if has_tags else ()
                 sentences.append(Sentence(tuple(row[0] for row in rows), tags, path, number - len(rows)))

@@ -13,7 +13,7 @@ from mtf_bert.config.text import CorpusSettings
 from mtf_bert.messages import UserError, quote, suggest, warn
 from mtf_bert.storage import files, run_folder
 from mtf_bert.storage.decoding import SURROGATES, TextFile, open_text
-from mtf_bert.storage.structured import parse_json
+from mtf_bert.storage.structured import parse_json, read_json
 from mtf_bert.text.sentences import ENDS_A_SENTENCE
 
 PASSAGE_CHARACTERS = 1 << 20
@@ -38,11 +38,10 @@ def corpus_files(patterns: Sequence[str], without: Sequence[str | None] = ()) ->
     """Folders give all their files, but for hidden ones, those in `without`, and our own runs and records."""
 
     def is_ours(folder: str, name: str) -> bool:
-        path = files.join(folder, name)
-        if not files.exists(path) or files.is_folder(path):
+        try:
+            return str(read_json(files.join(folder, name)).get("format")).startswith("mtf-bert ")
+        except UserError:
             return False
-        with files.open_read(path) as file:
-            return b'"format": "mtf-bert ' in file.read(100)
 
     def inside(folder: str) -> Iterator[str]:
         has_records = is_ours(folder, MANIFEST)

@@ -37,8 +37,12 @@ def _name(value: Any, place: str) -> str:
         text = f"-{text[1:]}"
     if _SCIENTIFIC.fullmatch(text) and (number := float(text)).is_integer() and abs(number) < 1e15:
         return str(int(number))
-    whole = re.fullmatch(r"\+?(-?\d+)[.,]0{1,2}", text)
-    return whole[1] if whole else text.lower() if text.lower() in ("true", "false") else text
+    return text.lower() if text.lower() in ("true", "false") else without_zero_fraction(text)
+
+
+def without_zero_fraction(label: str) -> str:
+    whole = re.fullmatch(r"\+?(-?\d+)(\.0*|,0{1,2}|,0{4,})", label)  # a comma and three may mark thousands
+    return whole[1] if whole else label
 
 
 def _unsplit(value: Any, place: str) -> str:
@@ -101,5 +105,6 @@ def _check_last_row(cells: Iterable[Any], examples: Sequence[LabelledText]) -> N
 
 
 def read_texts(path: str, settings: TableSettings, encoding: str | None, has_labels: bool) -> list[LabelledText]:
-    table = parse_table(read_table_text(path, encoding), path, settings.text_column, "text_column")
+    others = settings.label_column if has_labels else ()
+    table = parse_table(read_table_text(path, encoding), path, settings.text_column, "text_column", others)
     return texts_in(table, settings, has_labels)

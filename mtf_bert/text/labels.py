@@ -9,7 +9,7 @@ from typing import Any
 
 from mtf_bert.config.heads import Head
 from mtf_bert.messages import UserError, quote, suggest, warn
-from mtf_bert.text.labelled import NUMBER, LabelledText
+from mtf_bert.text.labelled import NUMBER, LabelledText, without_zero_fraction
 
 _MOST_WHOLE_NUMBERS_AS_CLASSES = 1000
 _ROWS_OF_A_USUAL_LABEL = 10
@@ -116,7 +116,7 @@ def check_pairs(examples: Sequence[LabelledText], head: Head) -> None:
 
 
 def numbered(examples: Sequence[LabelledText], head: Head) -> list[LabelledText]:
-    numbers = {name.casefold(): number for number, name in enumerate(head.labels)}
+    numbers = {without_zero_fraction(name.casefold()): number for number, name in enumerate(head.labels)}
     by_number = {str(number): number for number in range(len(head.labels))}
     given = {each.label for each in examples if isinstance(each.label, str)}
     if head.kind == "classification" and given and given <= by_number.keys() and not numbers.keys() & by_number:

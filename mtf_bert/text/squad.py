@@ -70,8 +70,8 @@ def _question(record: Any, context: str, is_version_2: bool, place: str) -> Ques
     return Question(identifier, _field(record, "question", str, place), context, answers, start, is_version_2)
 
 
-def read_squad(path: str) -> list[Question]:
-    content = read_json(path, MAX_CHARACTERS)
+def read_squad(path: str, encoding: str | None = None, *, has_encoding_flag: bool = False) -> list[Question]:
+    content = read_json(path, MAX_CHARACTERS, encoding, has_encoding_flag=has_encoding_flag)
     records = [
         (record, _field(paragraph, "context", str, place), place)
         for number, article in enumerate(_field(content, "data", list, path), 1)

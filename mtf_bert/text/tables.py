@@ -17,7 +17,7 @@ MAX_CHARACTERS = 2 << 30
 MAX_LINE_CHARACTERS = 16 << 20
 _SEPARATORS = "\t,;|"
 _LINES_TO_FIND_A_HEADER = 30
-_QUOTED_FIELD = re.compile(r'"(?:[^"]++|"")*+"')
+QUOTED_FIELD = re.compile(r'"(?:[^"]++|"")*+"')
 
 csv.field_size_limit(2**31 - 1)
 
@@ -66,13 +66,33 @@ def _no_column(path: str, column: str, flag: str, columns: Sequence[str]) -> Mis
     )
 
 
-def read_table_text(path: str, encoding: str | None) -> str:
-    text = read_text(path, MAX_CHARACTERS, encoding, has_encoding_flag=True, line_limit=MAX_LINE_CHARACTERS)
+def read_table_text(path: str, encoding: str | None, *, has_encoding_flag: bool = True) -> str:
+    text = read_text(
+        path, MAX_CHARACTERS, encoding, has_encoding_flag=has_encoding_flag, line_limit=MAX_LINE_CHARACTERS
+    )
     return text.replace("\n\ufeff", "\n")  # where files were joined
 
 
-def parse_table(text: str, path: str, key_column: str, flag: str) -> Table:
-    """`key_column` must be there. It tells the header from a title above it, and the separator from other marks."""
+def looks_like_table(text: str, path: str, key_column: str) -> bool:
+    """Rather than plain lines. Where a line of prose could have passed for the header, it says how it chose."""
+    if is_json_table(text):
+        return True
+    lines = text.split("\n", 1000)[:1000]
+    try:
+        number, separator, header = _find_header(lines, path, key_column, "")
+    except MissingColumn:
+        return False
+    if not "".join(lines[: number - 1]).strip() and re.fullmatch(rf'[\w"{_SEPARATORS}]+', lines[number - 1].strip()):
+        return True
+    fits = [len(_split(line, separator)) == len(header) for line in lines[number:] if line.strip()]
+    if len(header) < 2 or sum(fits) <= len(fits) / 2:
+        return False
+    warn(f"{path} is read as a table, with its header in line {number}. For plain lines, give JSON Lines instead.")
+    return True
+
+
+def parse_table(text: str, path: str, key_column: str, flag: str, others: Sequence[str] = ()) -> Table:
+    """`key_column` must be there. With `others`, it tells the header from a title, and its separator from prose."""
     if not text or text.isspace():
         raise UserError(f"{path} is empty.")
     if is_json_table(text) or re.search(r"\.(jsonl?|ndjson)(\.\w+)?$", path, re.I):
@@ -82,7 +102,7 @@ def parse_table(text: str, path: str, key_column: str, flag: str) -> Table:
         table.require(key_column, flag)
         return table
     lines = text.split("\n")
-    number, separator, header = _find_header(lines, path, key_column, flag)
+    number, separator, header = _find_header(lines, path, key_column, flag, others)
     while header and not header[-1]:
         header.pop()
     repeated = [name for name, count in Counter(header).items() if name and count > 1]
@@ -119,25 +139,34 @@ def _table(lines: list[str], number: int, separator: str, header: list[str], pat
     return Table(path, header, rows)
 
 
-def _find_header(lines: list[str], path: str, key_column: str, flag: str) -> tuple[int, str, list[str]]:
+def _split(line: str, separator: str) -> list[str]:
+    return next(csv.reader([line[:100_000]], delimiter=separator, skipinitialspace=True))
+
+
+def _find_header(
+    lines: list[str], path: str, key_column: str, flag: str, others: Sequence[str] = ()
+) -> tuple[int, str, list[str]]:
     """Its line number, its separator, and its names."""
     filled = itertools.islice(((n, line) for n, line in enumerate(lines, 1) if line.strip()), _LINES_TO_FIND_A_HEADER)
     # A table of one column shows no separator, so there the file's name decides whether quotes are special.
     separators = ",\t;|" if re.search(r"\.csv(\.\w+)?$", path, re.I) else _SEPARATORS
     first: list[str] = []
     widths: dict[str, int] = {}
+    partial: tuple[int, str, list[str]] | None = None
+    begun: set[str] = set()  # separators by which two lines were as wide: a table, or else a title of several lines
     for number, line in filled:
-        splits = {
-            each: next(csv.reader([line[:100_000]], delimiter=each, skipinitialspace=True)) for each in separators
-        }
-        found = {each: list(map(column_key, fields)) for each, fields in splits.items()}
+        found = {each: list(map(column_key, _split(line, each))) for each in separators}
         first = first or max(found.values(), key=len)
         if matching := [each for each in separators if column_key(key_column) in found[each]]:
             separator = max(matching, key=lambda each: len(found[each]))
-            return number, separator, found[separator]
+            is_data = begun and (not others or (separator not in begun and begun.intersection(line)))
+            if not is_data and set(map(column_key, others)) <= set(found[separator]):
+                return number, separator, found[separator]
+            partial = partial or (None if begun else (number, separator, found[separator]))
         above, widths = widths, {each: sum(map(bool, fields)) for each, fields in found.items()}
-        if any(above.get(each) == width > 1 for each, width in widths.items()):
-            break  # the table has begun, and what follows is data
+        begun |= {each for each, width in widths.items() if above.get(each) == width > 1}
+    if partial:
+        return partial
     raise _no_column(path, key_column, flag, first)
 
 
@@ -146,7 +175,7 @@ def _records(
 ) -> Iterator[tuple[int, list[str]]]:
     if separator == "\t":  # quotes there are often plain text, as in GLUE
         split = [line.split("\t") for line in lines]
-        is_well_quoted = all(_QUOTED_FIELD.fullmatch(field) for fields in split for field in fields if field[:1] == '"')
+        is_well_quoted = all(QUOTED_FIELD.fullmatch(field) for fields in split for field in fields if field[:1] == '"')
         if not is_well_quoted and not _is_quoted_tsv(lines, split, width):
             yield from enumerate(split, lines_before + 1)
             return

@@ -1,5 +1,6 @@
 """A WordPiece vocabulary, with the casing that goes with it."""
 
+import hashlib
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -59,6 +60,9 @@ class Vocabulary:
 
     def to_text(self) -> str:
         return "".join(f"{token}\n" for token in self.tokens)
+
+    def digest(self) -> str:
+        return hashlib.sha256(self.to_text().encode()).hexdigest()
 
 
 def looks_cased(tokens: Sequence[str]) -> bool:

@@ -1,6 +1,7 @@
 """A picture of a run so far."""
 
 import io
+import logging
 import math
 
 from mtf_bert.storage import files, logs, run_folder
@@ -27,7 +28,13 @@ def draw_curves(folder: RunFolder) -> None:
     training, evaluation = (_curves(folder.file(name)) for name in (run_folder.METRICS, run_folder.EVALUATIONS))
     if not training or (files.exists(path) and _SIGNATURE.encode() not in files.read(path)[:200]):
         return
-    from matplotlib.figure import Figure
+    logger = logging.getLogger("matplotlib")
+    level = logger.level
+    logger.setLevel(logging.ERROR)  # it talks of its font cache as it loads
+    try:
+        from matplotlib.figure import Figure
+    finally:
+        logger.setLevel(level)
 
     names = [*dict.fromkeys([*(name for name in training if name.endswith("loss")), *evaluation])]
     names = [*names[: _MOST_PANELS - len(_ALSO_DRAWN)], *_ALSO_DRAWN]

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from mtf_bert.config.bert import BertConfig
 from mtf_bert.config.heads import Head, heads_from_json, heads_to_json
 from mtf_bert.config.shapes import WORD_BIAS, WORDS, weight_shapes
-from mtf_bert.messages import UserError
+from mtf_bert.messages import UserError, warn
 from mtf_bert.storage import files, run_folder
 from mtf_bert.storage.run_folder import RunFolder
 from mtf_bert.storage.structured import read_versioned, write_json
@@ -32,12 +32,18 @@ def _vocabulary(folder: str, casing: Mapping[str, bool]) -> Vocabulary | None:
     return Vocabulary.of(read_tokens(path), **casing) if files.exists(path) else None
 
 
-def run_source(folder: RunFolder, prefix: str, with_state: bool = False) -> Source:
+def run_source(folder: RunFolder, prefix: str, with_state: bool = False, is_resumed: bool = False) -> Source:
     described = folder.description() or {}
+    vocabulary = _vocabulary(folder.path, described["casing"]) if described["casing"] else None
+    if vocabulary and described.get("vocabulary_digest") not in (None, vocabulary.digest()):
+        change = f"{folder.file(run_folder.VOCABULARY)} has changed since the run trained with it."
+        if is_resumed:
+            raise UserError(f"{change} Put the earlier one back, or choose another --output_dir.")
+        warn(f"{change} Tokens that have moved get other tokens' weights.")  # people do rename [unused] ones
     return Source(
         prefix,
         BertConfig.from_dict(described["model"], folder.path),
-        _vocabulary(folder.path, described["casing"]) if described["casing"] else None,
+        vocabulary,
         functools.cache(lambda: _weights(prefix, with_state)),
         heads_from_json(described.get("heads", {})),
         described["settings"].get("max_seq_length") if described.get("heads") else None,

@@ -65,8 +65,8 @@ print(codes, "tensorflow" in sys.modules)
 
 def test_from_text_to_a_checkpoint_with_a_clean_screen():
     Path("c.txt").write_text(make_corpus(30))
-    assert command("mtf-bert", "vocab", "--corpus", "c.txt", "--vocab_size", "99", "--output", "v.txt").returncode == 0
-    flags = "--corpus-dir c.txt --vocab-file v.txt --output-dir records --max-seq-length 16"
+    assert command("mtf-bert", "vocab", "--corpus", "c.txt", "--vocab_size", "99").returncode == 0
+    flags = "--corpus-dir c.txt --vocab-file vocab.txt --output-dir records --max-seq-length 16"
     assert command("build_pretraining_dataset", *flags.split()).returncode == 0
     flags = f"--input_train_files records --bert_config_file {write_config('c.json')} --num_train_steps 2"
     done = command("run_pretraining", *flags.split())

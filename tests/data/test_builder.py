@@ -7,6 +7,7 @@ from mtf_bert import UserError
 from mtf_bert.compat import tf
 from mtf_bert.data.tfrecord import encode_record, read_examples
 from mtf_bert.jobs.text import build_dataset
+from mtf_bert.storage.run_folder import RunFolder
 from mtf_bert.text.tokenizer import word_piece_tokenizer
 from tests.support.samples import make_corpus, make_vocabulary
 
@@ -78,6 +79,14 @@ def test_only_its_own_files_are_replaced(capsys):
     assert set(os.listdir("out")) == expected and examples(second)
 
 
+@pytest.mark.parametrize("size", [0, 24, 30])
+def test_an_index_that_was_cut_short(size):
+    folder = build(make_corpus(60))
+    os.truncate(f"out/{folder.parts['train']['index']}", size)
+    with pytest.raises(UserError, match=r"\.index is missing, or is not the size"):
+        folder.records("train")
+
+
 def test_failures_leave_no_output():
     with pytest.raises(UserError, match="nothing matches"):
         build("w1", corpus="missing*")
@@ -103,6 +112,8 @@ def test_a_folder_gives_all_files_but_our_own():
     Path("text/law.txt").write_text("w1 w2")
     Path("text/medicine/a.txt").write_text("w3")
     Path("text/medicine/manifest.json").write_text('{"text": "w4"}')
+    RunFolder("text/run").describe(task="pretraining", settings={"corpus": ["text"] * 50})
+    Path("text/run/vocab.txt").write_text("w5")
     for length in (24, 32):
         assert tokens(build("", "text", corpus="text", max_seq_length=length)) == [1, 2, 3, 4]
 

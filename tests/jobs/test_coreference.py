@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose
 
 from mtf_bert import UserError, finetune, load
 from mtf_bert.cli.main import mtf_bert
+from mtf_bert.compat import tf2
 from mtf_bert.config.coreference import OBJECTIVES
 from mtf_bert.jobs.finetuning.reading import kind_of_file
 from mtf_bert.jobs.scoring import score
@@ -156,6 +157,21 @@ def test_a_batch_is_as_few_documents_as_the_layout_allows_and_singletons_follow_
     run = finetune(init_checkpoint=trained.output_dir, **settings, mesh_shape="all:2", num_train_epochs=1)
     assert run.step == 3
     assert min(len(cluster) for each in run.predictions for cluster in each["clusters"]) == 2
+
+
+@slow
+def test_without_a_mesh_a_batch_has_a_document_for_each_device(trained, monkeypatch):
+    monkeypatch.setattr(tf2.config, "get_logical_device_configuration", lambda device: [None] * 2)
+    path = write_documents("few.conll", stories(6, 2))
+    run = finetune(init_checkpoint=trained.output_dir, train_file=path, num_train_epochs=1, output_dir="run")
+    assert run.step == 3
+    finetune(output_dir="run", cluster_epochs=1)
+    assert finetune(output_dir="run", cluster_ranking=True, predict_file=path).predictions
+
+
+def test_a_folder_is_scored_as_its_files_are(data):
+    whole = str(Path(data["train_file"], "stories.conll"))
+    assert score("coref", data["train_file"], whole) == score("coref", whole, whole)
 
 
 @slow

@@ -60,6 +60,9 @@ def test_from_a_pre_trained_run_through_the_command(one_device, capsys):
 
     assert mtf_bert(["run_classifier", "--output_dir", "run", "--do_train"]) == 0
     assert "Nothing to do" in capsys.readouterr().out
+    trainers = {path: path.read_bytes() for path in Path("run/records").iterdir()}
+    assert mtf_bert(["run_classifier", "--output_dir", "run", "--do_eval", "--eval_file", "train.jsonl"]) == 0
+    assert {path: path.read_bytes() for path in Path("run/records").iterdir()} == trainers  # it may be reading them
     write_table("train.jsonl", 40, seed=5)
     assert mtf_bert(command) == 1 and "trained on other examples" in capsys.readouterr().err
 

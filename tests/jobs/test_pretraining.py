@@ -8,10 +8,18 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 
-from mtf_bert import UserError, pretrain
+from mtf_bert import UserError, load, pretrain
 from mtf_bert.compat import tf
 from mtf_bert.data.tfrecord import encode_record
-from tests.support.samples import copy_as_of_step_3, logged, make_corpus, placement, saved, write_config
+from tests.support.samples import (
+    copy_as_of_step_3,
+    logged,
+    make_corpus,
+    make_vocabulary,
+    placement,
+    saved,
+    write_config,
+)
 
 
 def google_record(token=5, weight=1.0):
@@ -83,6 +91,50 @@ def test_the_run_folder_is_all_that_must_be_kept():
     shutil.copy("other.txt", "c.txt")
     assert pretrain(output_dir="run", mode="eval", max_seq_length=12, precision="float16").metrics
     assert set(os.listdir("run/records")) == records | {"evaluation", "for-evaluation"}
+
+
+def test_records_and_the_vocabulary_change_only_with_a_resume_that_is_accepted(inputs, capsys):
+    def record_files():
+        return {path.name for path in Path("run/records").rglob("train-*.tfrecord")}
+
+    def go_on(steps, **changes):
+        pretrain(**settings | {"num_train_steps": steps} | changes)
+
+    Path("a.txt").write_text(make_corpus(50))
+    Path("b.txt").write_text(make_corpus(30, seed=1))
+    os.mkdir("run")
+    Path("run/vocab.txt").write_text(make_vocabulary().to_text() + "unused\n")
+    Path("v.txt").write_text(make_vocabulary().to_text())
+    settings = {"output_dir": "run", "corpus": "a.txt", "vocab_file": "v.txt", "max_seq_length": 24, "mode": "train"}
+    settings |= {"bert_config_file": inputs["bert_config_file"], "next_sentence": False}
+    go_on(0, vocab_file="run/vocab.txt", bert_config_file=write_config("c.json", vocab_size=1014))
+    with pytest.raises(UserError, match="is not this run's vocabulary"):
+        go_on(1)
+    os.remove("run/vocab.txt")
+    go_on(1)
+    first = record_files()
+    capsys.readouterr()
+
+    go_on(1, input_eval_files=inputs["input_train_files"])
+    assert "up to date" in capsys.readouterr().out
+    with pytest.raises(UserError, match="--next_sentence can't change"):
+        go_on(2, corpus="b.txt", next_sentence=True)
+    with pytest.raises(UserError, match="layer_norm_eps is 1e-05 here"):
+        go_on(2, bert_config_file=write_config("c.json", layer_norm_eps=1e-5))
+    second = record_files() - first
+    os.remove("a.txt")
+    go_on(2)
+    assert record_files() == first
+    go_on(3, corpus="b.txt")
+    assert record_files() == second != set()
+    os.remove("b.txt")
+    assert pretrain(output_dir="run", mode="train").step == 3
+
+    Path("run/vocab.txt").write_text(make_vocabulary().to_text().replace("w1\nw2\n", "w2\nw1\n"))
+    with pytest.raises(UserError, match=r"vocab\.txt has changed"):
+        pretrain(output_dir="run", num_train_steps=4)
+    load("run").close()
+    assert "vocab.txt has changed" in capsys.readouterr().err
 
 
 def test_nothing_to_do(inputs, one_device, capsys):

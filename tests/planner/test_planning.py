@@ -18,7 +18,7 @@ from mtf_bert.jobs.training.planning import settled_plan
 from mtf_bert.layout.hardware import plan_for
 from mtf_bert.planner import this_machine
 from mtf_bert.planner.machines import find_machine
-from tests.support.samples import logged, placement
+from tests.support.samples import ROOT, logged, placement
 
 CPU, GPUS = ["/device:CPU:0"], [f"/device:GPU:{number}" for number in range(8)]
 
@@ -39,9 +39,10 @@ def gpus_of_16_gb(monkeypatch):
     monkeypatch.setenv("PATH", os.getcwd())
 
 
-def settle(preset, devices, has_steps=True, **given):
+def settle(preset, devices, has_steps=True, segments=1, **given):
     settings = PretrainSettings(**{"max_seq_length": 128} | given)
-    return settled_plan(settings, BertConfig.preset(preset), plan_for(settings, len(devices)), devices, has_steps)
+    plan = plan_for(settings, len(devices))
+    return settled_plan(settings, BertConfig.preset(preset), plan, devices, has_steps, segments)
 
 
 def test_the_command_loads_no_tensorflow():
@@ -88,6 +89,35 @@ def test_accelerators_are_sized_as_their_makers_name_them(name, devices):
 def test_mistakes(flags, message, capsys):
     assert command(["plan", *flags.split()]) == 1
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"), [("--accelerator v3-8 --precision float16", "would refuse"), ("--accelerator v3-6", "no v3")]
+)
+def test_a_plan_that_could_not_be_run_says_so(flags, message, capsys):
+    assert command(["plan", *flags.split()]) == 0
+    assert message in capsys.readouterr().err
+
+
+def test_a_recipe_and_a_run_can_be_planned(plan, one_device, capsys):
+    recipe = plan(f"--config {ROOT}/recipes/bert_base.yaml --accelerator v3-8")
+    assert recipe == plan("--train_batch_size 256 --accelerator v3-8")
+    assert (
+        plan(f"--model {one_device.output_dir} --max_seq_length 24")["parameters"]
+        == placement(one_device)["parameters"]
+    )
+    Path("c.yaml").write_text("Freeze: embeddings\nlearning_rat: 1\n")
+    assert command(["plan", "--config", "c.yaml"]) == 1
+    assert re.search("(?s)no account of freeze.*unknown key 'learning_rat'", capsys.readouterr().err)
+
+
+def test_a_document_costs_what_its_segments_do(monkeypatch, capsys):
+    monkeypatch.setattr(this_machine, "memory", lambda: 4e9)
+    needs = []
+    for job in ({"train_batch_size": 1, "segments": 32}, {"train_batch_size": 32}):
+        settle("base", CPU, **job)
+        needs.append(re.search("needs about (.*) of memory", capsys.readouterr().err)[1])
+    assert needs[0] == needs[1]
 
 
 def test_auto_keeps_a_given_mesh_and_divides_every_batch(gpus_of_16_gb):

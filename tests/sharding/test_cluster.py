@@ -50,9 +50,8 @@ class Workers:
     def revive(self):
         """As a supervisor would."""
         for index in [index for index, process in self.processes.items() if process.poll() is not None]:
-            print(
-                f"worker {index} ended with {self.processes[index].returncode}: {self.processes[index].stdout.read()}"
-            )
+            ended = self.processes[index]
+            print(f"worker {index} ended with {ended.returncode}: {ended.stdout.closed or ended.stdout.read()}")
             self.start(index)
 
     def kill(self, *indices):
@@ -100,9 +99,9 @@ def test_four_workers_match_one_device(inputs, one_device, workers, monkeypatch)
 def test_a_killed_worker_is_named_and_the_same_command_resumes(inputs, one_device, workers, monkeypatch):
     settings = inputs | {"workers": workers.addresses[:2], "layout": "megatron", "output_dir": "run", "mode": "train"}
     at_step(monkeypatch, 4, lambda: workers.kill(1))
-    with pytest.raises(DeviceLost, match=f"no answer from {workers.addresses[1]}"):
+    with pytest.raises(DeviceLost, match=f"no answer from .*{workers.addresses[1]}"):
         pretrain(**settings, save_checkpoints_steps=3, retry_seconds=1)
-    workers.start(1)
+    workers.revive()
     assert_allclose(logged(pretrain(**settings)), logged(one_device), atol=1e-4, rtol=0)
 
 

@@ -116,3 +116,19 @@ def test_what_is_wrong_with_json_is_named(text, message):
     Path("f.json").write_text(text)
     with pytest.raises(UserError, match=message):
         read_json("f.json")
+
+
+@pytest.mark.parametrize("compress", [bytes, gzip.compress])
+@pytest.mark.parametrize(("asked", "end"), [("cp1252", "café"), ("latin-1", "café"), ("gbk", "中文的句子")])
+def test_one_encoding_flag_serves_old_and_unicode_files_alike(asked, end, compress):
+    text = "plain\n" * 200_000 + end
+    for encoding in (asked, "utf-8", "utf-16-le"):
+        assert read_text(saved(compress(text.encode(encoding))), 10**7, asked) == text
+
+
+def test_what_the_encoding_flag_does_not_override():
+    assert read_text(saved("联通".encode("gbk")), 100, "gbk") == "联通"
+    assert read_text(saved("一".encode("gbk")), 100, "gbk") == "一"  # also sound UTF-8
+    assert read_text(saved("é".encode() + b" \xe9"), 100, "cp1252") == "Ã© é"
+    with pytest.raises(UserError, match="not a text file"):
+        read_text(saved(b"PK\x03\x04word/document.xml"), 100, "latin-1")

@@ -1,22 +1,29 @@
 """What people's files hold besides their data, and round trips through each reader."""
 
+import csv
+import io
 import json
+import os
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from mtf_bert import UserError
 from mtf_bert.cli.flags import parse_flags
 from mtf_bert.config.declare import make_settings
-from mtf_bert.config.finetuning import TableSettings
+from mtf_bert.config.finetuning import TableSettings, TaskSettings
 from mtf_bert.config.heads import Head
 from mtf_bert.config.text import CorpusSettings
 from mtf_bert.jobs.finetuning.prediction_files import write_predictions
+from mtf_bert.jobs.finetuning.reading import Stages, read_problem
 from mtf_bert.layout.notation import parse_mesh, parse_rules
 from mtf_bert.storage.run_folder import RunFolder
 from mtf_bert.text import conll
+from mtf_bert.text.coref.document import Document
+from mtf_bert.text.coref.predictions import predictions_as_conll
+from mtf_bert.text.coref.reader import parse_coref
 from mtf_bert.text.corpus import Corpus
 from mtf_bert.text.labelled import read_texts
 from mtf_bert.text.labels import find_head
@@ -92,9 +99,48 @@ def test_two_keys_for_one_column():
     st.sampled_from(["utf-8", "utf-16"]),
 )
 def test_conll_reads_back(sentences, separator, gap, encoding):
+    with_quotes = [word for each in sentences for word, _ in each if '"' in word]
+    assume(not (with_quotes and all(word[2:] and word[0] == word[-1] == '"' for word in with_quotes)))  # as if quoted
     text = f"{gap}\r\n".join("".join(f"{word}{separator}{tag}\r\n" for word, tag in each) for each in sentences)
     found = conll.read_conll(saved(text, encoding=encoding), None, True)
     assert [list(zip(each.words, each.tags, strict=True)) for each in found] == sentences
+
+
+@given(st.lists(WORDS, min_size=1), st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]), st.sampled_from("\t "))
+def test_conll_that_a_spreadsheet_saved(words, quoting, separator):
+    file = io.StringIO()
+    csv.writer(file, delimiter=separator, quoting=quoting).writerows((word, "O") for word in words)
+    assert [each.words for each in conll.read_conll(saved(file.getvalue()), None, True)] == [tuple(words)]
+
+
+def test_quotes_and_hashes_that_are_words():
+    for text, words in [
+        ('"hi" O\nall O\n', [('"hi"', "all")]),
+        ('" O\n"," O\n', [('"', '","')]),
+        ("# s1\na O\n\n# O\nb B-x\n\n#go HT\n\n# I-y\n", [("a",), ("#", "b"), ("#go",), ("#",)]),
+    ]:
+        assert [each.words for each in conll.parse_conll(text, "f", True)] == words
+
+
+def read_for_training(path, encoding=None, **settings):
+    settings = make_settings(TaskSettings, {"train_file": path, **settings})
+    return read_problem(settings, Stages(True, False, False), encoding, None, False).train
+
+
+def test_a_pipe_is_read_whole_or_not_at_all():
+    reading, writing = os.pipe()
+    with open(reading):
+        with open(writing, "w") as pipe:
+            pipe.write("a B-x\n\nb O\n")
+        assert len(read_for_training(f"/dev/fd/{reading}", task_name="tagging")) == 2
+        with pytest.raises(UserError, match=r"is a pipe.*--task_name"):
+            read_for_training(f"/dev/fd/{reading}")
+
+
+def test_squad_in_an_older_encoding():
+    question = {"id": 1, "question": "q", "answers": [{"text": "café", "answer_start": 0}]}
+    text = json.dumps({"data": [{"paragraphs": [{"context": "café", "qas": [question]}]}]}, ensure_ascii=False)
+    assert read_for_training(saved(text, encoding="cp1252"), "cp1252")[0].context == "café"
 
 
 def test_a_header_in_a_conll_file_is_named(capsys):
@@ -158,9 +204,11 @@ def test_a_flag_reads_back(value, flag):
 
 
 def test_formulas_stay_text_in_written_tags(tmp_path):
-    formulas = ["=1+1", "=A1", "@SUM(A:A)", '"=NOW()"', "-x|y!A0", "+HYPERLINK(x)"]
-    plain = ["@name", "-LRB-", "=)", "=", "-5", "f(x)"]
+    formulas = ["=1+1", "=A1", "@SUM(A:A)", '"=NOW()"', "-x|y!A0", "+HYPERLINK(x)", "+A1", "-2+3", "=B:B", "=total"]
+    plain = ["@name", "-LRB-", "=)", "=", "-5", "-5.5", "f(x)"]
     words = formulas + plain
-    write_predictions(RunFolder(str(tmp_path)), "", Head("tagging", ("O",)), (), [{"words": words, "tags": ["O"] * 12}])
+    write_predictions(RunFolder(str(tmp_path)), "", Head("tagging", ("O",)), (), [{"words": words, "tags": ["O"] * 17}])
     (found,) = conll.read_conll("predictions.conll", None, True)
     assert list(found.words) == [f"'{word}" for word in formulas] + plain
+    written = predictions_as_conll([Document("d", 0, (tuple(words),), ())], [{"clusters": []}])
+    assert list(parse_coref(written, "f")[0].words) == list(found.words)

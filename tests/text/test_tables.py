@@ -4,16 +4,17 @@ import json
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from mtf_bert import UserError
 from mtf_bert.config.declare import make_settings
 from mtf_bert.config.finetuning import TableSettings
+from mtf_bert.config.heads import Head
 from mtf_bert.text import conll, glue
 from mtf_bert.text.labelled import read_texts
 from mtf_bert.text.labels import find_head, numbered
-from mtf_bert.text.tables import parse_table
+from mtf_bert.text.tables import looks_like_table, parse_table
 
 
 def read(content, name="t.csv", **flags):
@@ -32,6 +33,8 @@ def read(content, name="t.csv", **flags):
         'text\tlabel\na, "b"\t1\n\t0'.encode("utf-16"),
         'text\tlabel\n"a, ""b"""\t 1\n\t0',
         'sep=|\nlabel|text\n1|a, "b"\nlabel|text\n0|\n',
+        'Exported,2024-01-01\nBy,me\ntext,label\n"a, ""b""",1.000000\n,0.\n',
+        'Text, labelled in May\nOne, two\ntext\tlabel\na, "b"\t1.000\n\t0.000',
         '{"text": "a, \\"b\\"", "label": 1}\n\n{"Text": null, "label": "0"}\n',
         json.dumps([{"text": 'a, "b"', "label": 1.0}, {"text": "", "label": 0}], indent=1),
     ],
@@ -53,11 +56,35 @@ def test_one_column_keeps_empty_and_header_like_texts():
 
 @given(st.lists(st.text('ab,;|"\t\n é', max_size=8).map(str.strip), min_size=2, max_size=6), st.sampled_from(",;\t|"))
 def test_what_the_csv_module_writes_reads_back(texts, separator):
+    # Such a TSV can also be read with its quotes as plain text, and then it is.
+    assume(not (separator == "\t" and any("\t" in text and "\n" in text for text in texts)))
     file = io.StringIO()
     csv.writer(file, delimiter=separator).writerows(
         [("text", "label"), *((text, n % 2) for n, text in enumerate(texts))]
     )
     assert read(file.getvalue())[2] == [(text, n % 2) for n, text in enumerate(texts)]
+
+
+@pytest.mark.parametrize(
+    ("text", "is_table", "is_said"),
+    [
+        ('"text","id"\n"a",1\n', True, False),
+        ("\ntext\na, b\n", True, False),
+        ("Text, Review id\na,1\n", True, True),
+        ("Reviews\n\ntext\ttext pair\na\tb\n", True, True),
+        ("call, text, or write\nfine\nyes, please\n", False, False),
+        ("first\ntext\nthird\n", False, False),
+        ("", False, False),
+    ],
+)
+def test_a_table_is_told_from_plain_lines(text, is_table, is_said, capsys):
+    assert (looks_like_table(text, "f.txt", "text"), "as a table" in capsys.readouterr().err) == (is_table, is_said)
+
+
+def test_a_head_keeps_labels_that_were_stored_with_zeros():
+    head = Head("classification", ("2.000", "7.000"))
+    Path("t.csv").write_text("text,label\na,7.000\nb,2\n")
+    assert [each.label for each in numbered(read_texts("t.csv", TableSettings(), None, True), head)] == [1, 0]
 
 
 def test_kinds_of_label():

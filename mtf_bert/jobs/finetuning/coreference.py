@@ -1,4 +1,4 @@
-"""Coreference's checks and defaults, settled before TensorFlow loads."""
+"""Coreference's checks and defaults."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -8,6 +8,7 @@ from mtf_bert.config.finetuning import FinetuneSettings, TaskSettings
 from mtf_bert.jobs.finetuning.problem import Problem
 from mtf_bert.jobs.training.run import Run
 from mtf_bert.layout.hardware import plan_for
+from mtf_bert.layout.plan import Plan
 from mtf_bert.messages import UserError
 
 _EPOCHS, RATE_FACTOR = 8.0, 2
@@ -33,8 +34,19 @@ def settle_batches(run: Run[FinetuneSettings], tasks: Sequence[TaskSettings]) ->
         return
     if tasks[1:]:
         raise UserError("coreference reads whole documents, and can't share batches with other tasks. Train it alone.")
-    fewest = plan_for(run.settings).parts("batch") * run.settings.num_accumulation_steps
-    _by_default(run, train_batch_size=fewest, pack=False)
+    _fewest_documents(run, plan_for(run.settings))
+
+
+def fit_batches_to_devices(run: Run[FinetuneSettings]) -> None:
+    """Without a mesh, the layout spreads over all that are found. Looking is slow, so this follows every check."""
+    if not run.settings.mesh_shape and "train_batch_size" not in run.chosen | run.remembered:
+        from mtf_bert.jobs.training.execution import plan_on_devices
+
+        _fewest_documents(run, plan_on_devices(run.settings))
+
+
+def _fewest_documents(run: Run[FinetuneSettings], plan: Plan) -> None:
+    _by_default(run, train_batch_size=plan.parts("batch") * run.settings.num_accumulation_steps, pack=False)
 
 
 def settle(run: Run[FinetuneSettings], problem: Problem) -> None:

@@ -39,11 +39,13 @@ class Feeds:
 
     run: Run[FinetuneSettings]
     plan: Plan
+    place: str
+    """The folder for the records."""
 
     def for_training(self, task: Task, rows: list[Row], defaults: Row) -> Feed:
         settings = self.run.settings
         order = Order(settings.seed, _SHUFFLE_SIZE)
-        return self._batches(task, rows, defaults, "records/train", settings.train_batch_size, order).feed
+        return self._batches(task, rows, defaults, "train", settings.train_batch_size, order).feed
 
     def in_order(self, task: Task, rows: list[list[Row]], defaults: Row, name: str, size: int) -> Batches:
         """One pass over each example's rows."""
@@ -51,15 +53,15 @@ class Feeds:
         return self._batches(task, [row for own in rows for row in own], defaults, name, size, order)
 
     def _batches(self, task: Task, rows: list[Row], defaults: Row, name: str, size: int, order: Order) -> Batches:
-        settings, folder = self.run.settings, self.run.folder
+        settings, stem = self.run.settings, files.join(self.place, name)
         parts = math.lcm(self.plan.parts("seq"), self.plan.parts("memory_seq"))
         form = RowFormat.of(
             all_features(task), rows, padded_length(rows, settings.max_seq_length or 0, parts), defaults
         )
         skipped = self.run.skipped_batches if order.shuffled else 0
-        files.make_folder(folder.file("records"))
+        files.make_folder(self.place)
         if not settings.pack:
-            dataset = functools.partial(row_batches, write_rows(rows, form, folder.file(name)), form, order)
+            dataset = functools.partial(row_batches, write_rows(rows, form, stem), form, order)
             return Batches(Feed(size, dataset, task=task, skipped_batches=skipped), np.arange(len(rows)))
 
         lengths = np.array([len(row["input_ids"]) for row in rows])
@@ -67,6 +69,6 @@ class Feeds:
         filled = np.where(bands < 0, lengths.argmin(), bands)
         form = RowFormat({**form.shapes, IS_REAL: ()}, form.floats | {IS_REAL})
         dealt = (rows[row] | {IS_REAL: float(n >= 0)} for row, n in zip(filled.flat, bands.flat, strict=True))
-        dataset = functools.partial(dealt_batches, write_rows(dealt, form, folder.file(name)), form, order)
+        dataset = functools.partial(dealt_batches, write_rows(dealt, form, stem), form, order)
         feed = Feed(size, dataset, task=task, rooms=tuple(lengths[filled].max(1).tolist()), skipped_batches=skipped)
         return Batches(feed, bands.T[bands.T >= 0])

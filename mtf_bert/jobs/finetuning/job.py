@@ -97,6 +97,8 @@ def _finetune(
         check_frozen(run, config, {problem.name: problem.head for problem in problems if problem.head})
     if run.source and not run.saved_step:
         run.source = with_heads_of(run.source, problems)
+    if "coreference" in kinds:
+        coreference.fit_batches_to_devices(run)
 
     from mtf_bert.jobs.finetuning.steps import FineTuning
 

@@ -1,7 +1,6 @@
 """The files of predictions in a run folder."""
 
 import json
-import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -10,13 +9,7 @@ from mtf_bert.messages import say
 from mtf_bert.storage import files
 from mtf_bert.storage.run_folder import RunFolder
 from mtf_bert.text.coref.predictions import predictions_as_conll
-
-# What a spreadsheet would compute or call. @names, -LRB- and =) stay as they are, since scorers compare the words.
-_FORMULA = re.compile(r"""["\s]*+(=.*\d|[-+=@].*(\w\s*+\(|\|[^|]*!))""")
-
-
-def _as_text(cell: str) -> str:
-    return f"'{cell}" if _FORMULA.match(cell) else cell
+from mtf_bert.text.spreadsheets import as_text
 
 
 def json_lines(values: Iterable[Any]) -> str:
@@ -44,7 +37,7 @@ def write_predictions(
         }
     elif head.kind == "tagging":
         sentences = (zip(each["words"], each["tags"], strict=True) for each in predictions)
-        blocks = ("".join(f"{_as_text(word)}\t{_as_text(tag)}\n" for word, tag in each) + "\n" for each in sentences)
+        blocks = ("".join(f"{as_text(word)}\t{as_text(tag)}\n" for word, tag in each) + "\n" for each in sentences)
         texts = {"predictions.conll": "".join(blocks)}
     else:
         rows = ("\t".join(f"{number:.8g}" for number in _numbers(each)) + "\n" for each in predictions)

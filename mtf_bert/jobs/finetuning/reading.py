@@ -34,6 +34,11 @@ def kind_of_file(path: str, encoding: str | None) -> str:
     if files.is_folder(path) and any(kind_of_file(each, encoding) == "coreference" for each in conll_files(path)[:1]):
         return "coreference"
     with open_text(path, encoding, has_encoding_flag=True) as file:
+        if not file.can_rewind:
+            raise UserError(
+                f"{path} is a pipe, so a look at its kind would use it up. "
+                f"Give the kind with --task_name: {', '.join(_GENERAL_TASKS)}."
+            )
         start = file.stream.read(1 << 16)
     if looks_like_coref(start) and not conll.looks_tagged(start):
         return "coreference"
@@ -77,7 +82,7 @@ def _paths(kind: str, settings: TaskSettings) -> list[dict[str, str]]:
 
 def _reader(kind: str, settings: TaskSettings, encoding: str | None) -> Callable[[str, bool], Sequence[Any]]:
     if kind == "squad":
-        return lambda path, _: squad.read_squad(path)
+        return lambda path, _: squad.read_squad(path, encoding, has_encoding_flag=True)
     if kind == "coreference":
         return lambda path, _: read_documents(path, encoding)
     if kind == "tagging":

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import json
 import math
+import uuid
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from mtf_bert.jobs.training.evaluation import Evaluations, Measured
 from mtf_bert.jobs.training.execution import execute
 from mtf_bert.jobs.training.run import Run, RunResult
 from mtf_bert.messages import UserError, say
+from mtf_bert.storage import files
 from mtf_bert.tasks.heads import task_for
 from mtf_bert.tasks.multitask import MultiTask
 from mtf_bert.text.vocabulary import Vocabulary
@@ -44,6 +46,8 @@ class FineTuning:
         self._steps = run.settings.num_train_steps or math.ceil(round(an_epoch * run.settings.num_train_epochs, 6))
         self._prepared: dict[str, tuple[list[list[Row]], Batches]] = {}
         self._last_predicted: tuple[Any, ...] = ()
+        # A start that does not train holds no lock, so it keeps clear of the records that others are reading.
+        self._records = run.folder.file("records" if self._train_rows else f"records/start-{uuid.uuid4().hex}")
 
     def _make_tasks(self, trained: Source | None) -> list[Task]:
         length = self._tokenizer.max_seq_length
@@ -67,7 +71,7 @@ class FineTuning:
         return rows, examples
 
     def _feeds(self, runner: Runner) -> Feeds:
-        return Feeds(self._run, runner.program.backend.plan)
+        return Feeds(self._run, runner.program.backend.plan, self._records)
 
     def execute(self) -> RunResult:
         run, rows = self._run, len(self._train_rows)
@@ -84,11 +88,20 @@ class FineTuning:
             run.find_checkpoint()
         if rows and self._steps <= run.saved_step:
             say(f"Nothing to do in training: {run.folder.path} is at step {run.saved_step:,} of {self._steps:,}.")
+            run.remember("cluster_epochs")  # a stage that may be added to a finished run
         elif rows:
             heads = heads_to_json({problem.name: problem.head for problem in self._problems if problem.head})
             run.write_folder(self._config, self._tokenizer.vocabulary, heads=heads, train_digest=digest.hexdigest())
         warmup = int(self._steps * self._settings.warmup_proportion)
-        return execute(run, self._whole, self._config, self._steps, warmup, self._work)
+        longest = max((len(row["input_ids"]) for row in self._train_rows), default=1)
+        segments = math.ceil(longest / self._tokenizer.max_seq_length)
+        try:
+            return execute(run, self._whole, self._config, self._steps, warmup, self._work, segments=segments)
+        finally:
+            if not rows:
+                for name in files.names_in(self._records):
+                    files.remove(files.join(self._records, name))
+                files.remove_empty_folder(self._records)
 
     def _train_feed(self, runner: Runner) -> Feed:
         whole, defaults = self._whole, self._feature_examples[0]
@@ -157,7 +170,7 @@ class FineTuning:
         checkpoint: str | None = None,
     ) -> tuple[Outputs, list[Any]]:
         task, purpose, folder = self._tasks[number], "predict" if is_test else "evaluate", self._run.folder
-        name = f"records/{purpose}-{prefix}{self._problems[number].name}"
+        name = f"{purpose}-{prefix}{self._problems[number].name}"
         key = (name, checkpoint or folder.latest_checkpoint())
         if self._last_predicted[:1] == (key,):  # a SQuAD file with answers is both scored and answered
             return self._last_predicted[1]
@@ -179,6 +192,6 @@ class FineTuning:
     def _predict_once(self, runner: Runner, checkpoint: str | None, task: Task, examples: Sequence[Any]) -> list[Any]:
         """For a task that serves another, over the same weights."""
         rows, size = self._encode(task, examples, "to predict"), self._settings.evaluation_batch_size
-        batches = self._feeds(runner).in_order(task, rows, task.feature_examples(), "records/first-pass", size)
+        batches = self._feeds(runner).in_order(task, rows, task.feature_examples(), "first-pass", size)
         runner.close()
         return decode_all(task, examples, rows, batches.outputs(runner, checkpoint))

@@ -1,29 +1,20 @@
-"""Finds or builds the records that a pre-training run reads."""
+"""Finds the records that a pre-training run reads, and checks them against its model."""
 
-import json
 import math
 from dataclasses import dataclass, replace
 
 from mtf_bert.config.bert import BertConfig
-from mtf_bert.config.declare import declared
 from mtf_bert.config.pretraining import PretrainSettings
-from mtf_bert.config.text import RecordSettings
-from mtf_bert.data.builder import build_records
 from mtf_bert.data.google_records import GoogleFormat, inspect_google_records
 from mtf_bert.data.holdout import HELD_OUT, TRAIN
 from mtf_bert.data.manifest import RecordFolder
 from mtf_bert.data.records import RecordSet, index_files
+from mtf_bert.jobs.pretraining import own_records
 from mtf_bert.jobs.training.model import check_frozen, check_model, settle_config, settle_vocabulary
 from mtf_bert.jobs.training.run import Run
-from mtf_bert.messages import UserError, say
+from mtf_bert.messages import UserError
 from mtf_bert.storage import files
-from mtf_bert.text.corpus import Corpus
-from mtf_bert.text.train_vocabulary import train_vocabulary
 from mtf_bert.text.vocabulary import Vocabulary
-
-_DEFAULT_VOCAB_SIZE = 8192
-_DEMO_VOCAB_SIZE = 2048
-_HELD_OUT_FRACTION, _MOST_HELD_OUT_BYTES = 0.05, 10e6
 
 
 @dataclass(frozen=True)
@@ -100,58 +91,6 @@ def _check_records(run: Run[PretrainSettings], found: Input, config: BertConfig)
         )
 
 
-def _embedded_corpus(run: Run[PretrainSettings]) -> str:
-    """Python's own language reference: English that is on every machine."""
-    from pydoc_data.topics import topics
-
-    path = run.folder.file("records/python-reference.jsonl")
-    if not files.exists(path):
-        say("No input was given, so this run learns from Python's language reference.")
-        run.claim_folder()
-        files.make_folder(run.folder.file("records"))
-        paragraphs = (text.split("\n\n") for text in dict.fromkeys(topics.values()))
-        documents = ("\n".join(" ".join(paragraph.split()) for paragraph in each) for each in paragraphs)
-        files.write(path, "".join(json.dumps({"text": document}) + "\n" for document in documents))
-    return path
-
-
-def _build(run: Run[PretrainSettings], vocabulary: Vocabulary | None, has_evaluation: bool) -> tuple[Input, Vocabulary]:
-    settings = run.settings
-    place = run.folder.file("records")
-    earlier = RecordFolder.find(place) if run.saved_step else None
-    is_unchanged = not run.chosen.keys() & {*declared(RecordSettings), "max_seq_length", "input_eval_files"}
-    is_unchanged = is_unchanged and earlier is not None and earlier.max_seq_length == settings.max_seq_length
-    if earlier and vocabulary and is_unchanged and not earlier.first_damaged():  # the corpus itself may be gone
-        return Input(place, earlier), vocabulary
-    if (
-        settings.mode == "eval"
-        and run.saved_step
-        and list(settings.corpus) != run.description["settings"].get("corpus", [])
-    ):
-        place, has_evaluation = files.join(place, "evaluation"), True
-        settings = replace(settings, held_out_fraction=None)
-    corpus = Corpus(
-        replace(settings, corpus=settings.corpus or (_embedded_corpus(run),)), without=[settings.vocab_file]
-    )
-    if vocabulary is None and run.source:
-        vocabulary = run.source.required_vocabulary()
-    if vocabulary is None:
-        size = run.asked_config.vocab_size if run.asked_config and run.config_fixes_vocabulary else None
-        size = settings.vocab_size or size or (_DEFAULT_VOCAB_SIZE if settings.corpus else _DEMO_VOCAB_SIZE)
-        settle_config(run, size)
-        say(f"Learning a vocabulary of up to {size:,} tokens.")
-        vocabulary = train_vocabulary(corpus, size, settings.do_lower_case, settings.strip_accents)
-    if settings.held_out_fraction is None and not has_evaluation:
-        settings = replace(
-            settings, held_out_fraction=min(_HELD_OUT_FRACTION, _MOST_HELD_OUT_BYTES / corpus.total_bytes)
-        )
-    run.claim_folder()
-    is_trainers = settings.mode == "eval" and run.saved_step and place == run.folder.file("records")
-    spare = files.join(place, "for-evaluation") if is_trainers else ""
-    folder = build_records(corpus, vocabulary, settings.max_seq_length or 0, place, settings, spare)
-    return Input(folder.path, folder), vocabulary
-
-
 def prepare_data(run: Run[PretrainSettings]) -> PretrainingData:
     settings = run.settings
     if settings.corpus and settings.input_train_files:
@@ -182,11 +121,12 @@ def prepare_data(run: Run[PretrainSettings]) -> PretrainingData:
     if train is None and not only_evaluates:
         if evaluation and evaluation.google and vocabulary is None:
             raise UserError("--input_eval_files are in Google's format: give their vocabulary with --vocab_file.")
-        train, vocabulary = _build(run, vocabulary, evaluation is not None)
+        folder, vocabulary = own_records.build(run, vocabulary, evaluation is not None)
+        train = Input(folder.path, folder)
         config = settle_config(run, len(vocabulary))
     if settings.objective == "electra" and config.embedding_size and not run.source:
         config = config.replace(pooler_activation="gelu")  # which is all that the ELECTRA format can hold
-    is_other_text = train and train.name == run.folder.file("records/evaluation")
+    is_other_text = train and train.name == run.folder.file(own_records.OTHER_TEXT)
     evaluation = evaluation or (train if is_other_text else None)
     evaluation = (evaluation.held_out() or evaluation) if evaluation else train and train.held_out()
     return PretrainingData(train, evaluation, vocabulary, config)

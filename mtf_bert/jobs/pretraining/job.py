@@ -8,6 +8,7 @@ from typing import Any
 from mtf_bert.config.pretraining import PretrainSettings
 from mtf_bert.data.records import RecordSet
 from mtf_bert.jobs.pretraining.data import PretrainingData, prepare_data
+from mtf_bert.jobs.pretraining.own_records import commit_to
 from mtf_bert.jobs.training import resuming
 from mtf_bert.jobs.training.run import Run, RunResult
 from mtf_bert.messages import UserError, quote, say, suggest, warn
@@ -108,7 +109,7 @@ def _pretrain(run: Run[PretrainSettings]) -> RunResult:
         if not data.evaluation or not run.saved_step or is_evaluated:
             return run.result(results)
     elif data.train:
-        run.write_folder(data.config, data.vocabulary)
+        commit_to(run, data.train.name, data.config, data.vocabulary)
 
     from mtf_bert.jobs.pretraining.steps import train_and_evaluate
 

@@ -59,6 +59,11 @@ def _saving(settings: RunSettings) -> Saving:
     )
 
 
+def plan_on_devices(settings: RunSettings) -> Plan:
+    """For defaults that depend on how many there are."""
+    return retrying(lambda: _BACKENDS[backend_name(settings)](settings).plan, settings.retry_seconds, lambda: 0)
+
+
 def execute(
     run: Run[Any],
     task: Task,
@@ -67,6 +72,7 @@ def execute(
     warmup_steps: int,
     work: Callable[[Runner], T],
     record_paths: Sequence[str] = (),
+    segments: int = 1,
 ) -> T:
     """`work` may be called again after a device is lost, and must then go on from the latest checkpoint."""
     settings = run.settings
@@ -76,7 +82,7 @@ def execute(
 
     def attempt() -> T:
         backend = _BACKENDS[backend_name(settings)](settings)
-        backend.plan = settled_plan(settings, config, backend.plan, backend.devices, steps > run.saved_step)
+        backend.plan = settled_plan(settings, config, backend.plan, backend.devices, steps > run.saved_step, segments)
         check_model(run, config, settings.max_seq_length, backend.plan)  # again, now that the devices are known
         backend.plan.warn_of_idle_axes()
         recipe = _recipe(settings, config, backend.plan, steps, warmup_steps)

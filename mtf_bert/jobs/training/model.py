@@ -63,6 +63,8 @@ def settle_config(run: Run[Any], vocabulary_size: int | None) -> BertConfig:
     if source:
         # A config file can't tell which GELU and epsilon the weights were trained with; their format can.
         inherited = ["layer_norm_eps", *["hidden_act"] * config.hidden_act.startswith(source.config.hidden_act[:4])]
+        if run.saved_step and "init_checkpoint" not in run.remembered:
+            inherited = []  # here a config file did tell
         inherited += ["pooler_activation"] * (config.pooler_activation == "tanh")
         inherited += ["vocab_size", "max_position_embeddings"] * run.settings.resize
         config = config.replace(**{key: getattr(source.config, key) for key in inherited})

@@ -83,10 +83,10 @@ def shortfall(workload: Workload, result: Estimate, machine: Machine) -> str:
 
 
 def settled_plan(
-    settings: RunSettings, config: BertConfig, plan: Plan, devices: Sequence[str], has_steps: bool
+    settings: RunSettings, config: BertConfig, plan: Plan, devices: Sequence[str], has_steps: bool, segments: int = 1
 ) -> Plan:
     """The backend's `plan`, or for `--layout auto` the best that fits. Warns if training would run out of memory."""
-    workload, machine = workload_of(settings, config), machine_of(settings, plan, devices)
+    workload, machine = replace(workload_of(settings, config), segments=segments), machine_of(settings, plan, devices)
     if plan.is_provisional:
         plan = ranked(workload, machine, plan.mesh if settings.mesh_shape else None)[0].plan
         say(f"--layout auto chose --mesh_shape {plan.mesh_shape} --layout '{plan.layout}'.")

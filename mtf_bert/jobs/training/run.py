@@ -20,7 +20,7 @@ from mtf_bert.messages import UserError, say, warn
 from mtf_bert.storage import checkpoints, files, run_folder
 from mtf_bert.storage.lock import locked
 from mtf_bert.storage.run_folder import RunFolder
-from mtf_bert.text.vocabulary import Vocabulary
+from mtf_bert.text.vocabulary import Vocabulary, read_tokens
 from mtf_bert.weights.source import Source
 from mtf_bert.weights.tensorflow_formats import run_source
 
@@ -93,7 +93,7 @@ class Run(Generic[S]):
     def open_source(self) -> None:
         """The run's own checkpoint, or else its first weights. It may download, so quick checks come before it."""
         if self.saved_step:
-            self.source = run_source(self.folder, self.folder.checkpoint(self.saved_step))
+            self.source = run_source(self.folder, self.folder.checkpoint(self.saved_step), is_resumed=True)
         else:
             self.source = first_source(self.settings, self.asked_config)
 
@@ -155,21 +155,31 @@ class Run(Generic[S]):
         if not self.folder.description():
             self.folder.describe(task=self.task, users_files=self._users_files)
 
+    def remember(self, name: str) -> None:
+        """For a start that takes no step, and so leaves the other settings as they were."""
+        if name in self.chosen and (described := self.folder.description()):
+            self.folder.describe(**described | {"settings": described["settings"] | {name: self.chosen[name]}})
+
     def write_folder(self, config: BertConfig, vocabulary: Vocabulary | None, **more: Any) -> None:
         """All that is needed, beside the checkpoints, to resume or to use the model."""
         self.claim_folder()
+        theirs = {name for name in self._users_files if files.exists(self.folder.file(name))}
+        path = self.folder.file(run_folder.VOCABULARY)
+        if vocabulary and run_folder.VOCABULARY in theirs and tuple(read_tokens(path)) != vocabulary.tokens:
+            raise UserError(f"{path} is not this run's vocabulary, which must have that name. Move it away.")
         texts = {run_folder.CONFIG: config.to_json_string(), run_folder.VOCABULARY: vocabulary and vocabulary.to_text()}
         for name, text in texts.items():
-            if text and name not in self._users_files:
+            if text and name not in theirs:
                 files.write(self.folder.file(name), text)
         values = {name: getattr(self.settings, name) for name, each in self._declared.items() if each.remembered}
         self.folder.describe(
             task=self.task,
-            users_files=self._users_files,
+            users_files=sorted(theirs),
             mtf_bert_version=__version__,
             created=self.description.get("created", self.started),
             model=config.to_dict(),
             casing=vocabulary.casing if vocabulary else None,
+            vocabulary_digest=vocabulary.digest() if vocabulary else None,
             settings={name: value for name, value in values.items() if value not in (None, ())},
             went_back=self._returns,
             **more,

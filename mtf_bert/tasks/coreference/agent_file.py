@@ -46,9 +46,10 @@ def load_agent(source: Source, head: str, is_wanted: bool | None) -> Agent | Non
     stored = read_versioned(path, _FORMAT, _VERSION)
     if stored.get("fingerprint") != _fingerprint(source, head):
         problem = f"the cluster ranker fits {stored.get('checkpoint')}, not {source.name}"
+        fix = "Use that checkpoint, such as RUN/best: in `predict`, or as the --init_checkpoint of another folder."
         if is_wanted:
-            raise UserError(f"{problem}. Use that checkpoint, such as with RUN/best.")
-        warn(f"{problem}, so only mentions are ranked. Use that checkpoint, such as with RUN/best.")
+            raise UserError(f"{problem}. {fix}")
+        warn(f"{problem}, so only mentions are ranked. {fix}")
         return None
     try:
         agent, blank = Agent(np.array(stored["hidden"], float), np.array(stored["output"], float)), Agent.untrained(0)

@@ -18,7 +18,7 @@ def conll_files(folder: str) -> list[str]:
     ]
 
 
-def read_documents(path: str, encoding: str | None = None) -> list[Document]:
+def read_documents(path: str, encoding: str | None = None, *, has_encoding_flag: bool = True) -> list[Document]:
     """From a CoNLL-2012 file, or a folder of them."""
     paths = conll_files(path) if files.is_folder(path) else [path]
     if not paths:
@@ -26,7 +26,7 @@ def read_documents(path: str, encoding: str | None = None) -> list[Document]:
     documents: list[Document] = []
     seen: dict[tuple[str, int], str] = {}
     for each in paths:
-        for document in read_coref(each, encoding):
+        for document in read_coref(each, encoding, has_encoding_flag=has_encoding_flag):
             if (first := seen.setdefault((document.name, document.part), each)) != each:
                 raise UserError(f"{first} and {each} both hold the document {document.title}. Remove one.")
             documents.append(document)

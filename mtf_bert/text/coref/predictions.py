@@ -1,5 +1,6 @@
 """Predicted clusters: from links between mentions, and as JSON or CoNLL-2012."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from mtf_bert.text.coref.document import Document, Mention
 from mtf_bert.text.coref.plain import PlainDocument
 from mtf_bert.text.coref.writer import coref_text
+from mtf_bert.text.spreadsheets import as_text
 
 
 def linked_clusters(mentions: Sequence[Mention], links: Sequence[int], keep_singletons: bool) -> list[list[Mention]]:
@@ -41,4 +43,5 @@ def clusters_of(predicted: Mapping[str, Any]) -> tuple[tuple[Mention, ...], ...]
 
 def predictions_as_conll(documents: Sequence[Document], predictions: Sequence[Mapping[str, Any]]) -> str:
     pairs = zip(documents, predictions, strict=True)
-    return coref_text(replace(document, clusters=clusters_of(predicted)) for document, predicted in pairs)
+    text = coref_text(replace(document, clusters=clusters_of(predicted)) for document, predicted in pairs)
+    return re.sub(r"^#.*|\S+", lambda cell: as_text(cell[0]), text, flags=re.MULTILINE)

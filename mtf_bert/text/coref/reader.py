@@ -28,8 +28,8 @@ def looks_like_coref(text: str) -> bool:
     return bool(re.search(r"^[\ufeff \t]*#[ \t]*begin document\b", text[:100_000], re.I | re.M))
 
 
-def read_coref(path: str, encoding: str | None = None) -> list[Document]:
-    return parse_coref(read_table_text(path, encoding), path)
+def read_coref(path: str, encoding: str | None = None, *, has_encoding_flag: bool = True) -> list[Document]:
+    return parse_coref(read_table_text(path, encoding, has_encoding_flag=has_encoding_flag), path)
 
 
 def parse_coref(text: str, path: str) -> list[Document]:

@@ -1,0 +1,95 @@
+"""The records that a run builds from a corpus, in its own folder."""
+
+import json
+from dataclasses import replace
+
+from mtf_bert.config.bert import BertConfig
+from mtf_bert.config.declare import declared, parse_values
+from mtf_bert.config.pretraining import PretrainSettings
+from mtf_bert.config.text import RecordSettings
+from mtf_bert.data.builder import build_records
+from mtf_bert.data.holdout import HELD_OUT
+from mtf_bert.data.manifest import RecordFolder
+from mtf_bert.jobs.training.model import settle_config
+from mtf_bert.jobs.training.run import Run
+from mtf_bert.messages import UserError, say
+from mtf_bert.storage import files
+from mtf_bert.text.corpus import Corpus
+from mtf_bert.text.train_vocabulary import train_vocabulary
+from mtf_bert.text.vocabulary import Vocabulary
+
+_DEFAULT_VOCAB_SIZE = 8192
+_DEMO_VOCAB_SIZE = 2048
+_HELD_OUT_FRACTION, _MOST_HELD_OUT_BYTES = 0.05, 10e6
+# A resume builds other records in the folder that is not in use. They count only once run.json names it.
+_OWN_FOLDERS = ("records", "records/second")
+OTHER_TEXT = "records/evaluation"
+
+
+def _embedded_corpus(run: Run[PretrainSettings]) -> str:
+    """Python's own language reference: English that is on every machine."""
+    from pydoc_data.topics import topics
+
+    path = run.folder.file("records/python-reference.jsonl")
+    if not files.exists(path):
+        say("No input was given, so this run learns from Python's language reference.")
+        run.claim_folder()
+        files.make_folder(run.folder.file("records"))
+        paragraphs = (text.split("\n\n") for text in dict.fromkeys(topics.values()))
+        documents = ("\n".join(" ".join(paragraph.split()) for paragraph in each) for each in paragraphs)
+        files.write(path, "".join(json.dumps({"text": document}) + "\n" for document in documents))
+    return path
+
+
+def _is_gone(corpus: tuple[str, ...]) -> bool:
+    try:
+        return not files.match(corpus, "corpus")
+    except UserError:
+        return True
+
+
+def build(
+    run: Run[PretrainSettings], vocabulary: Vocabulary | None, has_evaluation: bool
+) -> tuple[RecordFolder, Vocabulary]:
+    settings, before = run.settings, parse_values(PretrainSettings, run.description.get("settings", {}))
+    place, spare = map(run.folder.file, sorted(_OWN_FOLDERS, key=lambda name: name != run.description.get("records")))
+    earlier = RecordFolder.find(place) if run.saved_step else None
+    given = run.chosen.keys() & declared(RecordSettings).keys() - {"num_processes"}
+    if earlier and all(run.chosen[name] == before.get(name) for name in given):
+        is_usable = earlier.max_seq_length == settings.max_seq_length and not earlier.first_damaged()
+        if vocabulary and is_usable and ("corpus" not in given or _is_gone(settings.corpus)):
+            return earlier, vocabulary
+        has_evaluation &= HELD_OUT not in earlier.parts  # what was held out stays so
+    if settings.mode == "eval" and run.saved_step:
+        spare = run.folder.file("records/for-evaluation")
+        if settings.corpus != before.get("corpus", ()):
+            place, spare, has_evaluation = run.folder.file(OTHER_TEXT), "", True
+            settings = replace(settings, held_out_fraction=None)
+    corpus = Corpus(
+        replace(settings, corpus=settings.corpus or (_embedded_corpus(run),)), without=[settings.vocab_file]
+    )
+    if vocabulary is None and run.source:
+        vocabulary = run.source.required_vocabulary()
+    if vocabulary is None:
+        size = run.asked_config.vocab_size if run.asked_config and run.config_fixes_vocabulary else None
+        size = settings.vocab_size or size or (_DEFAULT_VOCAB_SIZE if settings.corpus else _DEMO_VOCAB_SIZE)
+        settle_config(run, size)
+        say(f"Learning a vocabulary of up to {size:,} tokens.")
+        vocabulary = train_vocabulary(corpus, size, settings.do_lower_case, settings.strip_accents)
+    if settings.held_out_fraction is None and not has_evaluation:
+        settings = replace(
+            settings, held_out_fraction=min(_HELD_OUT_FRACTION, _MOST_HELD_OUT_BYTES / corpus.total_bytes)
+        )
+    run.claim_folder()
+    folder = build_records(corpus, vocabulary, settings.max_seq_length or 0, place, settings, spare if before else "")
+    return folder, vocabulary
+
+
+def commit_to(run: Run[PretrainSettings], trained_on: str, config: BertConfig, vocabulary: Vocabulary | None) -> None:
+    """Describe the run, and only then remove the records that it built for an earlier start."""
+    is_built = not run.settings.input_train_files
+    own = next((name for name in _OWN_FOLDERS if is_built and run.folder.file(name) == trained_on), None)
+    run.write_folder(config, vocabulary, records=own)
+    for name in _OWN_FOLDERS:
+        if own not in (None, name) and (outdated := RecordFolder.find(run.folder.file(name))):
+            outdated.remove()
