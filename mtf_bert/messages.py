@@ -24,7 +24,8 @@ class Stopped(KeyboardInterrupt):
 
 
 def say(message: str) -> None:
-    tqdm.write(message, file=sys.stdout)
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"  # which may lack the letters of a label or a path
+    tqdm.write(message.encode(encoding, "backslashreplace").decode(encoding), file=sys.stdout)
     sys.stdout.flush()
 
 

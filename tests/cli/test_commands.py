@@ -1,3 +1,4 @@
+import io
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ from mtf_bert.cli.main import mtf_bert
 from mtf_bert.cli.reference import reference
 from mtf_bert.config.declare import make_settings
 from mtf_bert.config.text import BuildSettings
+from mtf_bert.messages import say
 from tests.support.samples import ROOT, logged, make_corpus, write_config
 
 
@@ -47,6 +49,12 @@ def test_errors(arguments, message, capsys):
     assert mtf_bert(arguments.split()) == 1
     error = capsys.readouterr().err
     assert error.startswith("error: ") and message in error
+
+
+def test_a_screen_that_lacks_a_letter(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", screen := io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    say("café 中")
+    assert screen.buffer.getvalue() == b"caf\xe9 \\u4e2d\n"
 
 
 def test_help_lists_and_mistakes_load_no_tensorflow(inputs):

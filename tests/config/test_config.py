@@ -45,6 +45,7 @@ def test_three_spellings_give_one_config():
         ({"model_type": "roberta"}, "roberta"),
         ({"position_embedding_type": "relative_key"}, "relative_key"),
         ({"hidden_size": 786432, "num_hidden_layers": 1000}, "past the limit"),
+        ({"vocab_size": 1 << 24, "embedding_size": 1 << 20}, "past the limit"),
         ({"block_layers": ["attention"] * 17}, "raise num_blocks"),
     ],
 )
