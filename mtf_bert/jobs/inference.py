@@ -23,7 +23,7 @@ from mtf_bert.text.coref.plain import plain_document
 from mtf_bert.text.coref.predictions import predictions_as_conll
 from mtf_bert.text.coref.reader import looks_like_coref, parse_coref
 from mtf_bert.text.labelled import texts_in
-from mtf_bert.text.tables import looks_like_table, parse_table, read_table_text
+from mtf_bert.text.tables import USUAL_LABEL, looks_like_table, parse_table, read_table_text
 from mtf_bert.weights.finding import open_source, with_vocabulary
 from mtf_bert.weights.source import Source
 
@@ -85,7 +85,7 @@ def _read_inputs(kind: str, settings: PredictSettings) -> Sequence[Any]:
     if not (_TABLE_NAME.search(path) or settings.text_column != "text" or looks_like_table(text, path, first)):
         lines = text.removesuffix("\n").split("\n") if text else []
         return lines if kind in _ONE_TEXT else [tuple(line.split("\t", 1)) if "\t" in line else line for line in lines]
-    table = parse_table(text, path, first, "text_column")
+    table = parse_table(text, path, first, "text_column", [USUAL_LABEL])
     examples = texts_in(table, TableSettings(text_column=first, text_pair_column=second), has_labels=False)
     if kind == "squad":
         ids = (row.cells.get("id", number) for number, row in enumerate(table.rows))

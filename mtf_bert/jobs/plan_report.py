@@ -34,7 +34,10 @@ def _settings(given: dict[str, Any]) -> PlanSettings:
     if left_out := [name for name in _COSTLY_AND_NOT_READ if name in keys]:
         warn(f"the plan takes no account of {', '.join(left_out)} in {path}, which may change the costs.")
     own = parse_values(PlanSettings, {k: v for k, v in keys.items() if k not in only_for_training}, source=path)
-    return PlanSettings(**own | parse_values(PlanSettings, given))
+    own |= parse_values(PlanSettings, given)
+    if keys.keys() & only_for_training and "bert_config_file" not in own:
+        warn(f"{path} names no model, so this plan is for base, unlike the run. Name one with --model.")
+    return PlanSettings(**own)
 
 
 def _workload(settings: PlanSettings) -> Workload:

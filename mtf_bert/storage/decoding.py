@@ -14,7 +14,7 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
-from mtf_bert.messages import UserError, quote
+from mtf_bert.messages import UserError, quote, warn
 from mtf_bert.storage import files
 
 _DECOMPRESSORS: dict[bytes, Any] = {rb"\x1f\x8b": gzip.open, rb"BZh\d(1AY|\x17rE)": bz2.open, rb"\xfd7zXZ": lzma.open}
@@ -29,7 +29,7 @@ _DAMAGE = (EOFError, zlib.error, lzma.LZMAError, OSError)
 _SAMPLE_BYTES = 4096
 _PART_CHARACTERS = 1 << 20
 _HELD_CHARACTERS = 32 << 20  # a longer file is measured before it is held
-_PARTS_TO_TELL_UTF_8 = 16
+_SURELY_UTF_8 = 8  # letters beyond ASCII
 _BAD_BYTE = "\udfff"  # no valid text has it
 codecs.register_error("mtf_bert.mark", lambda error: (_BAD_BYTE, error.end))
 SURROGATES = re.compile("[\ud800-\udfff]")
@@ -48,8 +48,8 @@ class TextFile:
         opener = next((o for magic, o in _DECOMPRESSORS.items() if re.match(magic, raw.peek(8))), None)
         binary = io.BufferedReader(opener(raw)) if opener else raw
         self.encoding = _choose_encoding(path, binary.peek(_SAMPLE_BYTES)[:_SAMPLE_BYTES], encoding)
-        if not _is_unicode(self.encoding) and _is_surely_utf_8(binary, self.can_rewind, self.encoding):
-            self.encoding = "utf-8"
+        if self.can_rewind and not _is_unicode(self.encoding):
+            self.encoding = _asked_or_utf_8(path, binary, self.encoding)
         self.stream = io.TextIOWrapper(binary, self.encoding)
 
     @property
@@ -75,22 +75,30 @@ def _is_unicode(encoding: str, forms: str | tuple[str, ...] = "utf") -> bool:
     return codecs.lookup(encoding).name.startswith(forms)
 
 
-def _is_surely_utf_8(binary: io.BufferedReader, can_rewind: bool, asked: str) -> bool:
-    """One --encoding serves all of a run's files. Text in an older encoding is all but never sound UTF-8."""
-    decoder, continuations = codecs.getincrementaldecoder("utf-8")(), 0
+def _letters_in_utf_8(binary: io.BufferedReader) -> str:
+    """The first few beyond ASCII, if the whole file is sound UTF-8."""
+    decoder, letters = codecs.getincrementaldecoder("utf-8")(), ""
     try:
-        for _ in range(_PARTS_TO_TELL_UTF_8 if can_rewind else 1):
-            part = binary.read(_PART_CHARACTERS) if can_rewind else binary.peek()
-            held = len(decoder.getstate()[0])
-            text = decoder.decode(part, final=can_rewind and not part)
-            continuations += held + len(part) - len(decoder.getstate()[0]) - len(text)
-        has_single_bytes = len(bytes(range(256)).decode(asked, "replace")) == 256
+        while part := binary.read(_PART_CHARACTERS):
+            text = decoder.decode(part)
+            if len(letters) < _SURELY_UTF_8 and not text.isascii():
+                letters += re.sub("[\0-\x7f]+", "", text)[:_SURELY_UTF_8]
+        decoder.decode(b"", final=True)
     except UnicodeError:
-        return False
+        return ""
     finally:
-        if can_rewind:
-            binary.seek(0)
-    return continuations >= (1 if has_single_bytes else 8)  # a word or two of GBK can pass for it
+        binary.seek(0)
+    return letters
+
+
+def _asked_or_utf_8(path: str, binary: io.BufferedReader, asked: str) -> str:
+    """One --encoding serves all of a run's files. Only a few letters of an older encoding ever pass for UTF-8."""
+    letters = _letters_in_utf_8(binary)
+    if not 0 < len(letters) < _SURELY_UTF_8:
+        return "utf-8" if letters else asked
+    chosen = "utf-8" if letters.encode(asked, "ignore").decode(asked) == letters else asked
+    warn(f"{path} may be {asked} or UTF-8, and is read as {chosen}. A byte order mark would settle it.")
+    return chosen
 
 
 def _choose_encoding(path: str, sample: bytes, asked: str | None) -> str:

@@ -1,5 +1,6 @@
 """Tagged sentences in CoNLL files, and entities in BIO, BIOES or IO tags."""
 
+import itertools
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -37,7 +38,8 @@ def _unquoted(lines: list[list[str]]) -> list[list[str]]:
     if not quoted or not all(QUOTED_FIELD.fullmatch(field) and field[2:] for field in quoted):
         return lines
     are_needed = all(re.search('[",;]', field[1:-1]) for field in quoted)
-    if not (are_needed or all(fields[-1] in quoted for fields in lines if fields[1:])):
+    tags = {fields[-1] for fields in lines if fields[1:]}
+    if not (are_needed or (tags and tags <= quoted)):
         return lines
     return [[field[1:-1].replace('""', '"') if field in quoted else field for field in fields] for fields in lines]
 
@@ -57,7 +59,11 @@ def parse_conll(text: str, path: str, has_tags: bool) -> list[Sentence]:
     if not widths:
         raise UserError(f"{path} has no sentences.")
     width = widths.most_common(1)[0][0]
-    known_tags = {fields[-1] for fields in lines if fields[0] != "#"}
+    known_tags = {
+        fields[-1]
+        for above, fields in itertools.pairwise([[""], *lines])
+        if fields[0] != "#" or above[0] not in ("", "#")
+    }
     sentences = []
     rows: list[list[str]] = []
     for number, fields in enumerate([*lines, [""]], 1):

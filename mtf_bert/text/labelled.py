@@ -105,6 +105,7 @@ def _check_last_row(cells: Iterable[Any], examples: Sequence[LabelledText]) -> N
 
 
 def read_texts(path: str, settings: TableSettings, encoding: str | None, has_labels: bool) -> list[LabelledText]:
-    others = settings.label_column if has_labels else ()
-    table = parse_table(read_table_text(path, encoding), path, settings.text_column, "text_column", others)
+    table = parse_table(
+        read_table_text(path, encoding), path, settings.text_column, "text_column", settings.label_column
+    )
     return texts_in(table, settings, has_labels)

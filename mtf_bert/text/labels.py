@@ -130,12 +130,12 @@ def numbered(examples: Sequence[LabelledText], head: Head) -> list[LabelledText]
         raise UserError(f"the label {commas[0]} may have a decimal comma or a thousands comma. Write it without one.")
 
     def number_of(name: str, place: str) -> int:
-        if name.casefold() not in numbers:
+        if (key := without_zero_fraction(name.casefold())) not in numbers:
             raise UserError(
                 f"{place} has the label {quote(name)}, which training never saw.{suggest(name, head.labels)} "
                 f"Known labels: {', '.join(head.labels[:20])}."
             )
-        return numbers[name.casefold()]
+        return numbers[key]
 
     def value_of(label: Any, place: str) -> Any:
         if head.kind == "multilabel":

@@ -15,6 +15,7 @@ from mtf_bert.storage.structured import parse_json
 
 MAX_CHARACTERS = 2 << 30
 MAX_LINE_CHARACTERS = 16 << 20
+USUAL_LABEL = "label"
 _SEPARATORS = "\t,;|"
 _LINES_TO_FIND_A_HEADER = 30
 QUOTED_FIELD = re.compile(r'"(?:[^"]++|"")*+"')
@@ -79,13 +80,14 @@ def looks_like_table(text: str, path: str, key_column: str) -> bool:
         return True
     lines = text.split("\n", 1000)[:1000]
     try:
-        number, separator, header = _find_header(lines, path, key_column, "")
+        number, separator, header = _find_header(lines, path, key_column, "", [USUAL_LABEL])
     except MissingColumn:
         return False
     if not "".join(lines[: number - 1]).strip() and re.fullmatch(rf'[\w"{_SEPARATORS}]+', lines[number - 1].strip()):
         return True
     fits = [len(_split(line, separator)) == len(header) for line in lines[number:] if line.strip()]
-    if len(header) < 2 or sum(fits) <= len(fits) / 2:
+    is_among_its_like = any(len(_split(line, separator)) == len(header) for line in lines[: number - 1])
+    if len(header) < 2 or sum(fits) <= len(fits) / 2 or (is_among_its_like and USUAL_LABEL not in header):
         return False
     warn(f"{path} is read as a table, with its header in line {number}. For plain lines, give JSON Lines instead.")
     return True

@@ -32,14 +32,12 @@ def _vocabulary(folder: str, casing: Mapping[str, bool]) -> Vocabulary | None:
     return Vocabulary.of(read_tokens(path), **casing) if files.exists(path) else None
 
 
-def run_source(folder: RunFolder, prefix: str, with_state: bool = False, is_resumed: bool = False) -> Source:
+def run_source(folder: RunFolder, prefix: str, with_state: bool = False) -> Source:
     described = folder.description() or {}
     vocabulary = _vocabulary(folder.path, described["casing"]) if described["casing"] else None
     if vocabulary and described.get("vocabulary_digest") not in (None, vocabulary.digest()):
-        change = f"{folder.file(run_folder.VOCABULARY)} has changed since the run trained with it."
-        if is_resumed:
-            raise UserError(f"{change} Put the earlier one back, or choose another --output_dir.")
-        warn(f"{change} Tokens that have moved get other tokens' weights.")  # people do rename [unused] ones
+        path = folder.file(run_folder.VOCABULARY)  # no error, since people do rename [unused] tokens
+        warn(f"{path} has changed since the run trained with it. Tokens that have moved get others' weights.")
     return Source(
         prefix,
         BertConfig.from_dict(described["model"], folder.path),

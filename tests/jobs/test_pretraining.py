@@ -131,10 +131,21 @@ def test_records_and_the_vocabulary_change_only_with_a_resume_that_is_accepted(i
     assert pretrain(output_dir="run", mode="train").step == 3
 
     Path("run/vocab.txt").write_text(make_vocabulary().to_text().replace("w1\nw2\n", "w2\nw1\n"))
-    with pytest.raises(UserError, match=r"vocab\.txt has changed"):
+    with pytest.raises(UserError, match=r"can't resume with another vocab\.txt"):
         pretrain(output_dir="run", num_train_steps=4)
+    capsys.readouterr()
     load("run").close()
     assert "vocab.txt has changed" in capsys.readouterr().err
+
+
+def test_records_that_the_user_built_in_the_run_folder_stay(inputs):
+    shutil.copytree(inputs["input_train_files"], "run/records")
+    theirs = set(os.listdir("run/records"))
+    pretrain(**inputs | {"input_train_files": "run/records", "num_train_steps": 1}, output_dir="run", mode="train")
+    for steps in (2, 3):
+        Path("c.txt").write_text(make_corpus(20, seed=steps))
+        pretrain(output_dir="run", corpus="c.txt", num_train_steps=steps, mode="train")
+        assert set(os.listdir("run/records")) == theirs | {str(steps)}
 
 
 def test_nothing_to_do(inputs, one_device, capsys):
@@ -156,7 +167,7 @@ def test_init_checkpoint_gives_weights_and_nothing_else(inputs, one_device, caps
     assert_array_equal(weights[name], saved(one_device)[name])
     assert (weights["global_step"], weights["optimizer/updates"]) == (1, 1)
     assert "2 unused: cls/seq_relationship" in capsys.readouterr().out
-    assert not run.metrics and not Path(run.output_dir, "eval_results.txt").exists()
+    assert not run.metrics and not Path(run.output_dir, "eval_results.txt").exists()  # as --mode train asks
 
 
 def test_googles_records_train_as_they_are(shared):

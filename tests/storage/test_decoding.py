@@ -126,9 +126,12 @@ def test_one_encoding_flag_serves_old_and_unicode_files_alike(asked, end, compre
         assert read_text(saved(compress(text.encode(encoding))), 10**7, asked) == text
 
 
-def test_what_the_encoding_flag_does_not_override():
+def test_what_the_encoding_flag_does_not_override(capsys):
+    assert read_text(saved("weiß… É’s".encode("cp1252")), 100, "cp1252") == "weiß… É’s"
+    assert "may be cp1252 or UTF-8" in capsys.readouterr().err
+    assert read_text(saved("中文".encode() * 4), 100, "cp1252") == "中文" * 4 and not capsys.readouterr().err
     assert read_text(saved("联通".encode("gbk")), 100, "gbk") == "联通"
     assert read_text(saved("一".encode("gbk")), 100, "gbk") == "一"  # also sound UTF-8
-    assert read_text(saved("é".encode() + b" \xe9"), 100, "cp1252") == "Ã© é"
+    assert read_text(saved("é".encode() * 9**6 + b" \xe9"), 10**7, "cp1252").endswith("Ã© é")
     with pytest.raises(UserError, match="not a text file"):
         read_text(saved(b"PK\x03\x04word/document.xml"), 100, "latin-1")

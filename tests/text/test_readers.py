@@ -116,10 +116,12 @@ def test_conll_that_a_spreadsheet_saved(words, quoting, separator):
 def test_quotes_and_hashes_that_are_words():
     for text, words in [
         ('"hi" O\nall O\n', [('"hi"', "all")]),
+        ("# SYM\n1 NUM\n\nwe PRON\n# SYM\n", [("#", "1"), ("we", "#")]),
         ('" O\n"," O\n', [('"', '","')]),
         ("# s1\na O\n\n# O\nb B-x\n\n#go HT\n\n# I-y\n", [("a",), ("#", "b"), ("#go",), ("#",)]),
     ]:
         assert [each.words for each in conll.parse_conll(text, "f", True)] == words
+    assert conll.parse_conll('"hi"\nall\n', "f", False)[0].words == ('"hi"', "all")
 
 
 def read_for_training(path, encoding=None, **settings):

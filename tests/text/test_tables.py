@@ -42,6 +42,7 @@ def read(content, name="t.csv", **flags):
 )
 def test_however_it_was_saved(content):
     assert read(content) == ("classification", ("0", "1"), [('a, "b"', 1), ("", 0)])
+    assert [each.text for each in read_texts("t.csv", TableSettings(), None, False)] == ['a, "b"', ""]
 
 
 def test_a_bare_quote_in_a_tsv_swallows_no_row():
@@ -73,6 +74,8 @@ def test_what_the_csv_module_writes_reads_back(texts, separator):
         ("Text, Review id\na,1\n", True, True),
         ("Reviews\n\ntext\ttext pair\na\tb\n", True, True),
         ("call, text, or write\nfine\nyes, please\n", False, False),
+        ("a cat\ta dog\ntext\tmessage\ncar\tauto\n", False, False),
+        ("Exported,2024-01-01\nBy,me\ntext,label\na,1\n", True, True),
         ("first\ntext\nthird\n", False, False),
         ("", False, False),
     ],
@@ -99,6 +102,7 @@ def test_kinds_of_label():
     with pytest.raises(UserError, match="--label_separator"):
         read("text,label\na,x;y\nb,x\n", label_type="multilabel")
     assert read("text,x,y\na,1,TRUE\nb,0,0\n", label_column="x,y") == several
+    assert read("text,1.0,2.0\na,1,1\nb,0,0\n", label_column="1.0,2.0")[2] == several[2]
     assert read('{"text": "a", "label": ["x", "y"]}\n{"text": "b", "label": []}') == several
 
 

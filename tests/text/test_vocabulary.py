@@ -51,7 +51,8 @@ def test_titles_and_initials_end_no_sentence():
 def test_reading():
     Path("v.txt").write_bytes(("\r\n".join([*TOKENS, "\u2028"]) + "\r\n\r\n").encode("utf-8-sig"))
     assert read_tokens("v.txt") == [*TOKENS, "\u2028"]
-    for tokens, message in (([t for t in TOKENS if t != "[MASK]"], r"lacks \[MASK\]"), (["", *TOKENS], "line 1")):
+    lacking = (([t for t in TOKENS if t != f"[{name}]"], rf"lacks \[{name}\]") for name in ("CLS", "SEP", "MASK"))
+    for tokens, message in (*lacking, (["", *TOKENS], "line 1")):
         Path("v.txt").write_text("\n".join(tokens))
         with pytest.raises(UserError, match=message):
             read_tokens("v.txt")

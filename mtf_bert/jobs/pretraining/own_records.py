@@ -21,8 +21,8 @@ from mtf_bert.text.vocabulary import Vocabulary
 _DEFAULT_VOCAB_SIZE = 8192
 _DEMO_VOCAB_SIZE = 2048
 _HELD_OUT_FRACTION, _MOST_HELD_OUT_BYTES = 0.05, 10e6
-# A resume builds other records in the folder that is not in use. They count only once run.json names it.
-_OWN_FOLDERS = ("records", "records/second")
+# Other records than the first go in a folder that is not in use. They count only once run.json names it.
+_FIRST, _SPARES = "records", ("records/2", "records/3", "records/4")
 OTHER_TEXT = "records/evaluation"
 
 
@@ -41,6 +41,17 @@ def _embedded_corpus(run: Run[PretrainSettings]) -> str:
     return path
 
 
+def _in_use(run: Run[PretrainSettings]) -> str | None:
+    """The folder of the records that the run itself built, and last trained on."""
+    described = run.folder.description() or {}
+    built_some = "settings" in described and "input_train_files" not in described["settings"]
+    return described.get("records", _FIRST if built_some else None)
+
+
+def _is_free(run: Run[PretrainSettings], name: str, in_use: str | None) -> bool:
+    return name != in_use and run.folder.file(name) not in run.settings.input_eval_files
+
+
 def _is_gone(corpus: tuple[str, ...]) -> bool:
     try:
         return not files.match(corpus, "corpus")
@@ -52,8 +63,10 @@ def build(
     run: Run[PretrainSettings], vocabulary: Vocabulary | None, has_evaluation: bool
 ) -> tuple[RecordFolder, Vocabulary]:
     settings, before = run.settings, parse_values(PretrainSettings, run.description.get("settings", {}))
-    place, spare = map(run.folder.file, sorted(_OWN_FOLDERS, key=lambda name: name != run.description.get("records")))
-    earlier = RecordFolder.find(place) if run.saved_step else None
+    in_use = _in_use(run)
+    place = run.folder.file(in_use or _FIRST)
+    spare = run.folder.file(next(name for name in _SPARES if _is_free(run, name, in_use)))
+    earlier = RecordFolder.find(place) if run.saved_step and in_use else None
     given = run.chosen.keys() & declared(RecordSettings).keys() - {"num_processes"}
     if earlier and all(run.chosen[name] == before.get(name) for name in given):
         is_usable = earlier.max_seq_length == settings.max_seq_length and not earlier.first_damaged()
@@ -81,15 +94,20 @@ def build(
             settings, held_out_fraction=min(_HELD_OUT_FRACTION, _MOST_HELD_OUT_BYTES / corpus.total_bytes)
         )
     run.claim_folder()
-    folder = build_records(corpus, vocabulary, settings.max_seq_length or 0, place, settings, spare if before else "")
+    if not run.saved_step and (in_use or not RecordFolder.find(place)):  # nothing has been trained on what is there
+        run.folder.describe(**(run.folder.description() or {}) | {"records": in_use or _FIRST})
+        spare = ""
+    folder = build_records(corpus, vocabulary, settings.max_seq_length or 0, place, settings, spare)
     return folder, vocabulary
 
 
 def commit_to(run: Run[PretrainSettings], trained_on: str, config: BertConfig, vocabulary: Vocabulary | None) -> None:
     """Describe the run, and only then remove the records that it built for an earlier start."""
-    is_built = not run.settings.input_train_files
-    own = next((name for name in _OWN_FOLDERS if is_built and run.folder.file(name) == trained_on), None)
+    earlier, own = _in_use(run), trained_on.removeprefix(run.folder.file(""))
+    if run.settings.input_train_files:
+        run.write_folder(config, vocabulary)
+        return
     run.write_folder(config, vocabulary, records=own)
-    for name in _OWN_FOLDERS:
-        if own not in (None, name) and (outdated := RecordFolder.find(run.folder.file(name))):
+    for name in {earlier or own, *_SPARES}:
+        if _is_free(run, name, own) and (outdated := RecordFolder.find(run.folder.file(name))):
             outdated.remove()

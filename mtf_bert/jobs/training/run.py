@@ -93,7 +93,7 @@ class Run(Generic[S]):
     def open_source(self) -> None:
         """The run's own checkpoint, or else its first weights. It may download, so quick checks come before it."""
         if self.saved_step:
-            self.source = run_source(self.folder, self.folder.checkpoint(self.saved_step), is_resumed=True)
+            self.source = run_source(self.folder, self.folder.checkpoint(self.saved_step))
         else:
             self.source = first_source(self.settings, self.asked_config)
 
@@ -117,6 +117,12 @@ class Run(Generic[S]):
         """From now on, no other trainer may use the folder."""
         if self.saved_step:
             resuming.check_changes(type(self.settings)(**self.remembered), self.settings, self.folder.path)
+            vocabulary = self.source.vocabulary if self.source else None
+            if vocabulary and self.description.get("vocabulary_digest") not in (None, vocabulary.digest()):
+                raise UserError(
+                    f"the run in {self.folder.path} can't resume with another {run_folder.VOCABULARY}. Put the earlier "
+                    "one back, or choose another --output_dir and pass this one as --init_checkpoint."
+                )
         self._will_train = True
         self._lock()
 
