@@ -123,13 +123,17 @@ def spellings(cls: Any) -> dict[str, Setting]:
     return {name: each for each in declared(cls).values() for name in (each.name, *each.aliases)}
 
 
+def plain_key(key: Any) -> str:
+    return str(key).strip().lower().replace("-", "_")
+
+
 def parse_values(cls: Any, given: Mapping[str, Any], *, source: str | None = None) -> dict[str, Any]:
     """Checked values under their proper names. `source` names the file or the object that they came from."""
     known = spellings(cls)
     values: dict[str, Any] = {}
     spelt: dict[str, str] = {}
     for key, value in given.items():
-        each = known.get(str(key).strip().lower().replace("-", "_"))
+        each = known.get(plain_key(key))
         if each is None:
             place = f"{source}: " if source else ""
             raise UserError(f"{place}unknown key {quote(key)}.{suggest(str(key), known)}")

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from mtf_bert.config.bert import check_length, read_config
-from mtf_bert.config.declare import parse_values, spellings
+from mtf_bert.config.declare import parse_values, plain_key, spellings
 from mtf_bert.config.planning import PlanSettings
 from mtf_bert.config.presets import PRESETS
 from mtf_bert.config.pretraining import PretrainSettings
@@ -29,13 +29,14 @@ _COSTLY_AND_NOT_READ = ("init_checkpoint", "freeze", "max_optimized_variable_siz
 def _settings(given: dict[str, Any]) -> PlanSettings:
     """`config` may be a pre-training run's own."""
     path = given.pop("config", None)
-    keys = {key.strip().lower().replace("-", "_"): value for key, value in (read_yaml(path) if path else {}).items()}
-    only_for_training = spellings(PretrainSettings).keys() - spellings(PlanSettings).keys()
-    if left_out := [name for name in _COSTLY_AND_NOT_READ if name in keys]:
+    in_file = read_yaml(path) if path else {}
+    only_for_training = set(map(plain_key, in_file)) & spellings(PretrainSettings).keys()
+    only_for_training -= spellings(PlanSettings).keys()
+    if left_out := [name for name in _COSTLY_AND_NOT_READ if name in only_for_training]:
         warn(f"the plan takes no account of {', '.join(left_out)} in {path}, which may change the costs.")
-    own = parse_values(PlanSettings, {k: v for k, v in keys.items() if k not in only_for_training}, source=path)
-    own |= parse_values(PlanSettings, given)
-    if keys.keys() & only_for_training and "bert_config_file" not in own:
+    planned = {key: value for key, value in in_file.items() if plain_key(key) not in only_for_training}
+    own = parse_values(PlanSettings, planned, source=path) | parse_values(PlanSettings, given)
+    if only_for_training and "bert_config_file" not in own:
         warn(f"{path} names no model, so this plan is for base, unlike the run. Name one with --model.")
     return PlanSettings(**own)
 

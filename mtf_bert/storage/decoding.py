@@ -41,14 +41,14 @@ STANDARD_INPUT = "standard input"
 class TextFile:
     """An open text file. Line ends read as `\\n`."""
 
-    def __init__(self, path: str, raw: io.BufferedReader, encoding: str | None) -> None:
+    def __init__(self, path: str, raw: io.BufferedReader, encoding: str | None, is_settled: bool) -> None:
         self.path = path
         self._raw = raw
         self.can_rewind = raw.seekable()
         opener = next((o for magic, o in _DECOMPRESSORS.items() if re.match(magic, raw.peek(8))), None)
         binary = io.BufferedReader(opener(raw)) if opener else raw
         self.encoding = _choose_encoding(path, binary.peek(_SAMPLE_BYTES)[:_SAMPLE_BYTES], encoding)
-        if self.can_rewind and not _is_unicode(self.encoding):
+        if self.can_rewind and not is_settled and not _is_unicode(self.encoding):
             self.encoding = _asked_or_utf_8(path, binary, self.encoding)
         self.stream = io.TextIOWrapper(binary, self.encoding)
 
@@ -123,11 +123,14 @@ def _choose_encoding(path: str, sample: bytes, asked: str | None) -> str:
 
 
 @contextlib.contextmanager
-def open_text(path: str, encoding: str | None = None, *, has_encoding_flag: bool = False) -> Iterator[TextFile]:
+def open_text(
+    path: str, encoding: str | None = None, *, has_encoding_flag: bool = False, is_settled: bool = False
+) -> Iterator[TextFile]:
+    """An `encoding` that `is_settled` is the one that an earlier opening found, which may have read the whole file."""
     piped: Any = io.BytesIO(sys.stdin.buffer.read()) if path == STANDARD_INPUT else None
     with io.BufferedReader(piped) if piped else files.open_read(path) as raw:
         try:
-            file = TextFile(path, raw, encoding)
+            file = TextFile(path, raw, encoding, is_settled)
             yield file
         except UnicodeDecodeError as error:
             name, line = file.encoding.removesuffix("-sig"), file.first_bad_line()

@@ -68,17 +68,20 @@ class Corpus:
         self.total_bytes = sum(map(files.size, self.paths))
         self.counts: Counter[str] = Counter()
         self._settings = settings
+        self._encodings: dict[str, str] = {}
         # Reading the start of every file now reports a wrong one before any slow work.
         self.kinds = {path: self._kind_of(path) for path in self.paths}
         if tables := [path for path in self.paths if path.lower().endswith((".csv", ".tsv"))]:
             warn(f"{tables[0]} looks like a table, and all its columns will be read as text. JSON Lines can pick one.")
 
     def _open(self, path: str) -> AbstractContextManager[TextFile]:
-        return open_text(path, self._settings.encoding, has_encoding_flag=True)
+        settled = self._encodings.get(path)
+        return open_text(path, settled or self._settings.encoding, has_encoding_flag=True, is_settled=bool(settled))
 
     def _kind_of(self, path: str) -> str:
         with self._open(path) as file:
             sample = file.stream.read(_SAMPLE_CHARACTERS).lstrip()
+            self._encodings[path] = file.encoding
         if re.search(r"\.(jsonl?|ndjson)(\.\w+)?$", path, re.I) or re.match(r'\{\s*"[^"\n]*"\s*:', sample):
             with self._open(path) as file:
                 next(_json_texts(file, self._settings.text_field), None)

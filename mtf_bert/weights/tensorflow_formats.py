@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Mapping
+from typing import Any
 
 from mtf_bert.config.bert import BertConfig
 from mtf_bert.config.heads import Head, heads_from_json, heads_to_json
@@ -32,10 +33,15 @@ def _vocabulary(folder: str, casing: Mapping[str, bool]) -> Vocabulary | None:
     return Vocabulary.of(read_tokens(path), **casing) if files.exists(path) else None
 
 
+def is_other_vocabulary(vocabulary: Vocabulary | None, described: Mapping[str, Any]) -> bool:
+    """Than the one that a run trained with, where its description has the digest."""
+    return vocabulary is not None and described.get("vocabulary_digest") not in (None, vocabulary.digest())
+
+
 def run_source(folder: RunFolder, prefix: str, with_state: bool = False) -> Source:
     described = folder.description() or {}
     vocabulary = _vocabulary(folder.path, described["casing"]) if described["casing"] else None
-    if vocabulary and described.get("vocabulary_digest") not in (None, vocabulary.digest()):
+    if is_other_vocabulary(vocabulary, described):
         path = folder.file(run_folder.VOCABULARY)  # no error, since people do rename [unused] tokens
         warn(f"{path} has changed since the run trained with it. Tokens that have moved get others' weights.")
     return Source(

@@ -109,6 +109,8 @@ def test_a_recipe_and_a_run_can_be_planned(plan, one_device, capsys):
     Path("c.yaml").write_text("Freeze: embeddings\nlearning_rat: 1\n")
     assert command(["plan", "--config", "c.yaml"]) == 1
     assert re.search("(?s)no account of freeze.*unknown key 'learning_rat'", capsys.readouterr().err)
+    Path("c.yaml").write_text("max_seq_length: 64\nmax-seq-length: 32\n")
+    assert command(["plan", "--config", "c.yaml"]) == 1 and "the same setting" in capsys.readouterr().err
     Path("c.yaml").write_text("corpus: text\n")
     assert command(["plan", "--config", "c.yaml"]) == 0 and "names no model" in capsys.readouterr().err
 

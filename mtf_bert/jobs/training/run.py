@@ -22,7 +22,7 @@ from mtf_bert.storage.lock import locked
 from mtf_bert.storage.run_folder import RunFolder
 from mtf_bert.text.vocabulary import Vocabulary, read_tokens
 from mtf_bert.weights.source import Source
-from mtf_bert.weights.tensorflow_formats import run_source
+from mtf_bert.weights.tensorflow_formats import is_other_vocabulary, run_source
 
 S = TypeVar("S", bound=RunSettings)
 
@@ -117,8 +117,7 @@ class Run(Generic[S]):
         """From now on, no other trainer may use the folder."""
         if self.saved_step:
             resuming.check_changes(type(self.settings)(**self.remembered), self.settings, self.folder.path)
-            vocabulary = self.source.vocabulary if self.source else None
-            if vocabulary and self.description.get("vocabulary_digest") not in (None, vocabulary.digest()):
+            if self.source and is_other_vocabulary(self.source.vocabulary, self.description):
                 raise UserError(
                     f"the run in {self.folder.path} can't resume with another {run_folder.VOCABULARY}. Put the earlier "
                     "one back, or choose another --output_dir and pass this one as --init_checkpoint."
