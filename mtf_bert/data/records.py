@@ -15,6 +15,7 @@ import numpy as np
 from tqdm import tqdm
 
 from mtf_bert.data.tfrecord import record_offsets
+from mtf_bert.messages import UserError
 from mtf_bert.storage import files
 
 _SMALLEST_BLOCK = 32
@@ -50,20 +51,38 @@ class Index:
         files.write(path, np.frombuffer(self._rows, np.int64).astype("<i8").tobytes())
 
 
-def count_indexed(index_path: str) -> int | None:
-    """None if the index ends inside a block."""
+def _read_blocks(index_path: str) -> np.ndarray:
+    """No blocks, if the index ends inside one."""
     content = files.read(index_path)
-    return None if len(content) % 24 else int(np.frombuffer(content, "<i8")[2::3].sum())
+    return np.frombuffer(b"" if len(content) % 24 else content, "<i8").reshape(-1, 3)
+
+
+def count_indexed(index_path: str) -> int:
+    return int(_read_blocks(index_path)[:, 2].sum())
+
+
+def _reaches_the_end(blocks: np.ndarray, paths: Sequence[str]) -> bool:
+    """An index that was cut between two blocks looks whole, and would leave out the rest."""
+    if not len(blocks):
+        return False
+    number, offset, count = blocks[-1].tolist()
+    if not 0 <= number < len(paths) or offset < 0 or any(map(files.size, paths[number + 1 :])):
+        return False
+    try:
+        return sum(1 for _ in record_offsets(paths[number], offset)) == count
+    except UserError:  # indexing again tells whether the records or the index are at fault
+        return False
 
 
 def index_files(paths: Sequence[str], folder: str) -> RecordSet:
     """Index record files that come without one, such as Google's. The index is kept in `folder` for next time."""
     index_path = files.join(folder, f"{fingerprint(paths)}.index")
-    if not files.exists(index_path) or not count_indexed(index_path):
-        index = Index(sum(map(files.size, paths)))
-        for number, path in enumerate(tqdm(paths, "indexing", unit="file", delay=2, file=sys.stderr)):
-            for offset in record_offsets(path):
-                index.add(number, offset)
-        files.make_folder(folder)
-        index.write(index_path)
-    return RecordSet(tuple(paths), index_path, count_indexed(index_path) or 0)
+    if files.exists(index_path) and _reaches_the_end(blocks := _read_blocks(index_path), paths):
+        return RecordSet(tuple(paths), index_path, int(blocks[:, 2].sum()))
+    index = Index(sum(map(files.size, paths)))
+    for number, path in enumerate(tqdm(paths, "indexing", unit="file", delay=2, file=sys.stderr)):
+        for offset in record_offsets(path):
+            index.add(number, offset)
+    files.make_folder(folder)
+    index.write(index_path)
+    return RecordSet(tuple(paths), index_path, index.count)

@@ -61,9 +61,9 @@ def _damaged(path: str, number: int, is_framed: bool) -> UserError:
     return UserError(f"{path} is damaged or cut short at record {number:,}. Copy or build it again.")
 
 
-def _frames(file: BinaryIO, path: str) -> Iterator[tuple[int, int]]:
+def _frames(file: BinaryIO, path: str, offset: int = 0) -> Iterator[tuple[int, int]]:
     """Offset and length of each record, with the file at the start of its data."""
-    size, offset, number = files.size(path), 0, 0
+    size, number = files.size(path), 0
     while offset < size:
         number += 1
         file.seek(offset)
@@ -77,9 +77,9 @@ def _frames(file: BinaryIO, path: str) -> Iterator[tuple[int, int]]:
         offset = end
 
 
-def record_offsets(path: str) -> Iterator[int]:
+def record_offsets(path: str, start: int = 0) -> Iterator[int]:
     with files.open_read(path) as file:
-        for offset, _ in _frames(file, path):
+        for offset, _ in _frames(file, path, start):
             yield offset
 
 
