@@ -3,14 +3,14 @@
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from mtf_bert.config.finetuning import TableSettings
 from mtf_bert.messages import UserError, quote, warn
 from mtf_bert.storage.decoding import SURROGATES
-from mtf_bert.text.tables import Table, parse_table, read_table_text
+from mtf_bert.text.tables import Row, Table, parse_table, read_table_text
 
 NUMBER = re.compile(r"[-+]?(\d++[.,]?\d*+|\.\d+)([eE][-+]?\d{1,3})?", re.ASCII)
 _SCIENTIFIC = re.compile(r"-?\d(\.\d+)?[eE]\+\d\d", re.ASCII)  # as spreadsheets and NumPy write
@@ -86,15 +86,26 @@ def texts_in(table: Table, settings: TableSettings, has_labels: bool) -> list[La
     for column, texts in ((text, (each.text for each in examples)), (pair, (each.pair for each in examples))):
         if column and examples[1:] and not any(each and each.strip() for each in texts):
             warn(f"{table.path} has no text in any row of {quote(column)}. Check that it is the right column.")
-    _check_last_row(table.rows[-1].cells.values(), examples)
+    _check_last_row(table, examples)
     return examples
 
 
-def _check_last_row(cells: Iterable[Any], examples: Sequence[LabelledText]) -> None:
+def _summary_word(row: Row) -> str | None:
+    return next(
+        (cell for cell in row.cells.values() if isinstance(cell, str) and _SUMMARY.fullmatch(cell.strip())), None
+    )
+
+
+def _check_last_row(table: Table, examples: Sequence[LabelledText]) -> None:
     """A spreadsheet's row of totals reads like an example. One whose label adds up is surely not."""
-    word = next((cell for cell in cells if isinstance(cell, str) and _SUMMARY.fullmatch(cell.strip())), None)
-    last, others = examples[-1], [each.label for each in examples[:-1]]
-    if word is None or last.label is None or not others or last.label in others:
+    word, last, others = _summary_word(table.rows[-1]), examples[-1], [each.label for each in examples[:-1]]
+    if word is None or not others:
+        return
+    if last.label is None and not any(map(_summary_word, table.rows[:-1])):
+        warn(
+            f"{last.place} has {quote(word)}, like a row of totals. It gets a prediction; if it is no text, remove it."
+        )
+    if last.label in others:
         return
     message = f"{last.place} has {quote(word)} and the label {quote(last.label)}, like a row of totals."
     if len(others) > 2 and all(isinstance(each, str) and NUMBER.fullmatch(each) for each in (last.label, *others)):

@@ -170,6 +170,15 @@ def test_init_checkpoint_gives_weights_and_nothing_else(inputs, one_device, caps
     assert not run.metrics and not Path(run.output_dir, "eval_results.txt").exists()  # as --mode train asks
 
 
+def test_a_config_does_not_overrule_what_the_weights_were_trained_with(inputs, one_device, capsys):
+    config = write_config("c.json", layer_norm_eps=1e-5, hidden_act="gelu_new")
+    settings = {"bert_config_file": config, "init_checkpoint": one_device.output_dir, "num_train_steps": 1}
+    run = pretrain(**inputs | settings, mode="train")
+    assert load(run.output_dir).config == load(one_device.output_dir).config
+    warnings = capsys.readouterr().err
+    assert "layer_norm_eps of 1e-05 is not used" in warnings and "hidden_act of gelu_tanh is not used" in warnings
+
+
 def test_googles_records_train_as_they_are(shared):
     config = write_config("c.json", vocab_size=30522, max_position_embeddings=128, initializer_range=0.02)
     path = shared / "tfrecord" / "tf_examples.tfrecord"

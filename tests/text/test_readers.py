@@ -65,6 +65,15 @@ def test_a_stray_label_is_named(text, message, capsys):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("text", "is_named"),
+    [("id,text\n1,a\n2,b\nTotal,\n", True), ("text\naverage\nfine\naverage\n", False), ("text\nTotal\n", False)],
+)
+def test_a_total_among_texts_to_predict_is_named(text, is_named, capsys):
+    assert len(read_texts(saved(text), TableSettings(), None, False)) == text.count("\n") - 1
+    assert ("like a row of totals" in capsys.readouterr().err) == is_named
+
+
 def test_a_total_that_adds_up_is_refused():
     with pytest.raises(UserError, match="line 5, has 'Total' and the label '2', like a row of totals"):
         labels("text,label\na,1\nb,0\nc,1\nTotal,2\n")

@@ -1,6 +1,6 @@
 """Settles a run's vocabulary and model from its flags, its source and its data, and checks that they agree."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mtf_bert.config.bert import BertConfig, check_length
@@ -9,7 +9,7 @@ from mtf_bert.config.shapes import weight_shapes
 from mtf_bert.jobs.training.run import Run
 from mtf_bert.layout.hardware import plan_for
 from mtf_bert.layout.plan import Plan
-from mtf_bert.messages import UserError
+from mtf_bert.messages import UserError, warn
 from mtf_bert.text.vocabulary import Vocabulary, read_vocabulary
 from mtf_bert.weights.resizing import with_more_positions, with_new_vocabulary
 from mtf_bert.weights.source import Source
@@ -66,6 +66,7 @@ def settle_config(run: Run[Any], vocabulary_size: int | None) -> BertConfig:
         if run.saved_step and "init_checkpoint" not in run.remembered:
             inherited = []  # here a config file did tell
         inherited += ["pooler_activation"] * (config.pooler_activation == "tanh")
+        _warn_of_overruled(config, source, inherited)
         inherited += ["vocab_size", "max_position_embeddings"] * run.settings.resize
         config = config.replace(**{key: getattr(source.config, key) for key in inherited})
         _check_same_model(run, config, source)
@@ -75,6 +76,14 @@ def settle_config(run: Run[Any], vocabulary_size: int | None) -> BertConfig:
             "Raise vocab_size in the config, or use the model's own vocabulary."
         )
     return config
+
+
+def _warn_of_overruled(config: BertConfig, source: Source, keys: Sequence[str]) -> None:
+    """A value other than the default was someone's choice."""
+    for key in keys:
+        asked, trained = getattr(config, key), getattr(source.config, key)
+        if asked not in (trained, getattr(BertConfig(), key)):
+            warn(f"the config's {key} of {asked} is not used, since {source.name} was trained with {trained}.")
 
 
 def _check_same_model(run: Run[Any], config: BertConfig, source: Source) -> None:
