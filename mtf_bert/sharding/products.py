@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import os
 from collections.abc import Sequence
 
 from mtf_bert.compat import tf
@@ -12,8 +13,14 @@ _FEWEST_MULTIPLICATIONS = 1 << 27  # a smaller product would not win back the gr
 
 
 @functools.cache
-def has_bfloat16_products() -> bool:
+def _has_bfloat16_instructions() -> bool:
     return any("_bf16" in feature for feature in cpu_features())
+
+
+def multiplies_bfloat16(device: str) -> bool:
+    """Only oneDNN uses the instructions; Eigen's einsum is 50 times slower. A worker's CPU and settings are unknown."""
+    uses_onednn = os.environ.get("TF_ENABLE_ONEDNN_OPTS", "1").lower() not in {"0", "false"}
+    return not tf.DeviceSpec.from_string(device).job and uses_onednn and _has_bfloat16_instructions()
 
 
 def _once_all_are_ready(operands: Sequence[tf.Tensor]) -> contextlib.AbstractContextManager[None]:
@@ -31,7 +38,7 @@ def _as_matrix(x: tf.Tensor, letters: str, rows: str, columns: str) -> tuple[tf.
     return tf.reshape(x, [math.prod(sizes[each] for each in part) for part in (first, second)]), is_transposed
 
 
-def _float32_einsum(equation: str, *operands: tf.Tensor) -> tf.Tensor:
+def _quickest_einsum(equation: str, *operands: tf.Tensor) -> tf.Tensor:
     """oneDNN's einsum is the quickest on attention's small matrices, and half as quick as others on wide layers."""
     inputs, output = equation.split("->")
     if len(operands) != 2:
@@ -48,21 +55,21 @@ def _float32_einsum(equation: str, *operands: tf.Tensor) -> tf.Tensor:
     rows, columns = ("".join(each for each in letters if each not in summed) for letters in (left, right))
     with _once_all_are_ready(operands):
         (x, adj_x), (y, adj_y) = _as_matrix(x, left, rows, summed), _as_matrix(y, right, summed, columns)
-    if adj_x:  # a weight's gradient, a long sum. oneDNN leaves this operation to Eigen, which shares such sums out
+    if adj_x and x.dtype == tf.float32:  # a weight's gradient. This operation goes to Eigen, which shares long sums out
         result = tf.raw_ops.BatchMatMulV3(x=x, y=y, Tout=x.dtype, adj_x=True, adj_y=adj_y)
     else:
-        result = tf.matmul(x, y, transpose_b=adj_y)
+        result = tf.matmul(x, y, transpose_a=adj_x, transpose_b=adj_y)
     made = rows + columns
     result = tf.reshape(result, [sizes[each] for each in made])
     return result if made == output else tf.transpose(result, [made.index(each) for each in output])
 
 
-def cpu_einsum(equation: str, *operands: tf.Tensor) -> tf.Tensor:
+def cpu_einsum(device: str, equation: str, *operands: tf.Tensor) -> tf.Tensor:
     dtype = operands[0].dtype
-    if dtype == tf.float32:
-        return _float32_einsum(equation, *operands)
-    if dtype == tf.float16 or (dtype == tf.bfloat16 and not has_bfloat16_products()):  # many times faster, widened
+    if dtype == tf.float32 or (dtype == tf.bfloat16 and multiplies_bfloat16(device)):
+        return _quickest_einsum(equation, *operands)
+    if dtype in (tf.float16, tf.bfloat16):  # many times faster, widened
         with _once_all_are_ready(operands):
             widened = [tf.cast(x, tf.float32) for x in operands]
-        return tf.cast(_float32_einsum(equation, *widened), dtype)
+        return tf.cast(_quickest_einsum(equation, *widened), dtype)
     return tf.einsum(equation, *operands)

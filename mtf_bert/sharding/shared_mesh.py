@@ -121,7 +121,8 @@ class SharedMeshImpl(_Stock):  # type: ignore[misc, valid-type]
         return self.LaidOutTensor(results)
 
     def einsum(self, equation: str, *slices: tf.Tensor) -> tf.Tensor:
-        return (cpu_einsum if "CPU" in self.devices[0] else tf.einsum)(equation, *slices)
+        device = self.devices[0]
+        return cpu_einsum(device, equation, *slices) if "CPU" in device else tf.einsum(equation, *slices)
 
     def laid_out_pcoord(self, mesh_axis: int) -> Any:
         """As Python numbers, so that processors with equal coordinates are seen to be equal."""

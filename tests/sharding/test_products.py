@@ -7,10 +7,12 @@ from mtf_bert.compat import tf
 from mtf_bert.sharding import products
 
 SIZES = dict(zip("abcdef", (2, 3, 4, 5, 1, 3), strict=True))
+LOCAL, WORKER = "/device:CPU:0", "/job:worker/replica:0/task:1/device:CPU:0"
 
 
 @pytest.fixture(autouse=True)
-def _every_product_counts_as_large(monkeypatch):
+def _large_products_on_a_cpu_with_bfloat16(monkeypatch):
+    monkeypatch.setattr(products, "_has_bfloat16_instructions", lambda: True)
     monkeypatch.setattr(products, "_FEWEST_MULTIPLICATIONS", 0)
 
 
@@ -21,10 +23,10 @@ def equations(draw):
     return f"{x},{y}->{z}"
 
 
-def computed(equation, dtype):
+def computed(equation, dtype, device=LOCAL):
     random = np.random.default_rng(0)
     operands = [random.integers(-2, 3, [SIZES[k] for k in each]) for each in equation.split("->")[0].split(",")]
-    result = products.cpu_einsum(equation, *(tf.cast(tf.constant(x, tf.float32), dtype) for x in operands))
+    result = products.cpu_einsum(device, equation, *(tf.cast(tf.constant(x, tf.float32), dtype) for x in operands))
     assert result.dtype == dtype
     return tf.cast(result, tf.float32).numpy(), np.einsum(equation, *operands)
 
@@ -34,7 +36,29 @@ def test_any_equation_gives_what_numpy_does(equation):
     np.testing.assert_array_equal(*computed(equation, tf.float32), strict=False)
 
 
+@pytest.mark.parametrize("device", [LOCAL, WORKER])
 @pytest.mark.parametrize("dtype", [tf.float32, tf.bfloat16, tf.float16])
 @pytest.mark.parametrize("equation", ["abc,cdf->adbf", "abc,adbf->cdf", "adbf,cdf->abc", "abc,dc->abd", "ab,bc,cd->ad"])
-def test_the_products_of_a_dense_layer_and_its_gradients(equation, dtype):
-    np.testing.assert_array_equal(*computed(equation, dtype), strict=False)
+def test_the_products_of_a_dense_layer_and_its_gradients(equation, dtype, device):
+    np.testing.assert_array_equal(*computed(equation, dtype, device), strict=False)
+
+
+@pytest.mark.parametrize(
+    ("device", "onednn", "has_instructions", "multiplied_in"),
+    [
+        (LOCAL, "1", True, tf.bfloat16),
+        (LOCAL, "1", False, tf.float32),
+        (LOCAL, "0", True, tf.float32),
+        (LOCAL, "False", True, tf.float32),
+        (WORKER, "1", True, tf.float32),
+    ],
+)
+def test_bfloat16_is_widened_where_it_may_meet_a_slow_loop(
+    device, onednn, has_instructions, multiplied_in, monkeypatch
+):
+    monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", onednn)
+    monkeypatch.setattr(products, "_has_bfloat16_instructions", lambda: has_instructions)
+    with tf.Graph().as_default() as graph:
+        x = tf.placeholder(tf.bfloat16, [2, 3, 4])
+        assert products.cpu_einsum(device, "hqk,hmk->hqm", x, x).dtype == tf.bfloat16
+    assert [op.get_attr("T") for op in graph.get_operations() if op.type == "Einsum"] == [multiplied_in]
