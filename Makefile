@@ -37,7 +37,7 @@ lint: $(VENV)/installed
 	$(BIN)/lint-imports --no-logo
 
 bench: $(VENV)/peers
-	$(BIN)/python -m benchmarks.step ours ours,all:8 ours,bfloat16 pytorch upstream --steps 9
+	$(BIN)/python -m benchmarks.step ours ours,all:8 ours,bfloat16 pytorch pytorch,onednn pytorch,bfloat16 upstream --steps 9
 
 bench-finetuning: $(VENV)/peers
 	$(BIN)/python benchmarks/finetuning.py $(DATA)

@@ -100,13 +100,15 @@ def make_step(contestant, job, mesh_shape, layout, **options):
 def prepare(job, name, *words):
     """Imports what the contestant needs, and returns what builds its step."""
     precision = "bfloat16" if "bfloat16" in words else "float32"
-    if name == "products":
+    if name == "numpy":
         square = np.ones((_PRODUCT_SIDE, _PRODUCT_SIDE), np.float32)
         return lambda: lambda: float((square @ square)[0, 0])
     if name == "pytorch":
         from benchmarks import pytorch_step
 
-        return functools.partial(pytorch_step.make_step, job, precision)
+        if "product" in words:
+            return functools.partial(pytorch_step.make_product, _PRODUCT_SIDE, precision)
+        return functools.partial(pytorch_step.make_step, job, precision, "onednn" in words)
     contestant, mesh_shape = {"ours": ours, "upstream": upstream}[name], next((w for w in words if ":" in w), "all:1")
     contestant(mesh_shape, "")
     options = {"dtype": precision, "recompute": "recompute" in words} if name == "ours" else {}

@@ -5,7 +5,21 @@ import torch
 import transformers
 
 
-def make_step(job, precision):
+def _onednn_linear(layer, x):
+    """PyTorch gives float32 products to MKL, which runs at half of oneDNN's rate on AMD's AVX-512."""
+    return torch._C._nn.mkldnn_linear(x.to_mkldnn(), layer.weight, layer.bias).to_dense()
+
+
+def make_product(side, precision):
+    """By oneDNN, in float32 where it has no bfloat16."""
+    is_narrow = precision == "bfloat16" and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    square = torch.ones(side, side, dtype=torch.bfloat16 if is_narrow else torch.float32)
+    return lambda: float(torch.ops.mkldnn._linear_pointwise(square, square, None, "none", [], "")[0, 0])
+
+
+def make_step(job, precision, uses_onednn):
+    if uses_onednn:
+        torch.nn.Linear.forward = _onednn_linear
     config = transformers.BertConfig(
         vocab_size=job.vocabulary,
         hidden_size=job.hidden,

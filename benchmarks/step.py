@@ -17,6 +17,8 @@ from benchmarks.contestant import PRODUCT_OPERATIONS
 from benchmarks.jobs import JOBS
 
 _KEEP_FREED_MEMORY = dict.fromkeys(("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"), str(1 << 34))
+_USUAL = ("ours", "pytorch", "pytorch,onednn")
+_PRODUCTS = ("numpy", "pytorch,product", "pytorch,product,bfloat16")  # which library is quickest depends on the CPU
 
 
 class Contestant:
@@ -62,23 +64,26 @@ def draw(seconds, title, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("contestants", nargs="*", default=["ours", "pytorch"], help="such as ours,all:8,bfloat16")
+    parser.add_argument("contestants", nargs="*", default=_USUAL, help="such as ours,all:8,bfloat16")
     parser.add_argument("--job", choices=JOBS, default="yardstick")
     parser.add_argument("--steps", type=int, default=7)
     parser.add_argument("--chart", help="a picture to write")
     arguments = parser.parse_args()
-    running = {each: Contestant(arguments.job, each) for each in [*arguments.contestants, "products"]}
+    running = {each: Contestant(arguments.job, each) for each in [*arguments.contestants, *_PRODUCTS]}
     for _ in range(arguments.steps + 1):
         for contestant in running.values():
             contestant.step()
     for contestant in running.values():
         contestant.process.communicate()
 
-    rate = PRODUCT_OPERATIONS / running.pop("products").seconds
-    print(f"{arguments.job}; this machine multiplies float32 matrices at {rate / 1e9:.0f} GFLOP/s\n")
+    *wide, narrow = (PRODUCT_OPERATIONS / running.pop(each).seconds for each in _PRODUCTS)
+    rates = {"float32": max(wide), "bfloat16": max(narrow, *wide)}
+    print(f"{arguments.job}; large products:", ", ".join(f"{x / 1e9:.0f} GFLOP/s in {k}" for k, x in rates.items()))
+    print()
     print("| Code | Step (s) | Share of that rate | Building (s) | First step (s) | Peak memory (GB) | Last loss |")
     print("| --- " * 7 + "|")
     for name, each in running.items():
+        rate = rates["bfloat16" if "bfloat16" in name else "float32"]
         share = JOBS[arguments.job].operations(name.startswith("ours")) / each.seconds / rate
         first, peak = each.reports[0], each.reports[-1]["peak_bytes"] / 1e9
         starting = f"{first['building']:.1f} | {first['seconds']:.0f}"
