@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from mtf_bert.layout.plan import Plan
-from mtf_bert.planner.machines import Machine
+from mtf_bert.planner.machines import WIDENED_SHARE, Machine
 from mtf_bert.planner.step_costs import count_parameters, state_shapes, tally_step
 from mtf_bert.planner.tally import FLOAT32, Axes, Tally
 from mtf_bert.planner.workload import Workload
@@ -102,10 +102,17 @@ def _sending_seconds(tally: Tally, machine: Machine, axes: Axes) -> float:
     return amount / rate + tally.exchanges[axes] * _RATES[machine.kind].seconds_an_exchange
 
 
+def _peak_rate(precision: str, machine: Machine) -> float:
+    if precision == "float32":
+        return machine.flops_32
+    is_widened = machine.kind == "cpu" and (precision == "float16" or machine.devices > 1)  # several are workers
+    return machine.flops_32 * WIDENED_SHARE if is_widened else machine.flops_16
+
+
 def estimate(workload: Workload, plan: Plan, machine: Machine) -> Estimate:
     """Nothing is assumed to overlap: products, passes over memory and exchanges each take their own time."""
     tally, rates = tally_step(workload, plan, machine), _RATES[machine.kind]
-    peak = machine.flops_32 if workload.precision == "float32" else machine.flops_16
+    peak = _peak_rate(workload.precision, machine)
     computing = tally.flops / (peak * rates.share_of_peak) + tally.bytes_moved / machine.memory_rate
     return Estimate(
         plan,

@@ -47,13 +47,14 @@ NAMES = ("cpu", *_ACCELERATORS)
 _CORE_HERTZ = 2.5e9  # nominal: a reading would vary, and with it the layout that `auto` picks
 _MEMORY_RATE_A_CORE, _MOST_MEMORY_RATE = 12e9, 150e9
 _ETHERNET_RATE = 1.25e9
+WIDENED_SHARE = 0.7  # of a CPU's float32 rate, for 16-bit products whose inputs are widened first
 
 
 def this_cpu() -> Machine:
     """Several of them are machines like this one, as workers of a cluster."""
     cores, features = this_machine.cores(), this_machine.cpu_features()
     flops = cores * _CORE_HERTZ * (64 if "avx512f" in features else 32 if "avx2" in features else 16)
-    gain = 4 if "amx_bf16" in features else 2 if "avx512_bf16" in features else 0.7
+    gain = 4 if "amx_bf16" in features else 2 if "avx512_bf16" in features else WIDENED_SHARE
     memory_rate = min(cores * _MEMORY_RATE_A_CORE, _MOST_MEMORY_RATE)
     name = f"CPU of {cores} core{'s' * (cores > 1)}"
     return Machine(name, "cpu", this_machine.memory(), flops, gain * flops, memory_rate, _ETHERNET_RATE)

@@ -87,3 +87,15 @@ def test_split_state_is_a_share_of_the_whole():
     plan, gpus = make_plan("all:8", None), replace(GPU, devices=8)
     result = estimate(replace(BASE, split_optimizer_state=True), plan, gpus)
     assert result.memory.optimizer == pytest.approx(2 * 4 * result.parameters / 8, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("precision", "workers", "is_quicker"), [("bfloat16", 1, True), ("float16", 1, False), ("bfloat16", 2, False)]
+)
+def test_bfloat16_instructions_count_only_where_they_are_used(precision, workers, is_quicker, monkeypatch):
+    def seconds(*features):
+        monkeypatch.setattr("mtf_bert.planner.this_machine.cpu_features", lambda: {"avx512f", *features})
+        machine = replace(find_machine("cpu")[0], devices=workers)
+        return estimate(replace(BASE, precision=precision), make_plan(f"all:{workers}", None), machine).seconds
+
+    assert (seconds("avx512_bf16") < seconds()) == is_quicker
