@@ -10,10 +10,12 @@ import shutil
 import tempfile
 from pathlib import Path
 
+import served
 import surface
 
 import mtf_bert
 from mtf_bert.cli.main import mtf_bert as command
+from mtf_bert.text.coref.reader import read_coref
 
 WORDS = "the a cat dog bird sees likes hides from near red old".split()  # noqa: SIM905
 CONFIG = {
@@ -57,6 +59,14 @@ def write_inputs():
     tagged = (("\n".join(f"{w} {'B-cat' if w == 'cat' else 'O'}" for w in each)) for each in sentences(5))
     write("entities.conll", tagged, "\n\n")
     write("answers.json", [json.dumps({"data": [{"paragraphs": [paragraph(*x) for x in enumerate(sentences(5))]}]})])
+
+    def story(number):
+        words = [word for each in sentences(3) for word in each]
+        marks = {"cat": "(1)", "dogs": "(2)"}
+        rows = (f"story{number}\t0\t{n}\t{word}\t{marks.get(word, '-')}" for n, word in enumerate(words))
+        return "\n".join([f"#begin document (story{number}); part 0", *rows, "", "#end document"])
+
+    write("stories.conll", map(story, range(6)))
     for name in ("topic.csv", "entities.conll", "answers.json"):
         write(Path(name).with_suffix(".yaml"), [f"train_file: {name}"])
 
@@ -74,6 +84,10 @@ def train():
     tasks = [f"{name}.yaml" for name in INPUTS]
     mtf_bert.finetune(init_checkpoint="pretraining", tasks=tasks, output_dir="finetuning", **TRAINING)
     assert command(["convert", "finetuning", "google", "--to", "google", "--head", "topic"]) == 0
+    assert command(["export", "finetuning", "saved_model"]) == 0
+    stories = {"task_name": "coreference", "train_file": "stories.conll", "cluster_epochs": 1}
+    stories |= {"optimizer": "adafactor"}  # its state is small, and this head is not
+    mtf_bert.finetune(init_checkpoint="pretraining", output_dir="coreference", **stories, **TRAINING)
 
 
 def keep(folder):
@@ -89,6 +103,9 @@ def observe():
         found["pooled_output"] = model.encode(MASKED).pooled_output.tolist()
     with mtf_bert.load("finetuning") as model:
         found |= {"inputs": INPUTS, "predictions": {head: model.predict(x, head) for head, x in INPUTS.items()}}
+    found["saved_model"] = served.outputs("saved_model")
+    with mtf_bert.load("coreference") as model:
+        found["clusters"] = model.predict(read_coref("stories.conll"), cluster_ranking=True)
     for name, job in (("pretraining", mtf_bert.pretrain), ("finetuning", mtf_bert.finetune)):
         metrics = dict(job(output_dir=name, num_train_steps=8).metrics)
         lines = Path(name, "metrics.jsonl").read_text().splitlines()

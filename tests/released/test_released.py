@@ -8,9 +8,11 @@ import pytest
 from numpy.testing import assert_allclose
 
 from mtf_bert import UserError, finetune, load, pretrain
+from mtf_bert.cli.main import mtf_bert
 from mtf_bert.data.manifest import RecordFolder
 from mtf_bert.data.tfrecord import read_examples
-from tests.released import surface
+from mtf_bert.text.coref.reader import read_coref
+from tests.released import served, surface
 from tests.support.samples import logged
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/expected.json"))
@@ -50,6 +52,23 @@ def test_runs_and_exports_predict_as_they_did(expected):
             assert model.predict(inputs, head) == close_to(expected["predictions"][head])
     with load("google") as model:
         assert model.predict(expected["inputs"]["topic"]) == close_to(expected["predictions"]["topic"])
+
+
+def test_a_saved_model_serves_as_it_did_and_as_a_new_export_does(expected):
+    if "saved_model" not in expected:
+        pytest.skip("this release kept no SavedModel")
+    assert served.outputs("saved_model") == close_to(expected["saved_model"])
+    assert mtf_bert(["export", "finetuning", "again"]) == 0
+    assert served.outputs("again") == close_to(expected["saved_model"])
+
+
+@pytest.mark.slow
+def test_a_cluster_ranker_links_as_it_did(expected):
+    if "clusters" not in expected:
+        pytest.skip("this release kept no cluster ranker")
+    with load("coreference") as model:
+        found = model.predict(read_coref("stories.conll"), cluster_ranking=True)
+    assert json.loads(json.dumps(found)) == close_to(expected["clusters"])
 
 
 @pytest.mark.slow
