@@ -1,12 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
+EXTRAS ?= dev,cluster
 BIN = $(VENV)/bin
 
 .PHONY: demo test test-slow test-tf215 test-tf220 lint bench bench-finetuning docs
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable '.[dev]' $(PINS)
+	$(BIN)/pip install --quiet --editable '.[$(EXTRAS)]' $(PINS)
 	touch $@
 
 demo: $(VENV)/installed
@@ -24,11 +25,11 @@ test-slow: $(VENV)/peers
 
 # The oldest supported versions. TensorFlow 2.15 needs PYTHON to be 3.11.
 test-tf215:
-	$(MAKE) test VENV=.venv-tf215 PINS="tensorflow==2.15.1 'tokenizers==0.22.*'"
+	$(MAKE) test VENV=.venv-tf215 EXTRAS=dev PINS="tensorflow==2.15.1 'tokenizers==0.22.*'"
 
 # The newest version with a TPU build.
 test-tf220:
-	$(MAKE) test VENV=.venv-tf220 PINS="tensorflow==2.20.0"
+	$(MAKE) test VENV=.venv-tf220 EXTRAS=dev PINS="tensorflow==2.20.0"
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

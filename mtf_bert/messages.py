@@ -1,10 +1,13 @@
 """What we tell the user: errors, warnings and notes."""
 
 import difflib
+import signal
 import sys
 from collections.abc import Iterable
+from typing import TextIO
 
-from tqdm import tqdm
+OUT_OF_MEMORY_FIX = "Try a smaller batch, --num_accumulation_steps or --recompute, or split the model further."
+RESUME_FIX = "Run the same command again, on every machine: it resumes from the last checkpoint."
 
 
 class UserError(ValueError):
@@ -14,7 +17,7 @@ class UserError(ValueError):
 
 
 class DeviceLost(UserError):
-    """A worker or a TPU is gone. Running the same command again resumes, so a scheduler may do just that."""
+    """A process, a worker or a TPU is gone. Running the same command again resumes, so a scheduler may do just that."""
 
     exit_code = 75  # EX_TEMPFAIL
 
@@ -23,14 +26,32 @@ class Stopped(KeyboardInterrupt):
     """Ctrl-C, once the run has been saved."""
 
 
+def stop_by(number: int) -> BaseException:
+    """Returns the exception that ends a command with that signal's usual exit code."""
+    return Stopped() if number == signal.SIGINT else SystemExit(128 + number)
+
+
+def error_with_code(message: str, exit_code: int | None) -> Exception:
+    """Rebuilds the error of another process. One without a code is a fault of ours, not of the user."""
+    if exit_code is None:
+        return RuntimeError(message)
+    return DeviceLost(message) if exit_code == DeviceLost.exit_code else UserError(message)
+
+
+def _write(line: str, file: TextIO) -> None:
+    from tqdm import tqdm  # late, since the runtime is used where only JAX and NumPy are installed
+
+    tqdm.write(line, file=file)
+
+
 def say(message: str) -> None:
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"  # which may lack the letters of a label or a path
-    tqdm.write(message.encode(encoding, "backslashreplace").decode(encoding), file=sys.stdout)
+    _write(message.encode(encoding, "backslashreplace").decode(encoding), sys.stdout)
     sys.stdout.flush()
 
 
 def warn(message: str) -> None:
-    tqdm.write(f"warning: {message}", file=sys.stderr)
+    _write(f"warning: {message}", sys.stderr)
 
 
 def suggest(word: str, choices: Iterable[str], prefix: str = "") -> str:

@@ -35,6 +35,8 @@ def _run_pretraining(**given: Any) -> None:
     from mtf_bert.jobs.pretraining.job import pretrain
 
     result = pretrain(**given)
+    if result.process_index:
+        return
     folder = _shown(result.output_dir)
     say(f"\nThe run is in {result.output_dir}, at step {result.step:,}. To try next:")
     say(f"  run_pretraining --output_dir {folder} --num_train_steps {max(2 * result.step, 100)}   # go on, on any mesh")
@@ -57,6 +59,8 @@ def _finetune(**given: Any) -> None:
     from mtf_bert.jobs.finetuning.job import finetune
 
     result = finetune(**given)
+    if result.process_index:
+        return
     say(f"\nThe run is in {result.output_dir}.")
     if result.step:
         source = _shown(result.output_dir + "/best" * bool(result.best))

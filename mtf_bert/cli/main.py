@@ -54,14 +54,16 @@ def _exit_code(action: Callable[[], None]) -> int:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             message += " Free some disk space, and run the same command again."
     except Stopped:
-        return _INTERRUPTED
+        message, code = "", _INTERRUPTED
     except KeyboardInterrupt:
         message, code = "interrupted.", _INTERRUPTED
     else:
         return 0
-    print("error: " + message.replace("\n", "\n       "), file=sys.stderr, flush=True)
-    if code == DeviceLost.exit_code:
-        os._exit(code)  # calls to a frozen worker never return, and TensorFlow would wait for them at exit
+    if message:
+        print("error: " + message.replace("\n", "\n       "), file=sys.stderr, flush=True)
+    runtime = sys.modules.get("mtf_bert.runtime.member")
+    if code == DeviceLost.exit_code or (runtime and runtime.has_stuck_threads()):
+        os._exit(code)  # calls to a frozen peer never return, and TensorFlow or XLA would wait for them at exit
     return code
 
 

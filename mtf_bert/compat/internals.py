@@ -1,4 +1,4 @@
-"""The private parts of TensorFlow that the TPU and cluster backends need."""
+"""The private parts of TensorFlow that checkpoints and the TPU and cluster backends need."""
 
 import contextlib
 import functools
@@ -11,6 +11,7 @@ from mtf_bert.compat import environment, mtf, tf, tf2
 from mtf_bert.compat.repairs import repairing
 
 with repairing("importing its TPU modules", tf2.__version__):
+    from tensorflow.core.protobuf import tensor_bundle_pb2
     from tensorflow.python.client.timeline import Timeline
     from tensorflow.python.eager.context import eager_mode
     from tensorflow.python.framework import kernels
@@ -18,7 +19,7 @@ with repairing("importing its TPU modules", tf2.__version__):
     from tensorflow.python.training import session_manager
     from tensorflow_estimator.python.estimator.tpu import error_handling, tpu_estimator
 
-__all__ = ["Timeline", "eager_mode"]
+__all__ = ["Timeline", "eager_mode", "tensor_bundle_pb2"]
 
 
 @contextlib.contextmanager

@@ -19,13 +19,36 @@ class LayoutSettings:
     precision: str = setting(
         "float32", "Of activations; weights stay float32.", choices=("float32", "bfloat16", "float16")
     )
-    xla: bool = setting(False, "Compile the whole step with XLA, as a TPU always does.", remembered=False)
+    platform: str | None = setting(
+        None,
+        "Compile one program for all processors, and run it on these devices with PJRT. Default: TensorFlow runs it.",
+        choices=("cpu", "gpu", "tpu"),
+        remembered=False,
+    )
+    deterministic: bool = setting(
+        False, "With --platform gpu: use only kernels that repeat bit for bit, which are slower.", remembered=False
+    )
+    xla: bool = setting(False, "Compile the whole step with XLA, as --platform and a TPU always do.", remembered=False)
 
 
 @dataclass(frozen=True, kw_only=True)
 class MeshSettings(LayoutSettings):
     """Where a model trains. A run folder remembers none of this, nor the layout: any run can go on anywhere."""
 
+    process_count: int | None = setting(
+        None,
+        "With --platform: how many processes the run has. Given alone, it starts them on this machine. "
+        "Default: the launcher's, or 1.",
+        at_least=1,
+        at_most=4096,
+        remembered=False,
+    )
+    process_index: int | None = setting(
+        None, "Which of them this is, from 0. Default: the launcher's.", at_least=0, remembered=False
+    )
+    coordinator: str | None = setting(
+        None, "host:port at which process 0 waits for the others. Default: the launcher's.", remembered=False
+    )
     workers: tuple[str, ...] = setting(
         (), "host:port of each `mtf-bert worker`. Default: those in $TF_CONFIG.", remembered=False
     )
@@ -44,7 +67,11 @@ class MeshSettings(LayoutSettings):
         100, "Steps that a TPU runs between reports. Other backends report every step.", at_least=1, remembered=False
     )
     retry_seconds: float = setting(
-        60.0, "How long to retry a lost worker or TPU before exiting with code 75.", at_least=0, remembered=False
+        60.0,
+        "How long to retry a lost worker or TPU before exiting with code 75. With --platform, how long the processes "
+        "wait for one another at the start, which is 300 s unless this is given.",
+        at_least=0,
+        remembered=False,
     )
 
 
@@ -52,3 +79,4 @@ class MeshSettings(LayoutSettings):
 class WorkerSettings:
     workers: tuple[str, ...] = setting((), "host:port of every worker, in one order. Default: those in $TF_CONFIG.")
     index: int | None = setting(None, "Which of them this is, from 0. Default: the task in $TF_CONFIG.", at_least=0)
+    lean: bool = setting(False, "Give freed memory back to the system. On a CPU, steps then take about twice as long.")

@@ -36,9 +36,13 @@ def _example_class() -> Any:
     return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
 
 
-def _checksum(data: bytes) -> int:
-    crc = google_crc32c.value(data)
+def masked(crc: int) -> int:
+    """Returns a CRC in the form that TensorFlow's files store."""
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+
+
+def _checksum(data: bytes) -> int:
+    return masked(google_crc32c.value(data))
 
 
 def encode_record(features: Mapping[str, Sequence[Any]]) -> bytes:

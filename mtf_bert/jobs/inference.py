@@ -14,6 +14,7 @@ from mtf_bert.jobs.finetuning.prediction_files import json_lines
 from mtf_bert.jobs.finetuning.reading import kind_of_file
 from mtf_bert.layout.plan import make_plan
 from mtf_bert.messages import UserError
+from mtf_bert.runtime.extras import require_jax
 from mtf_bert.storage import files
 from mtf_bert.storage.decoding import STANDARD_INPUT
 from mtf_bert.text import conll, squad
@@ -42,6 +43,8 @@ def find_source(name: str | os.PathLike[str], settings: SourceSettings) -> Sourc
 
 def _checked_source(name: str | os.PathLike[str], settings: LoadSettings) -> Source:
     plan = make_plan(settings.mesh_shape, settings.layout)
+    if settings.platform:
+        require_jax(settings.platform)
     source = find_source(name, settings)
     source.required_vocabulary()
     check_length(source.config, settings.max_seq_length or 0, "Use a shorter --max_seq_length")
@@ -60,8 +63,8 @@ def load(
 ) -> "Encoder":
     """A model to `encode`, `predict` or `fill_mask` with, from a run, a checkpoint, a model folder or a hub name.
 
-    Other settings: `max_seq_length`, `precision`, and, where the source lacks them, `bert_config_file`, `vocab_file`,
-    `do_lower_case` and `strip_accents`.
+    Other settings: `max_seq_length`, `precision`, `platform`, and, where the source lacks them, `bert_config_file`,
+    `vocab_file`, `do_lower_case` and `strip_accents`.
     """
     parsed = make_settings(LoadSettings, {"mesh_shape": mesh_shape, "layout": layout, **settings})
     return _encoder(_checked_source(source, parsed), parsed)

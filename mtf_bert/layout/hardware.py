@@ -1,46 +1,25 @@
 """Which backend the settings choose, and the plan for it, as far as is known without TensorFlow."""
 
-import json
 import os
-import re
 from collections.abc import Collection, Sequence
 
 from mtf_bert.config.mesh import MeshSettings
 from mtf_bert.config.run import RunSettings
+from mtf_bert.layout.addresses import split_address
+from mtf_bert.layout.launchers import find_rank, tf_config
 from mtf_bert.layout.notation import parse_mesh, processor_count
 from mtf_bert.layout.plan import Plan, make_plan
-from mtf_bert.layout.topology import Topology, check_fits, topology_named, topology_of_size
-from mtf_bert.messages import UserError, quote, warn
+from mtf_bert.layout.topology import Topology, check_fits, refuse_later_tpu, topology_named, topology_of_size
+from mtf_bert.messages import UserError, warn
 
 _DEFAULT_SIMULATED_CORES = 8
 _TPU_FLAGS = ("tpu_name", "tpu_zone", "gcp_project", "master", "iterations_per_loop")
-
-
-def tf_config() -> tuple[tuple[str, ...], int | None]:
-    """The workers that $TF_CONFIG lists, and this process's index if it is one of them."""
-    text = os.environ.get("TF_CONFIG", "").strip() or "{}"
-    try:
-        config = json.loads(text)
-        cluster, task = config.get("cluster", {}), config.get("task", {})
-        workers = cluster.get("worker", [])
-        if not isinstance(workers, list):
-            raise TypeError
-        return tuple(map(str, workers)), int(task["index"]) if task.get("type") == "worker" else None
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        raise UserError(
-            'can\'t read $TF_CONFIG. Unset it, or write it like {"cluster": {"worker": ["a:2222", "b:2222"]}}.'
-        ) from None
-
-
-def split_address(address: str) -> tuple[str, int]:
-    found = re.fullmatch(r"(?:\[([0-9a-fA-F:]+)\]|([\w-]{1,63}(?:\.[\w-]{1,63})*)):(\d{1,5})", address, re.ASCII)
-    if not found or not 0 < int(found[3]) < 65536:
-        raise UserError(f"{quote(address)} is not an address. Write it as host:port, such as node1:2222.")
-    return found[1] or found[2], int(found[3])
+_PROCESS_FLAGS = ("process_count", "process_index", "coordinator")
+TPU_VARIABLE = "TPU_ACCELERATOR_TYPE"
 
 
 def worker_addresses(given: Sequence[str]) -> list[str]:
-    addresses = [address.removeprefix("grpc://") for address in given or tf_config()[0]]
+    addresses = [address.removeprefix("grpc://") for address in given or tf_config()[0].get("worker", [])]
     for place, address in enumerate(addresses):
         split_address(address)
         if address in addresses[:place]:
@@ -49,6 +28,12 @@ def worker_addresses(given: Sequence[str]) -> list[str]:
 
 
 def backend_name(settings: MeshSettings) -> str:
+    if settings.platform:
+        if others := [name for name in ("workers", "use_tpu", "simulate_tpu") if getattr(settings, name)]:
+            raise UserError(f"--platform and --{others[0]} choose different backends. Give only one.")
+        return "pjrt"
+    if given := [name for name in _PROCESS_FLAGS if getattr(settings, name) is not None]:
+        raise UserError(f"--{given[0]} needs --platform cpu, gpu or tpu.")
     if settings.simulate_tpu:  # so that adding one flag tries out a command meant for a pod
         name = "simulated_tpu"
     elif settings.use_tpu:
@@ -63,13 +48,18 @@ def backend_name(settings: MeshSettings) -> str:
 def check_backend_flags(settings: RunSettings, chosen: Collection[str]) -> None:
     """Refuses what the backend can't do, and warns of the `chosen` flags that it ignores."""
     backend = backend_name(settings)
+    if settings.precision == "float16" and (backend.endswith("tpu") or settings.platform == "tpu"):
+        raise UserError("a TPU does not compute in float16. Use --precision bfloat16.")
+    if backend == "tpu" and not (settings.tpu_name or settings.master):
+        refuse_later_tpu(os.environ.get(TPU_VARIABLE, ""))
+    if settings.deterministic and backend != "pjrt":
+        warn("--deterministic has no effect without --platform.")
     if backend.endswith("tpu"):
-        if settings.precision == "float16":
-            raise UserError("a TPU does not compute in float16. Use --precision bfloat16.")
         if settings.profile_step:
             warn("--profile_step has no effect on a TPU. Use the TPU's own profiler.")
     elif unused := [name for name in _TPU_FLAGS if name in chosen]:
-        warn(f"--{', --'.join(unused)}: no effect without --use_tpu. This run is not on a TPU.")
+        where = "" if settings.platform == "tpu" else " This run is not on a TPU."
+        warn(f"--{', --'.join(unused)}: no effect without --use_tpu.{where}")
     if settings.tpu_topology and backend != "simulated_tpu":
         warn("--tpu_topology has no effect without --simulate_tpu.")
 
@@ -86,8 +76,13 @@ def plan_for(settings: MeshSettings, devices: int | None = None) -> Plan:
     name = backend_name(settings)
     if name == "simulated_tpu":
         devices = simulated_topology(settings).cores
-    expected = len(worker_addresses(settings.workers)) if name == "cluster" else 1
+    expected = len(worker_addresses(settings.workers)) if name == "cluster" else find_rank(settings).size
     plan = make_plan(settings.mesh_shape, settings.layout, devices or expected)
     if devices and name in ("tpu", "simulated_tpu"):
         check_fits(plan, devices)
+    if name == "pjrt" and plan.size % expected:
+        raise UserError(
+            f"the mesh {plan.mesh_shape} has {plan.size} processors, which {expected} processes can't share equally. "
+            f"Use a mesh whose sizes multiply to a multiple of {expected}."
+        )
     return plan

@@ -36,7 +36,14 @@ class Topology:
         return list(hosts.values())
 
 
+def refuse_later_tpu(name: str) -> None:
+    """TPUEstimator needs infeed and outfeed, which the runtime of TPUs after v4 lacks."""
+    if re.match(r"(v|tpu)[5-9]", name.strip().lower()):
+        raise UserError(f"--use_tpu and its simulator serve TPU v2 to v4. On a {quote(name)}, use --platform tpu.")
+
+
 def topology_named(name: str) -> Topology:
+    refuse_later_tpu(name)
     found = re.fullmatch(r"(v[234])-(\d{1,5})", name.strip().lower())
     if not found:
         raise UserError(f"--tpu_topology {quote(name)} must be v2, v3 or v4 with a size, such as v3-32.")

@@ -14,7 +14,8 @@ FEWEST_COMPILED = 1 << 15
 
 
 def is_tpu(mesh_impl: mtf.MeshImpl) -> bool:
-    return isinstance(mesh_impl, mtf.simd_mesh_impl.SimdMeshImpl)
+    """A mesh that is written for one processor may be for any platform, and says which."""
+    return isinstance(mesh_impl, mtf.simd_mesh_impl.SimdMeshImpl) or getattr(mesh_impl, "platform", None) == "tpu"
 
 
 @functools.lru_cache(maxsize=4096)

@@ -8,6 +8,7 @@ from mtf_bert.ops.kernel import fused, is_tpu, kernel, like, wide, with_gradient
 
 BAD_INPUT = "mtf-bert input error: "
 """Starts the message of a check in the graph that the user's data failed."""
+BAD_INPUT_FIX = "Use the vocabulary and the config that the data was made for."
 
 
 def _grouped(x: tf.Tensor, shared: int, middle: int) -> tf.Tensor:
@@ -88,12 +89,21 @@ def put(ids: mtf.Tensor, positions: mtf.Tensor, values: mtf.Tensor, weights: mtf
     return kernel(_put, [ids, positions, values, weights], [like(ids)], starts=ids.shape.dims[1:])[0]
 
 
-def require_below(ids: tf.Tensor, limit: int, what: str, limit_name: str, *, allow_negative: bool = False) -> tf.Tensor:
-    """`ids`, or an error from the running graph that gives the worst of them and the limit."""
+def _worst(ids: tf.Tensor, limit: int, allow_negative: bool) -> tuple[tf.Tensor, tf.Tensor]:
+    """Returns the id that is likeliest to be out of range, and whether it is in range."""
     lowest, highest = tf.reduce_min(ids), tf.reduce_max(ids)
     worst = highest if allow_negative else tf.where_v2(lowest < 0, lowest, highest)
-    message = tf.strings.format(f"{BAD_INPUT}{what} is {{}}, but {limit_name} is {limit}.", worst)
-    in_range = worst < limit if allow_negative else (worst >= 0) & (worst < limit)
+    return worst, worst < limit if allow_negative else (worst >= 0) & (worst < limit)
+
+
+def _complaint(limit: int, what: str, limit_name: str) -> str:
+    return f"{what} is {{}}, but {limit_name} is {limit}."
+
+
+def require_below(ids: tf.Tensor, limit: int, what: str, limit_name: str, *, allow_negative: bool = False) -> tf.Tensor:
+    """`ids`, or an error from the running graph that gives the worst of them and the limit."""
+    worst, in_range = _worst(ids, limit, allow_negative)
+    message = tf.strings.format(BAD_INPUT + _complaint(limit, what, limit_name), worst)
     with tf.control_dependencies([tf.raw_ops.Assert(condition=in_range, data=[message])]):
         return tf.identity(ids)
 
@@ -102,12 +112,17 @@ class _CheckIds(mtf.Operation):
     def __init__(self, ids: mtf.Tensor, limit: int, what: str, limit_name: str, allow_negative: bool) -> None:
         super().__init__([ids], name="check_ids")
         self._outputs = [mtf.Tensor(self, ids.shape, ids.dtype)]
-        self._check = lambda x: require_below(x, limit, what, limit_name, allow_negative=allow_negative)
+        self._limit, self._names, self._allow_negative = limit, (what, limit_name), allow_negative
 
     def lower(self, lowering: mtf.Lowering) -> None:
         mesh_impl, slices = lowering.mesh_impl(self), lowering.tensors[self.inputs[0]]
-        if not is_tpu(mesh_impl):  # a TPU has no strings; our input pipelines check on its host
-            slices = mesh_impl.slicewise(self._check, slices)
+        if hasattr(mesh_impl, "require"):  # XLA has no strings, so the program returns what failed
+            worst, in_range = _worst(slices.to_laid_out_tensor().one_slice, self._limit, self._allow_negative)
+            mesh_impl.require(in_range, worst, f"{_complaint(self._limit, *self._names)} {BAD_INPUT_FIX}")
+        elif not is_tpu(mesh_impl):  # there, our input pipelines check on the host
+            slices = mesh_impl.slicewise(
+                lambda ids: require_below(ids, self._limit, *self._names, allow_negative=self._allow_negative), slices
+            )
         lowering.set_tensor_lowering(self.outputs[0], slices)
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from mtf_bert.compat import mtf, tf
 from mtf_bert.config.training import OptimizerSettings
 from mtf_bert.messages import UserError, quote
+from mtf_bert.ops.exchange import reduced_together
 from mtf_bert.ops.kernel import kernel, like
 from mtf_bert.ops.variables import master_shape, variable
 from mtf_bert.optim.adafactor import adafactor
@@ -58,16 +59,21 @@ class Optimizer:
                 "the loss depends on no variable that may be trained. Check what is frozen or left out by size."
             )
 
-    def _parameter(self, var: mtf.Variable, gradient: mtf.Tensor) -> Parameter:
-        settings, is_gain_or_bias = self._recipe.settings, bool(_GAIN_OR_BIAS.search(var.name))
+    def _state_dims(self, var: mtf.Variable) -> list[mtf.Dimension]:
+        settings = self._recipe.settings
         splits = settings.split_optimizer_state and settings.optimizer != "adafactor"
-        dims = state_dims(var, self._recipe.plan if splits else None)
-        decay = 0.0 if is_gain_or_bias else settings.weight_decay_rate
-        return Parameter(var.name, _reshaped(var.value, dims), _reshaped(gradient, dims), dims, decay, is_gain_or_bias)
+        return state_dims(var, self._recipe.plan if splits else None)
+
+    def _parameter(self, var: mtf.Variable, gradient: mtf.Tensor) -> Parameter:
+        dims, is_gain_or_bias = self._state_dims(var), bool(_GAIN_OR_BIAS.search(var.name))
+        decay = 0.0 if is_gain_or_bias else self._recipe.settings.weight_decay_rate
+        return Parameter(var.name, _reshaped(var.value, dims), gradient, dims, decay, is_gain_or_bias)
 
     def apply(self, gradients: Sequence[mtf.Tensor], loss: mtf.Tensor) -> Update:
         """Every write waits for the global norm, and so for every gradient: none sees a weight that has moved."""
         mesh, recipe, loss_scale = self._mesh, self._recipe, self._loss_scale
+        # Split as its state is before anything reads it, a gradient needs only a reduce-scatter.
+        gradients = reduced_together(list(map(_reshaped, gradients, map(self._state_dims, self._variables))))
         progress = recipe.progress(tf.train.get_or_create_global_step())
         peaks = [recipe.peak_rate_of(var.name) for var in self._variables]
         rates = {peak: mtf.import_tf_tensor(mesh, progress * peak, []) for peak in dict.fromkeys(peaks)}

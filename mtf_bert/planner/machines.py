@@ -87,3 +87,10 @@ def this_gpu() -> Machine | None:
     if found is None:
         return None
     return replace(_ACCELERATORS["h100" if "H100" in found[0] else "a100"], name=found[0], memory=found[1])
+
+
+def accelerator_of_kind(platform: str, kind: str) -> Machine:
+    """Takes PJRT's name for a device. An unknown GPU has an A100's rates, and an unknown TPU a v5p's."""
+    words = {"H100": "h100", "H200": "h100", "v2": "v3", "v3": "v3", "v4": "v4", "v5 lite": "v5e"}
+    name = next((name for word, name in words.items() if word in kind), "a100" if platform == "gpu" else "v5p")
+    return replace(_ACCELERATORS[name], name=kind)

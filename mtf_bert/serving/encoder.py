@@ -15,7 +15,6 @@ from mtf_bert.messages import UserError, quote
 from mtf_bert.serving.engine import Engine
 from mtf_bert.serving.inputs import as_example, as_list, as_texts
 from mtf_bert.serving.rows import joined, share_rows
-from mtf_bert.sharding.local import open_local
 from mtf_bert.tasks.classification import probabilities
 from mtf_bert.tasks.heads import task_for
 from mtf_bert.tasks.inspection import MOST_TEXTS, MaskLogits, States
@@ -46,7 +45,7 @@ class Encoder:
     def __init__(self, source: Source, settings: LoadSettings) -> None:
         tensors = source.tensors()
         self._source, self._max_seq_length = replace(source, tensors=lambda: tensors), settings.max_seq_length
-        self._engine = Engine(self._source, open_local(settings), settings.precision)
+        self._engine = Engine(self._source, settings)
         self._tokenizers: dict[int, Tokenizer] = {}
         self.config = source.config
 

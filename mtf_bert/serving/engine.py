@@ -1,26 +1,23 @@
-"""Runs tasks over rows on the local backend. All its graphs share their weights."""
+"""Runs tasks over rows on this machine, in batches of a few sizes."""
 
 import math
 import threading
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from mtf_bert.compat import tf
+from mtf_bert.config.mesh import LayoutSettings
 from mtf_bert.data.rows import RowFormat
 from mtf_bert.data.stream import IS_REAL
+from mtf_bert.serving.programs import PjrtPrograms, Predictor, SessionPrograms
 from mtf_bert.serving.rows import power_of_two, row_length
-from mtf_bert.sharding.backend import Backend
 from mtf_bert.text.windows import Row
-from mtf_bert.training.context import Context
 from mtf_bert.training.task import Task, all_features
-from mtf_bert.training.task_graph import Batching, TaskGraph
 from mtf_bert.weights.source import Source
-from mtf_bert.weights.warm_start import WarmStart
 
 _TOKENS_A_BATCH = 2048
 _BATCHES_AT_ONCE = 2  # one leaves cores idle between its matrix products
@@ -36,39 +33,13 @@ def _row_format(task: Task, rows: Sequence[Row], length: int) -> RowFormat:
 class Engine:
     """Dimensions are static, so it lowers a graph for each size of batch that it meets. Sizes are few."""
 
-    def __init__(self, source: Source, backend: Backend, precision: str) -> None:
-        self._source, self._backend, self._precision = source, backend, precision
-        self._graph = tf.Graph()
-        self._session = tf.Session(graph=self._graph, config=backend.session_config())
-        self._mesh_impl = backend.mesh_impl({})
-        self._mesh_impl.restores_all_at_once = False
-        self._lowered: dict[Any, tuple[dict[str, tf.Tensor], dict[str, tf.Tensor]]] = {}
-        self._loaded: set[str] = set()
+    def __init__(self, source: Source, settings: LayoutSettings) -> None:
+        self._programs = (PjrtPrograms if settings.platform else SessionPrograms)(source, settings)
+        self._lowered: dict[Any, Predictor] = {}
         self._building = threading.Lock()
 
-    def _lower(self, task: Task, batch: dict[str, np.ndarray]) -> tuple[dict[str, tf.Tensor], dict[str, tf.Tensor]]:
-        with self._graph.as_default(), tf.variable_scope(tf.get_variable_scope(), reuse=tf.AUTO_REUSE):
-            feeds = {name: tf.placeholder(values.dtype, values.shape) for name, values in batch.items()}
-            context = Context(self._source.config, False, self._backend.plan, 0, self._precision)
-            graph = TaskGraph(task, feeds, context, self._mesh_impl, Batching())
-            start = graph.warm_start(self._source)
-            lowering, fetches = graph.lower(graph.result.outputs)
-            self._load(start, {variable.name: slices for variable, slices in lowering.variables.items()})
-        return feeds, fetches
-
-    def _load(self, start: WarmStart, slices: Mapping[str, Any]) -> None:
-        """In portions, so that only a few variables are ever held both whole and in slices."""
-        for names in start.portions(name for name in start.variables if name not in self._loaded):
-            if absent := [start.variables[name].initializer for name in names if name not in start.stored]:
-                self._session.run(absent)
-            start.load(self._session, names)
-            if split := [slices[name] for name in names if name in slices and slices[name].spare_master is not None]:
-                self._session.run([each.copy_master_to_slices for each in split])
-                self._session.run([each.release_master() for each in split])
-            self._loaded.update(names)
-
     def _batch_shape(self, longest: int, rows: int, max_length: int) -> tuple[int, int]:
-        plan, length, size = self._backend.plan, row_length(longest), 1
+        plan, length, size = self._programs.plan, row_length(longest), 1
         length = min(length + -length % (plan.parts("seq") * plan.parts("memory_seq")), max_length)
         if longest > max_length:  # a row of several segments
             length *= power_of_two(math.ceil(longest / max_length))
@@ -113,12 +84,10 @@ class Engine:
                 collect(_BATCHES_AT_ONCE if key in self._lowered else 0)  # lowering may write variables
                 with self._building:
                     if key not in self._lowered:
-                        self._lowered[key] = self._lower(task, batch)
-                feeds, fetches = self._lowered[key]
-                fed = {feeds[name]: values for name, values in batch.items()}
-                running.append((numbers, pool.submit(self._session.run, fetches, fed)))
+                        self._lowered[key] = self._programs.make(task, batch)
+                running.append((numbers, pool.submit(self._lowered[key], batch)))
             collect(0)
         return [results[number] for number in range(len(rows))]
 
     def close(self) -> None:
-        self._session.close()
+        self._programs.close()

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from mtf_bert.compat import tf
-from mtf_bert.layout.hardware import split_address
+from mtf_bert.layout.addresses import split_address
 from mtf_bert.messages import DeviceLost
 
 T = TypeVar("T")

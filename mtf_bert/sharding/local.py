@@ -21,9 +21,9 @@ def local_devices() -> list[str]:
 def _unused_accelerator() -> str | None:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible not in ("", "-1") and (visible or glob.glob("/dev/nvidia[0-9]*")):
-        return "a GPU was expected, but TensorFlow sees none (pip install 'tensorflow[and-cuda]', and check the driver)"
+        return "a GPU was expected, but TensorFlow sees none (check the driver, and use --platform gpu)"
     if os.environ.get("TPU_NAME") or glob.glob("/dev/accel[0-9]*"):
-        return "this machine seems to have a TPU, but --use_tpu was not given"
+        return "this machine seems to have a TPU, but neither --platform tpu nor --use_tpu was given"
     return None
 
 

@@ -114,7 +114,8 @@ def open_tpu(settings: MeshSettings) -> TpuBackend:
             raise
         raise UserError(
             f"there are no TPU cores {f'at {target}' if target else 'on this machine'}. Check --tpu_name, and that "
-            "TensorFlow is a TPU build. To try the program without a TPU, use --simulate_tpu."
+            "TensorFlow is a TPU build. To try the program without a TPU, use --simulate_tpu.\n"
+            "A TPU after v4 needs --platform tpu in place of --use_tpu."
         ) from None
     return TpuBackend(
         plan_for(settings, system.num_cores),

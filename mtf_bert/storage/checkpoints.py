@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mtf_bert.storage import files, run_folder
@@ -28,6 +28,28 @@ def steps_saved(folder: RunFolder) -> list[int]:
     return [*(step for step in steps if step < newest), newest]
 
 
+def _write_list(folder: RunFolder, names: Sequence[str]) -> None:
+    listed = "".join(f'all_model_checkpoint_paths: "{name}"\n' for name in names)
+    files.write(folder.file(CHECKPOINT_LIST), f'model_checkpoint_path: "{names[-1]}"\n{listed}')
+
+
+def list_as_latest(folder: RunFolder, step: int, keep: int, keep_every_hours: float) -> None:
+    """Lists a new checkpoint, and removes those before the last `keep`, but for one in each period. 0 keeps all."""
+    names = [name for name in folder.listed_checkpoints()[1:] if run_folder.step_of(name) < step]
+    names.append(f"{CHECKPOINT_STEM}-{step}")
+    old, last_kept = names[:-keep] if keep else [], folder.last_kept_time(unless=step)
+    _write_list(folder, names[len(old) :])
+    for name in old:
+        index = folder.file(f"{name}.index")
+        written = files.size_and_time(index)[1] / 1e9 if files.exists(index) else 0
+        if written > last_kept + 3600 * keep_every_hours:
+            last_kept = written
+            continue
+        for file, at in reversed(_files_of(folder, CHECKPOINT_STEM).items()):
+            if at == run_folder.step_of(name):
+                files.remove(folder.file(file))
+
+
 def go_back(folder: RunFolder, step: int) -> None:
     """Make `step` the latest. Later checkpoints, and what came of them, move to a folder of their own."""
     later = [name for stem in (CHECKPOINT_STEM, BEST_STEM) for name, at in _files_of(folder, stem).items() if at > step]
@@ -38,17 +60,16 @@ def go_back(folder: RunFolder, step: int) -> None:
         later += [f"{inner}/{each[0]}" for each in found if each and int(each[1]) > step]
     place = folder.file(f"{SET_ASIDE}/{time.strftime('%Y%m%d-%H%M%S')}-after-{step}")
     names = [name for name in folder.listed_checkpoints()[1:] if run_folder.step_of(name) < step]
-    names.append(f"{CHECKPOINT_STEM}-{step}")
-    listed = "".join(f'all_model_checkpoint_paths: "{name}"\n' for name in names)
-    files.write(folder.file(CHECKPOINT_LIST), f'model_checkpoint_path: "{names[-1]}"\n{listed}')
+    _write_list(folder, [*names, f"{CHECKPOINT_STEM}-{step}"])
     for name in reversed(later):
         files.make_folder(place)
         files.move(folder.file(name), files.join(place, name.replace("/", "-")))
 
 
 def remove_unfinished(folder: RunFolder) -> None:
-    """What TensorFlow leaves of a save that was cut short."""
+    """Removes what is left of a save that was cut short."""
     pattern = rf"{CHECKPOINT_STEM}-\d+_temp\w*|{CHECKPOINT_LIST}\.tmp[0-9a-f]+|{CHECKPOINT_STEM}-.*\.tempstate\d+"
+    pattern += rf"|\.{CHECKPOINT_STEM}-\d+\..*\.partial"
     for name in files.names_in(folder.path):
         if re.fullmatch(pattern, name):
             for inner in files.names_in(folder.file(name)):

@@ -107,9 +107,12 @@ class RunFolder:
     def best_checkpoint(self) -> str | None:
         return self.file(f"{BEST_STEM}-{self.best()['step']}") if self.best() else None
 
-    def last_kept_time(self) -> float:
-        """When the newest checkpoint that is kept for good was written; before there is one, when the run began."""
-        listed = {f"{name}.index" for name in self.listed_checkpoints()}
+    def last_kept_time(self, unless: int = -1) -> float:
+        """When the newest checkpoint that is kept for good was written; before there is one, when the run began.
+
+        The checkpoint of step `unless` is new, and not yet listed.
+        """
+        listed = {f"{name}.index" for name in (*self.listed_checkpoints(), f"{CHECKPOINT_STEM}-{unless}")}
         names = (name for name in files.names_in(self.path) if re.fullmatch(rf"{CHECKPOINT_STEM}-\d+\.index", name))
         kept = [self.file(name) for name in names if name not in listed]
         began = (self.description() or {}).get("created", time.time())

@@ -6,8 +6,15 @@ from collections.abc import Iterator, Sequence
 
 from mtf_bert.compat import tf
 from mtf_bert.data.tfrecord import first_damage
-from mtf_bert.messages import UserError
-from mtf_bert.ops.lookup import BAD_INPUT
+from mtf_bert.messages import OUT_OF_MEMORY_FIX, UserError
+from mtf_bert.ops.lookup import BAD_INPUT, BAD_INPUT_FIX
+
+
+def not_in_checkpoint(name: str) -> UserError:
+    return UserError(
+        f"the run's checkpoint has no {name}, so it was made for another task. "
+        "Choose another --output_dir, and pass this one as --init_checkpoint."
+    )
 
 
 @contextlib.contextmanager
@@ -16,7 +23,7 @@ def plain_errors(record_paths: Sequence[str] = ()) -> Iterator[None]:
         yield
     except tf.errors.OpError as error:
         if found := re.search(f"{BAD_INPUT}(.*?\\.)\\]", error.message):
-            raise UserError(f"{found[1]} Use the vocabulary and the config that the data was made for.") from None
+            raise UserError(f"{found[1]} {BAD_INPUT_FIX}") from None
         lines = re.sub(r"\{\{.*?\}\}|Error in user-defined function.*?: ", "", error.message).strip().splitlines()
         cause = next((line for line in reversed(lines) if "Restoring" not in line and line[:1].isalnum()), "")
         cause = lines[0].strip() if lines and "Restoring" not in lines[0] else cause
@@ -29,13 +36,9 @@ def plain_errors(record_paths: Sequence[str] = ()) -> Iterator[None]:
             damage = first_damage(record_paths) if "record" in error.message else None
             raise UserError(damage or f"a checkpoint or a record file is damaged ({cause}). Copy it again.") from None
         if isinstance(error, tf.errors.ResourceExhaustedError):
-            fix = "Try a smaller batch, --num_accumulation_steps or --recompute, or split the model further."
-            raise UserError(f"out of room ({cause}). {fix}") from None
+            raise UserError(f"out of memory ({cause}). {OUT_OF_MEMORY_FIX}") from None
         if missing := re.search(r"Key (\S+) not found in checkpoint", error.message):
-            raise UserError(
-                f"the run's checkpoint has no {missing[1]}, so it was made for another task. "
-                "Choose another --output_dir, and pass this one as --init_checkpoint."
-            ) from None
+            raise not_in_checkpoint(missing[1]) from None
         if isinstance(error, tf.errors.NotFoundError | tf.errors.PermissionDeniedError):
             raise UserError(f"can't use a file ({cause}). Every machine must be able to reach it.") from None
         if "Key:" in error.message or "Could not parse example" in error.message:

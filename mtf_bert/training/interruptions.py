@@ -2,41 +2,22 @@
 
 import contextlib
 import signal
-import threading
 from collections.abc import Callable, Iterator
-from typing import Any
 
-from mtf_bert.messages import Stopped, say
+from mtf_bert.messages import say, stop_by
+from mtf_bert.signals import first_signal_to
 from mtf_bert.storage.run_folder import RunFolder
-
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 @contextlib.contextmanager
-def held_signals(folder: RunFolder) -> Iterator[Callable[[], bool]]:
-    """Gives a function that tells whether one has come. A second signal acts at once."""
+def held_signals(folder: RunFolder, elsewhere: Callable[[], int | None] = lambda: None) -> Iterator[Callable[[], bool]]:
+    """Gives a function that tells whether one has come, here or `elsewhere` among the run's processes."""
     caught: list[int] = []
-    is_main = threading.current_thread() is threading.main_thread()
-    handlers = {number: signal.getsignal(number) for number in _SIGNALS if is_main}
-    earlier = {number: handler for number, handler in handlers.items() if handler not in (None, signal.SIG_IGN)}
-
-    def restore() -> None:
-        for number, handler in earlier.items():
-            signal.signal(number, handler)
-
-    def hold(number: int, _: Any) -> None:
-        caught.append(number)
-        restore()
-
-    for number in earlier:
-        signal.signal(number, hold)
-    try:
-        yield lambda: bool(caught)
-    finally:
-        restore()
-    if caught:
+    with first_signal_to(caught.append):
+        yield lambda: bool(caught or elsewhere())
+    if number := caught[0] if caught else elsewhere():
         say(f"Stopped at step {folder.saved_step():,}, which is saved. The same command goes on from there.")
-        handler = earlier[signal.Signals(caught[0])]
-        if callable(handler) and handler is not signal.default_int_handler:
-            handler(caught[0], None)
-        raise Stopped if caught[0] == signal.SIGINT else SystemExit(128 + caught[0])
+        handler = signal.getsignal(number)
+        if caught and callable(handler) and handler is not signal.default_int_handler:
+            handler(number, None)
+        raise stop_by(number)

@@ -81,7 +81,8 @@ class _Sums(mtf.Operation):
         for tensor in self.inputs:  # an all-reduce that first happened inside the loop could not be used after it
             lowering.tensors[tensor] = lowering.tensors[tensor].to_laid_out_tensor()
         outside = dict(lowering.tensors)
-        ends = dict(zip(distinct, internals.repeat(self._count, add_one, list(distinct.values())), strict=True))
+        repeat = getattr(mesh_impl, "repeat", internals.repeat)
+        ends = dict(zip(distinct, repeat(self._count, add_one, list(distinct.values())), strict=True))
         lowering.tensors = outside
         for output, axis, slices in zip(self.outputs, owed, starts, strict=True):
             total = mesh_impl.LaidOutTensor([ends[id(each)] for each in slices])

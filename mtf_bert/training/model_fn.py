@@ -1,52 +1,36 @@
 """The one `model_fn`: any task, on any backend."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any
 
 from mtf_bert.compat import mtf, tf
 from mtf_bert.data.stream import IS_REAL, Features
 from mtf_bert.messages import say
-from mtf_bert.model.bert import weighted_mean
-from mtf_bert.optim.update import Optimizer
 from mtf_bert.sharding.placement import describe_placement
 from mtf_bert.sharding.tpu import TpuBackend
-from mtf_bert.training.context import Context
 from mtf_bert.training.program import Program
 from mtf_bert.training.reporters import LoopReporter, SaveReporter, StepReporter
 from mtf_bert.training.saving import CheckpointHook, ReleaseMasters, make_saver
-from mtf_bert.training.task_graph import TaskGraph
+from mtf_bert.training.step import Step, count_batch
 from mtf_bert.weights.local_start import start_locally
 
 Modes = tf.estimator.ModeKeys
-_DECAY = 0.9  # of a task's running means, each step
 
 
 def make_model_fn(program: Program) -> Callable[..., Any]:
     def model_fn(features: Features, labels: None, mode: str, params: Mapping[str, Any]) -> Any:
-        step = _Step(program, features, mode, params)
+        step = _Specs(program, features, mode, params)
         return {Modes.TRAIN: step.train, Modes.EVAL: step.evaluate, Modes.PREDICT: step.predict}[mode]()
 
     return model_fn
 
 
-class _Step(TaskGraph):
-    """One step, and the spec that each mode makes of it."""
+class _Specs(Step):
+    """The spec that each mode makes of a step, for the backends that run it in a session."""
 
     def __init__(self, program: Program, features: Features, mode: str, params: Mapping[str, Any]) -> None:
-        backend, is_training = program.backend, mode == Modes.TRAIN
-        context = Context(program.config, is_training, backend.plan, program.seed, program.precision)
-        context._recompute, context._steps = program.recompute, program.recipe.num_train_steps
-        batching = program.batching if is_training else replace(program.batching, micro_batches=1)
-        mesh_impl, placer = backend.mesh_impl(params), backend.variable_placer(params)
-        super().__init__(program.task, features, context, mesh_impl, batching, placer)
-        self._program, self._features, self._mode, self._context = program, features, mode, context
-        self._is_on_tpu = isinstance(backend, TpuBackend)
-
-    def _means(self, totals: Mapping[str, mtf.Tensor], weights: Mapping[str, mtf.Tensor]) -> dict[str, mtf.Tensor]:
-        """Each by its name, and the task's whole `loss`."""
-        means = {name: weighted_mean(total, weights[name]) for name, total in totals.items()}
-        return means | {"loss": mtf.add_n([means[name] * loss.scale for name, loss in self.result.losses.items()])}
+        super().__init__(program, features, mode == Modes.TRAIN, params)
+        self._features, self._mode, self._is_on_tpu = features, mode, isinstance(program.backend, TpuBackend)
 
     def _scaffold(self) -> tf.train.Scaffold:
         program = self._program
@@ -69,36 +53,12 @@ class _Step(TaskGraph):
         releases = [] if self._is_on_tpu else [ReleaseMasters(self._mesh_impl.release_masters())]
         return [mtf.MtfRestoreHook(lowering), *releases]
 
-    def _update(self) -> tuple[dict[str, mtf.Tensor], list[mtf.Operation], tf.Tensor]:
-        """The figures to log, the operations to run, and the learning rate."""
-        program, micro, pairs = self._program, self._micro, {**self.result.losses, **self.result.figures}
-        # The whole batch's weights come first, so that the micro-batches' gradients have only to be added.
-        weights = dict(zip(pairs, micro.summed([pair.weight for pair in pairs.values()]), strict=True))
-        extras = [encoder.get_extra_loss() for encoder in self._context.encoders.values()]
-        extra = mtf.add_n([mtf.constant(self._mesh, 0.0), *extras]) / micro.count
-        share = self._means({name: pair.total for name, pair in pairs.items()}, weights)["loss"] + extra
-        optimizer = Optimizer(share, replace(program.recipe, groups=program.task.parameter_groups()))
-        extra, *sums = micro.summed([extra, *(pair.total for pair in pairs.values()), *optimizer.gradients])
-
-        totals = dict(zip(pairs, sums, strict=False))
-        figures = self._means(totals, weights)
-        figures["loss"] += extra
-        update = optimizer.apply(sums[len(pairs) :], figures["loss"])
-        operations = list(update.operations)
-        for name, running in self._context._running.items():
-            for old, new in zip(running, (totals[name], weights[name]), strict=True):
-                operations.append(mtf.assign(old, mtf.where(mtf.greater(update.is_taken, 0), _DECAY * old + new, old)))
-        return figures | update.figures | {"is_taken": update.is_taken}, operations, update.learning_rate
-
     def train(self) -> Any:
-        program, is_real = self._program, self._features[IS_REAL]
-        figures, operations, learning_rate = self._update()
-        lowering, figures = self.lower(figures, operations)
-        tokens = tf.reduce_sum(tf.cast(self._features["input_mask"], tf.float32) * is_real[:, None])
-        figures |= {"learning_rate": learning_rate, "real_token_share": tokens / self.positions}
-        figures |= {"tokens": tokens, "examples": tf.reduce_sum(is_real)}
+        program, counts = self._program, count_batch(self._features)
+        lowering, figures, writes = self.lower_update()
+        figures |= {"real_token_share": counts["tokens"] / self.positions, **counts}
         # The step moves last, after everything that reads it.
-        with tf.control_dependencies([*map(lowering.lowered_operation, operations), *figures.values()]):
+        with tf.control_dependencies([*writes, *figures.values()]):
             train_op = tf.train.get_global_step().assign_add(1, read_value=False)
 
         scaffold = self._scaffold()

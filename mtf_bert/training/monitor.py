@@ -28,7 +28,7 @@ class Monitor:
         self, folder: RunFolder, last_step: int, log_every: int, started: float, traced_step: int | None = None
     ) -> None:
         self._folder, self._last_step, self._log_every, self._started = folder, last_step, log_every, started
-        self._traced_step, self._drawn_at = traced_step, time.monotonic()
+        self.traced_step, self._drawn_at = traced_step, time.monotonic()
         self._events: Any = None
         self._bar: tqdm | None = None
         self._has_described = False
@@ -112,10 +112,10 @@ class Monitor:
 
     @property
     def wants_trace(self) -> bool:
-        return self._step + 1 == self._traced_step
+        return self._step + 1 == self.traced_step
 
     def record_trace(self, trace: str) -> None:
-        path = self._folder.file(f"trace-{self._traced_step}.json")
+        path = self._folder.file(f"trace-{self.traced_step}.json")
         files.write(path, trace)
         say(f"Wrote {path}")
 

@@ -16,6 +16,11 @@ class Saving:
     keep_every_hours: float = 2.0
     every_seconds: float | None = None
 
+    def is_due(self, step: int, saved_step: int, saved_at: float) -> bool:
+        """`saved_at` is when `saved_step` was saved, by the monotonic clock."""
+        is_late = self.every_seconds is not None and time.monotonic() - saved_at >= self.every_seconds
+        return is_late or step // self.every_steps > saved_step // self.every_steps
+
 
 def make_saver(saving: Saving) -> tf.train.Saver:
     """Of the master variables: whole, logical tensors, written by the devices that hold them."""
@@ -50,9 +55,7 @@ class CheckpointHook(tf.train.CheckpointSaverHook):
         return None
 
     def after_run(self, run_context: Any, run_values: Any) -> None:
-        step = run_context.session.run(self._step)
-        steps, seconds = self._saving.every_steps, self._saving.every_seconds
-        if step // steps > self._saved_step // steps or (seconds and time.monotonic() - self._saved_at >= seconds):
+        if self._saving.is_due(run_context.session.run(self._step), self._saved_step, self._saved_at):
             self.save(run_context.session)
 
     def end(self, session: tf.Session) -> None:

@@ -10,6 +10,7 @@ from mtf_bert.data.stream import IS_REAL, Features
 from mtf_bert.layout.packing import pack
 from mtf_bert.model.bert import Setup
 from mtf_bert.ops.graphs import upstream
+from mtf_bert.sharding.shared_mesh import SharedMeshImpl
 from mtf_bert.training.context import PACKED_FEATURES, Context
 from mtf_bert.training.micro_batches import MicroBatches
 from mtf_bert.training.task import Task, all_features
@@ -51,7 +52,7 @@ class TaskGraph:
         roots = [*graph.all_variables, *operations, *(x.operation for x in whole.values())]
         graph.operations[:] = upstream(graph.operations, roots)
         # Only the step: XLA has other random numbers, which must not reach the first weights or the batches.
-        is_compiled = getattr(self._mesh_impl, "compiles_whole_step", False)
+        is_compiled = isinstance(self._mesh_impl, SharedMeshImpl) and self._mesh_impl.compiles_whole_step
         with environment.no_collection(), tf.xla.experimental.jit_scope() if is_compiled else contextlib.nullcontext():
             lowering = mtf.Lowering(graph, {self._mesh: self._mesh_impl}, autostack=False)
         return lowering, {name: lowering.export_to_tf_tensor(x) for name, x in whole.items()}

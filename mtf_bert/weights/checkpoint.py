@@ -1,15 +1,14 @@
-"""Reads and writes TensorFlow checkpoints, one tensor at a time."""
+"""Reads TensorFlow checkpoints, one tensor at a time."""
 
 import errno
 import functools
 import re
-from collections.abc import Mapping
 
 import numpy as np
 
-from mtf_bert.compat import internals, tf
+from mtf_bert.compat import tf
 from mtf_bert.messages import UserError
-from mtf_bert.weights.source import Stored, shards
+from mtf_bert.weights.source import Stored
 
 _TRAINING_STATE = re.compile(
     r"^(optimizer|running)/|/(adam_[mv]|adafactor_[a-z]+|Adam(_1)?)$|_slot_(m|v|vr|vc)$|^beta\d_power$"
@@ -50,15 +49,3 @@ def is_whole(prefix: str) -> bool:
     except UserError:
         return False
     return True
-
-
-def write_checkpoint(prefix: str, tensors: Mapping[str, Stored]) -> None:
-    parts: list[str] = []
-    with internals.eager_mode(), tf.device("/device:CPU:0"):
-        for shard in shards(tensors):
-            parts.append(f"{prefix}-parts/{len(parts)}")
-            values = [tf.convert_to_tensor(stored.read()) for stored in shard.values()]
-            tf.raw_ops.SaveV2(
-                prefix=parts[-1], tensor_names=list(shard), shape_and_slices=[""] * len(shard), tensors=values
-            )
-        tf.raw_ops.MergeV2Checkpoints(checkpoint_prefixes=parts, destination_prefix=prefix)

@@ -30,7 +30,11 @@ def _shift(frequencies: np.ndarray, offset: int) -> np.ndarray:
     return np.block([[cos, -sin], [sin, cos]])
 
 
-def _changed(name: str, weights: np.ndarray, config: BertConfig) -> np.ndarray:
+def with_local_start(name: str, weights: np.ndarray, config: BertConfig) -> np.ndarray:
+    """Returns a variable's first values, from the random ones. Most variables keep those."""
+    if not _CHANGED.fullmatch(name):
+        return weights
+    weights = weights.copy()
     width = config.embedding_size or config.d_model
     count = min(_MOST_WAVES, config.head_size // 2, width // 4, config.d_model // 4)
     frequencies, size = np.geomspace(_FASTEST, _SLOWEST, count), 2 * count
@@ -59,5 +63,5 @@ def _changed(name: str, weights: np.ndarray, config: BertConfig) -> np.ndarray:
 def start_locally(session: tf.Session, masters: Iterable[tf.Variable], config: BertConfig) -> None:
     for master in masters:
         if _CHANGED.fullmatch(master.op.name):
-            weights = _changed(master.op.name, session.run(master).copy(), config)
+            weights = with_local_start(master.op.name, session.run(master), config)
             session.run(master.initializer, {master.initializer.inputs[1]: weights})

@@ -107,7 +107,7 @@ def _upstream_source(folder: str, prefix: str, config: BertConfig) -> Source:
 
 def write_google(source: Source, folder: str) -> list[str]:
     """Returns the names of the weights that the format has no place for."""
-    from mtf_bert.weights.checkpoint import write_checkpoint
+    from mtf_bert.weights.bundle import write_checkpoint
 
     config, tensors, naming = source.config, source.tensors(), google_naming(source.heads)
     write_checkpoint(

@@ -45,6 +45,11 @@ class WarmStart:
                 )
         return cls(source.name, stored, by_name)
 
+    @property
+    def loaded(self) -> dict[str, Stored]:
+        """Those of the source's tensors that the model takes."""
+        return {name: self.stored[name] for name in self.variables if name in self.stored}
+
     def portions(self, names: Iterable[str]) -> list[list[str]]:
         """Small enough to hold twice, and few: each call to a session walks the whole graph."""
         portions: list[list[str]] = []

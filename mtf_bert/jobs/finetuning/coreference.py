@@ -42,7 +42,7 @@ def fit_batches_to_devices(run: Run[FinetuneSettings]) -> None:
     if not run.settings.mesh_shape and "train_batch_size" not in run.chosen | run.remembered:
         from mtf_bert.jobs.training.execution import plan_on_devices
 
-        _fewest_documents(run, plan_on_devices(run.settings))
+        _fewest_documents(run, plan_on_devices(run))
 
 
 def _fewest_documents(run: Run[FinetuneSettings], plan: Plan) -> None:

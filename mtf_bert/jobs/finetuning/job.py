@@ -1,6 +1,6 @@
 """Fine-tuning: any task or several, from any source of weights."""
 
-import contextlib
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -13,6 +13,7 @@ from mtf_bert.jobs.finetuning.heads import with_heads_of
 from mtf_bert.jobs.finetuning.problem import Problem
 from mtf_bert.jobs.finetuning.reading import Stages, read_problem, task_kind
 from mtf_bert.jobs.training.model import check_frozen, check_model, settle_config, settle_vocabulary
+from mtf_bert.jobs.training.processes import run_job
 from mtf_bert.jobs.training.run import Run, RunResult
 from mtf_bert.messages import UserError, quote, warn
 from mtf_bert.storage import files
@@ -37,17 +38,17 @@ def finetune(
 
     A `task` of your own takes its examples from the three lists, not from files.
     """
-    run: Run[FinetuneSettings] = Run(FinetuneSettings, settings, "finetuning", inputs=("tasks", "task_name"))
-    with contextlib.closing(run):
-        return _finetune(run, task, train_examples, eval_examples, predict_examples)
+    examples = {"train_examples": train_examples, "eval_examples": eval_examples, "predict_examples": predict_examples}
+    job = functools.partial(_finetune, task, train_examples, eval_examples, predict_examples)
+    return run_job(FinetuneSettings, settings, "finetuning", ("tasks", "task_name"), job, examples)
 
 
 def _finetune(
-    run: Run[FinetuneSettings],
     task: "Task | None",
     train_examples: Sequence[Any],
     eval_examples: Sequence[Any],
     predict_examples: Sequence[Any],
+    run: Run[FinetuneSettings],
 ) -> RunResult:
     if task is None and (train_examples or eval_examples or predict_examples):
         raise UserError("lists of examples go with a `task` of your own. For the built-in tasks, give files.")

@@ -1,6 +1,5 @@
 """Pre-training, from text or records to a checkpoint."""
 
-import contextlib
 import math
 from dataclasses import replace
 from typing import Any
@@ -10,6 +9,7 @@ from mtf_bert.data.records import RecordSet
 from mtf_bert.jobs.pretraining.data import PretrainingData, prepare_data
 from mtf_bert.jobs.pretraining.own_records import commit_to
 from mtf_bert.jobs.training import resuming
+from mtf_bert.jobs.training.processes import run_job
 from mtf_bert.jobs.training.run import Run, RunResult
 from mtf_bert.messages import UserError, quote, say, suggest, warn
 from mtf_bert.storage import files, logs
@@ -28,9 +28,7 @@ def pretrain(**settings: Any) -> RunResult:
 
     Raises `UserError` for what the command would report as an error.
     """
-    run: Run[PretrainSettings] = Run(PretrainSettings, settings, "pretraining", inputs=("corpus", "input_train_files"))
-    with contextlib.closing(run):
-        return _pretrain(run)
+    return run_job(PretrainSettings, settings, "pretraining", ("corpus", "input_train_files"), _pretrain)
 
 
 def _result_names(settings: PretrainSettings) -> list[str]:

@@ -1,6 +1,7 @@
 """The part of a training job that needs TensorFlow: opening the backend, and doing so again when it is lost."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -13,18 +14,20 @@ from mtf_bert.config.training import MaskingSettings
 from mtf_bert.jobs.training.model import check_model
 from mtf_bert.jobs.training.planning import settled_plan
 from mtf_bert.jobs.training.run import Run
-from mtf_bert.layout.hardware import backend_name
+from mtf_bert.layout.hardware import backend_name, plan_for
 from mtf_bert.layout.plan import Plan
 from mtf_bert.messages import DeviceLost, warn
 from mtf_bert.optim.schedule import Recipe
 from mtf_bert.sharding.backend import Backend
 from mtf_bert.sharding.cluster import open_cluster
 from mtf_bert.sharding.local import open_local
+from mtf_bert.sharding.pjrt import PjrtBackend, open_pjrt
 from mtf_bert.sharding.simulator import open_simulated_tpu
 from mtf_bert.sharding.tpu import TpuBackend, open_tpu
 from mtf_bert.tasks import adversarial
 from mtf_bert.training.errors import plain_errors
 from mtf_bert.training.monitor import Monitor
+from mtf_bert.training.pjrt_runner import PjrtRunner
 from mtf_bert.training.program import Program
 from mtf_bert.training.runner import Runner
 from mtf_bert.training.saving import Saving
@@ -40,6 +43,7 @@ _BACKENDS: dict[str, Callable[[MeshSettings], Backend]] = {
     "tpu": open_tpu,
     "simulated_tpu": open_simulated_tpu,
 }
+_RUNNERS: dict[type, type[Runner]] = {TpuBackend: TpuRunner, PjrtBackend: PjrtRunner}
 _PAUSE_SECONDS = 2.0
 
 
@@ -59,9 +63,16 @@ def _saving(settings: RunSettings) -> Saving:
     )
 
 
-def plan_on_devices(settings: RunSettings) -> Plan:
+def _open_backend(run: Run[Any]) -> Backend:
+    name = backend_name(run.settings)
+    if name == "pjrt":
+        return open_pjrt(run.settings, run.group, functools.partial(plan_for, run.settings))
+    return _BACKENDS[name](run.settings)
+
+
+def plan_on_devices(run: Run[Any]) -> Plan:
     """For defaults that depend on how many there are."""
-    return retrying(lambda: _BACKENDS[backend_name(settings)](settings).plan, settings.retry_seconds, lambda: 0)
+    return retrying(lambda: _open_backend(run).plan, run.settings, lambda: 0)
 
 
 def execute(
@@ -81,8 +92,9 @@ def execute(
     monitor = Monitor(run.folder, steps, settings.log_every_steps, run.started, settings.profile_step)
 
     def attempt() -> T:
-        backend = _BACKENDS[backend_name(settings)](settings)
-        backend.plan = settled_plan(settings, config, backend.plan, backend.devices, steps > run.saved_step, segments)
+        backend = _open_backend(run)
+        devices = backend.machine() if isinstance(backend, PjrtBackend) else backend.devices
+        backend.plan = settled_plan(settings, config, backend.plan, devices, steps > run.saved_step, segments)
         check_model(run, config, settings.max_seq_length, backend.plan)  # again, now that the devices are known
         backend.plan.warn_of_idle_axes()
         recipe = _recipe(settings, config, backend.plan, steps, warmup_steps)
@@ -101,17 +113,19 @@ def execute(
             settings.recompute,
             bool(getattr(settings, "local_start", False)),
         )
-        runner = TpuRunner(program) if isinstance(backend, TpuBackend) else Runner(program)
+        runner = _RUNNERS.get(type(backend), Runner)(program)
         with backend.active(), contextlib.closing(runner):
             return work(runner)
 
     with plain_errors(record_paths), contextlib.closing(monitor):
-        return retrying(attempt, settings.retry_seconds, lambda: monitor.furthest_step)
+        return retrying(attempt, settings, lambda: monitor.furthest_step)
 
 
-def retrying(attempt: Callable[[], T], seconds: float, progress: Callable[[], int]) -> T:
-    """Try for `seconds` after a loss. The clock starts afresh once there has been `progress`."""
-    deadline, progress_at_loss = 0.0, -1
+def retrying(attempt: Callable[[], T], settings: MeshSettings, progress: Callable[[], int]) -> T:
+    """Try for --retry_seconds after a loss. The clock starts afresh once there has been `progress`."""
+    if settings.platform:  # its processes start and end together
+        return attempt()
+    seconds, deadline, progress_at_loss = settings.retry_seconds, 0.0, -1
     while True:
         try:
             return attempt()

@@ -9,7 +9,7 @@ from typing import Any
 
 from mtf_bert.config.bert import BertConfig
 from mtf_bert.config.run import RunSettings
-from mtf_bert.layout.hardware import backend_name, simulated_topology
+from mtf_bert.layout.hardware import TPU_VARIABLE, backend_name, simulated_topology
 from mtf_bert.layout.plan import Plan
 from mtf_bert.messages import UserError, say, warn
 from mtf_bert.planner import this_machine
@@ -17,8 +17,6 @@ from mtf_bert.planner.estimate import Estimate, estimate
 from mtf_bert.planner.machines import Machine, find_machine, this_cpu, this_gpu
 from mtf_bert.planner.search import flags_that_fit, ranked
 from mtf_bert.planner.workload import Workload
-
-TPU_VARIABLE = "TPU_ACCELERATOR_TYPE"
 
 
 def in_bytes(count: float) -> str:
@@ -83,10 +81,16 @@ def shortfall(workload: Workload, result: Estimate, machine: Machine) -> str:
 
 
 def settled_plan(
-    settings: RunSettings, config: BertConfig, plan: Plan, devices: Sequence[str], has_steps: bool, segments: int = 1
+    settings: RunSettings,
+    config: BertConfig,
+    plan: Plan,
+    devices: Sequence[str] | Machine,
+    has_steps: bool,
+    segments: int = 1,
 ) -> Plan:
     """The backend's `plan`, or for `--layout auto` the best that fits. Warns if training would run out of memory."""
-    workload, machine = replace(workload_of(settings, config), segments=segments), machine_of(settings, plan, devices)
+    workload = replace(workload_of(settings, config), segments=segments)
+    machine = devices if isinstance(devices, Machine) else machine_of(settings, plan, devices)
     if plan.is_provisional:
         plan = ranked(workload, machine, plan.mesh if settings.mesh_shape else None)[0].plan
         say(f"--layout auto chose --mesh_shape {plan.mesh_shape} --layout '{plan.layout}'.")

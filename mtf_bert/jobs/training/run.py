@@ -17,6 +17,7 @@ from mtf_bert.jobs.training.starts import record_start
 from mtf_bert.layout.hardware import check_backend_flags, plan_for
 from mtf_bert.layout.plan import Plan
 from mtf_bert.messages import UserError, say, warn
+from mtf_bert.runtime.group import Group
 from mtf_bert.storage import checkpoints, files, run_folder
 from mtf_bert.storage.lock import locked
 from mtf_bert.storage.run_folder import RunFolder
@@ -37,14 +38,16 @@ class RunResult:
     """After fine-tuning: those for the first task's examples to predict, in order."""
     best: Mapping[str, float] = field(default_factory=dict)
     """The `step` and the results of the best evaluation, if that is kept."""
+    process_index: int = 0
+    """Which of the run's processes this is. Only process 0 writes files and gets the `predictions`."""
 
 
 class Run(Generic[S]):
     """Close it, to let go of its folder."""
 
-    def __init__(self, cls: Any, given: Mapping[str, Any], task: str, inputs: Sequence[str] = ()) -> None:
+    def __init__(self, cls: Any, given: Mapping[str, Any], task: str, inputs: Sequence[str], group: Group) -> None:
         """A resumed run keeps each setting that is not given again; its `inputs` are kept or replaced together."""
-        self.started, self.task = time.time(), task
+        self.started, self.task, self.group = time.time(), task, group
         self._declared = dict(declared(cls))
         self.chosen = chosen = chosen_values(cls, given)
         self.folder = folder = RunFolder(chosen["output_dir"]) if "output_dir" in chosen else RunFolder.fresh()

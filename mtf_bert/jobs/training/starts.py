@@ -12,7 +12,7 @@ from mtf_bert import __version__
 from mtf_bert.storage import logs, run_folder
 from mtf_bert.storage.run_folder import RunFolder
 
-_PACKAGES = ("mesh-tensorflow", "tensorflow", "tensorflow-cpu", "tensorflow-tpu", "numpy", "tokenizers")
+_PACKAGES = ("mesh-tensorflow", "tensorflow", "tensorflow-cpu", "tensorflow-tpu", "jax", "numpy", "tokenizers")
 
 
 def _versions() -> dict[str, str]:

@@ -1,0 +1,151 @@
+"""Which of a run's processes this is: from flags, or from what a launcher put in the environment."""
+
+import json
+import os
+import re
+import zlib
+from collections.abc import Callable
+from dataclasses import astuple, dataclass
+from typing import Any
+
+from mtf_bert.config.mesh import MeshSettings
+from mtf_bert.layout.addresses import join_address, split_address
+from mtf_bert.messages import UserError, quote
+
+_LOOPBACK = "127.0.0.1"
+_FIRST_PORT, _PORTS = 20000, 9000  # below the ports that systems hand out, and below PyTorch's
+POD_PORT = 28476
+
+
+@dataclass(frozen=True)
+class Rank:
+    index: int = 0
+    size: int = 1
+    """How many processes the run has."""
+    coordinator: str | None = None
+    """Where process 0 listens. Without it, process 0 starts the others on its own machine."""
+    launcher: str = ""
+
+
+def _number(name: str) -> int:
+    value = os.environ.get(name, "").strip()
+    if not re.fullmatch(r"\d{1,9}", value, re.ASCII):
+        raise UserError(f"${name} is {quote(value)}, not a number. Correct it, or give --process_index.")
+    return int(value)
+
+
+def _port_of(job: str) -> int:
+    """All processes of a job agree on it, and jobs that share a machine seldom do."""
+    return _FIRST_PORT + zlib.crc32(job.encode()) % _PORTS
+
+
+def _torchrun() -> Rank | None:
+    if not {"RANK", "WORLD_SIZE"} <= os.environ.keys():
+        return None
+    size, coordinator = _number("WORLD_SIZE"), None
+    if {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
+        is_one_machine = os.environ.get("LOCAL_WORLD_SIZE") == str(size)
+        is_taken = "TORCHELASTIC_RUN_ID" in os.environ  # torchrun keeps a store of its own at that port
+        host = _LOOPBACK if is_one_machine else os.environ["MASTER_ADDR"]
+        coordinator = join_address(host, _number("MASTER_PORT") + is_taken)
+    return Rank(_number("RANK"), size, coordinator, "$WORLD_SIZE")
+
+
+def _open_mpi() -> Rank | None:
+    if "OMPI_COMM_WORLD_SIZE" not in os.environ:
+        return None
+    size, job = _number("OMPI_COMM_WORLD_SIZE"), os.environ.get("PMIX_NAMESPACE", "")
+    # It doesn't say on which machine rank 0 is.
+    host = _LOOPBACK if os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") == str(size) else os.environ.get("MASTER_ADDR")
+    return Rank(_number("OMPI_COMM_WORLD_RANK"), size, host and join_address(host, _port_of(job)), "Open MPI")
+
+
+def first_slurm_host(nodes: str) -> str:
+    """Returns `gpu07` for a list such as `gpu[07-09,12],cpu1`."""
+    return re.sub(r"\[(\d*)[^][]*\]", r"\1", nodes).partition(",")[0].strip()
+
+
+def _slurm() -> Rank | None:
+    """A batch script has most of these variables too, but is one process. Only `srun` starts a step."""
+    if "SLURM_PROCID" not in os.environ or not any(name.startswith("SLURM_STEP") for name in os.environ):
+        return None
+    size = _number("SLURM_STEP_NUM_TASKS" if "SLURM_STEP_NUM_TASKS" in os.environ else "SLURM_NTASKS")
+    nodes = os.environ.get("SLURM_STEP_NODELIST") or os.environ.get("SLURM_JOB_NODELIST", "")
+    host = _LOOPBACK if os.environ.get("SLURM_STEP_NUM_NODES") == "1" else first_slurm_host(nodes)
+    job = f"{os.environ.get('SLURM_JOB_ID')}.{os.environ.get('SLURM_STEP_ID')}"
+    return Rank(_number("SLURM_PROCID"), size, join_address(host, _port_of(job)) if host else None, "SLURM")
+
+
+def tf_config() -> tuple[dict[str, list[str]], str | None, int | None]:
+    """Returns the addresses of each job in $TF_CONFIG, and this process's job and index, where it has them."""
+    try:
+        config = json.loads(os.environ.get("TF_CONFIG", "").strip() or "{}")
+        cluster, task = config.get("cluster", {}), config.get("task", {})
+        if not isinstance(cluster.get("worker", []), list):
+            raise TypeError
+        jobs = {job: list(map(str, addresses)) for job, addresses in cluster.items() if isinstance(addresses, list)}
+        index = int(task["index"]) if task.get("type") == "worker" else int(task.get("index", 0)) if task else None
+        return jobs, task.get("type"), index
+    except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
+        raise UserError(
+            'can\'t read $TF_CONFIG. Unset it, or write it like {"cluster": {"worker": ["a:2222", "b:2222"]}}.'
+        ) from None
+
+
+def _tensorflow() -> Rank | None:
+    jobs, own_job, own_index = tf_config()
+    tasks: list[tuple[str | None, int | None]] = [
+        (job, index) for job in ("chief", "master", "worker") for index in range(len(jobs.get(job, [])))
+    ]
+    if not tasks:
+        return None
+    if (own_job, own_index) not in tasks:
+        raise UserError(
+            "with --platform, the task in $TF_CONFIG must be the chief or one of the workers that it lists. "
+            "Correct it, or give --process_count, --process_index and --coordinator."
+        )
+    return Rank(tasks.index((own_job, own_index)), len(tasks), jobs[str(tasks[0][0])][0], "$TF_CONFIG")
+
+
+def _tpu_pod() -> Rank | None:
+    """Kubernetes names a pod's hosts in these. A TPU VM has them in its metadata, which JAX asks later."""
+    if not (hosts := os.environ.get("TPU_WORKER_HOSTNAMES", "").replace(",", " ").split())[1:]:
+        return None
+    return Rank(_number("TPU_WORKER_ID"), len(hosts), join_address(hosts[0], POD_PORT), "the TPU pod")
+
+
+# One launcher may run inside another, as torchrun does under srun. The innermost comes first.
+_LAUNCHERS: tuple[Callable[[], Rank | None], ...] = (_torchrun, _open_mpi, _slurm, _tensorflow, _tpu_pod)
+
+
+def find_rank(settings: MeshSettings) -> Rank:
+    """Flags win over a launcher, whose environment counts only with --platform."""
+    flags: tuple[Any, ...] = (settings.process_index, settings.process_count, settings.coordinator)
+    is_alone = settings.process_count == 1 and not settings.process_index
+    if not settings.platform or is_alone:
+        return Rank()
+    launched = None if None not in flags else next(filter(None, (launcher() for launcher in _LAUNCHERS)), None)
+    if launched is None or launched.size == 1:
+        if settings.process_index is None and settings.coordinator is None:
+            return Rank(0, settings.process_count or 1)
+        if None in flags:
+            missing = ("process_index", "process_count", "coordinator")[flags.index(None)]
+            raise UserError(
+                f"--{missing} is missing. Give each process --process_count, --process_index and --coordinator; "
+                "or give --process_count alone, which starts them all on this machine."
+            )
+        launched = Rank()
+    elif settings.process_index is None and settings.process_count not in (None, launched.size):
+        raise UserError(
+            f"--process_count is {settings.process_count}, but {launched.launcher} has {launched.size} processes. "
+            "Leave the flag out."
+        )
+    rank = Rank(
+        *(found if flag is None else flag for flag, found in zip((*flags, None), astuple(launched), strict=True))
+    )
+    if rank.coordinator is None:
+        raise UserError(f"{rank.launcher} does not say where process 0 runs. Give --coordinator HOST:PORT.")
+    if rank.index >= rank.size:
+        raise UserError(f"this is process {rank.index}, but there are {rank.size} processes. Count from 0.")
+    split_address(rank.coordinator)
+    return rank

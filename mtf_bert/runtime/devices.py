@@ -1,0 +1,178 @@
+"""One process's devices, with the slices and the compiled programs that they hold."""
+
+import contextlib
+import gzip
+import math
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.experimental import mesh_utils
+
+from mtf_bert.messages import UserError
+from mtf_bert.planner.this_machine import cpu_features
+from mtf_bert.runtime import jax_internals, tuning
+from mtf_bert.runtime.cache import CacheEntry
+from mtf_bert.runtime.portable import PortableProgram
+from mtf_bert.runtime.store import Store
+
+
+class _Loaded(NamedTuple):
+    program: PortableProgram
+    executable: Any
+    handlers: list[Callable[[Any], Any]]
+
+
+@contextlib.contextmanager
+def _without_stdout() -> Iterator[None]:
+    """Gloo prints a line for each connection that it makes, at any log level."""
+    sys.stdout.flush()
+    original = os.dup(1)
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
+    try:
+        yield
+    finally:
+        os.dup2(original, 1)
+        os.close(original)
+
+
+class Devices:
+    """Its methods are the leader's commands. They take and return only JSON and arrays, and run on one thread."""
+
+    def __init__(self, index: int, host: str) -> None:
+        self._index, self._host, self.store = index, host, Store()
+        self._slices: dict[str, Any] = {}
+        self._programs: dict[int, _Loaded] = {}
+        self._unconnected: set[int] = set()
+
+    def serve_store(self, count: int) -> list[Any]:
+        return [self._host, self.store.serve(self._host, count)]
+
+    def open(
+        self,
+        platform: str,
+        count: int,
+        cpu_devices: int,
+        store: Sequence[Any],
+        cores: list[int] | None,
+        gpu: int | None,
+    ) -> dict[str, Any]:
+        """Joins the other processes, and describes the devices of all."""
+        self._platform, self._uses_gloo = platform, platform == "cpu" and count > 1
+        if cores and platform == "cpu":
+            os.sched_setaffinity(0, cores)  # of this thread, and so of those that XLA starts
+        if count > 1:
+            self.store.connect(store[0], store[1], self._index)
+        if platform == "cpu":
+            self._client = jax_internals.cpu_client(cpu_devices, self.store.client, self._index, count, self._host)
+        else:
+            self._client = self._accelerator_client(count, gpu)
+        first = self._client.local_devices()[0]
+        memory = (first.memory_stats() or {}).get("bytes_limit")
+        return {"count": self._client.device_count(), "kind": first.device_kind, "memory": memory}
+
+    def _accelerator_client(self, count: int, gpu: int | None) -> Any:
+        if gpu is not None:
+            jax.config.update("jax_cuda_visible_devices", str(gpu))
+        try:
+            return jax_internals.accelerator_client(self._platform, self.store.client, self._index, count)
+        except RuntimeError as error:
+            raise UserError(
+                f"JAX finds no {self._platform.upper()} ({str(error).splitlines()[0].rstrip('.')}).\n"
+                f"Run pip install '.[{self._platform}]' in the clone, and check the driver. Or use --platform cpu."
+            ) from None
+
+    def arrange(self, mesh_sizes: list[int], deterministic: bool) -> dict[str, Any]:
+        """Gives each processor a device; on a TPU, neighbours on the mesh get neighbours on the torus."""
+        used = self._client.devices()[: math.prod(mesh_sizes)]
+        self._all = list(mesh_utils.create_device_mesh(mesh_sizes, used, allow_split_physical_axes=True).flat)
+        processors = [n for n, device in enumerate(self._all) if device.process_index == self._client.process_index()]
+        self._local = {processor: self._all[processor] for processor in processors}
+        # An array of this sharding is only a holder: each device has its own slice, and JAX computes nothing with it.
+        self._sharding = jax.NamedSharding(jax.sharding.Mesh(list(self._local.values()), "processor"), jax.P())
+        self._numbers = self._on_devices([np.array(processor, np.int32) for processor in processors])
+        self._options = tuning.xla_options(self._platform, deterministic)
+        self._compiler = jax_internals.Compiler(self._all, self._options)
+        return {"processors": processors, "names": [f"process:{self._index}/{each}" for each in self._local.values()]}
+
+    def _on_devices(self, slices: Sequence[np.ndarray]) -> Any:
+        copies = [jax.device_put(x, to, may_alias=False) for x, to in zip(slices, self._local.values(), strict=True)]
+        return jax.make_array_from_single_device_arrays(slices[0].shape, self._sharding, copies)
+
+    def put(self, name: str, slices: list[np.ndarray]) -> None:
+        self._slices.pop(name, None)
+        self._slices[name] = self._on_devices(slices).block_until_ready()
+
+    def get(self, name: str, processor: int) -> np.ndarray:
+        held = self._slices[name].addressable_data(list(self._local).index(processor))
+        # An array keeps the host's copy of itself, so this reads one that is about to go.
+        return np.asarray(held if self._platform == "cpu" else jax.device_put(held, held.device, may_alias=False))
+
+    def forget_slices(self) -> None:
+        self._slices.clear()
+
+    def forget_all(self) -> None:
+        self._slices, self._programs = {}, {}
+
+    def compile(self, key: int, described: Mapping[str, Any], unused: Sequence[int]) -> dict[str, Any]:
+        """Returns whether the cache had the program, and how many bytes it needs beside its arguments."""
+        program = PortableProgram(**described)
+        self._programs = {other: loaded for other, loaded in self._programs.items() if other not in unused}
+        entry = CacheEntry(
+            program.text,
+            self._options,
+            [jax.__version__, self._client.platform_version, os.environ.get("XLA_FLAGS"), sorted(cpu_features())],
+            [(device.id, device.device_kind) for device in self._all],
+            len(tuning.describe_machine()["cores"]),  # XLA cuts loops into one part for each
+        )
+        if cached := entry.read():
+            executable = self._compiler.deserialize(cached)
+        else:
+            executable = self._compiler.compile(program.text)
+            entry.write(self._compiler.serialize(executable))
+        handlers = [jax_internals.as_argument(shape, dtype, self._sharding) for _, shape, dtype in program.updated]
+        self._programs[key] = _Loaded(program, executable, handlers + [list] * (len(program.outputs) + 1))
+        self._unconnected |= {key} if self._uses_gloo else set()
+        working_bytes = executable.get_compiled_memory_stats().temp_size_in_bytes
+        return {"was_cached": bool(cached), "working_bytes": working_bytes}
+
+    def run(self, key: int, inputs: Mapping[str, list[np.ndarray]]) -> Callable[[], dict[str, np.ndarray]]:
+        """Starts a program, and returns what waits for it. Only the leader reads its outputs."""
+        program, executable, handlers = self._programs[key]
+        arguments = [self._numbers, *(self._slices[name] for name in program.variables)]
+        arguments += [self._on_devices(inputs[name]) for name in program.inputs]
+        is_connecting = key in self._unconnected
+        with _without_stdout() if is_connecting else contextlib.nullcontext():
+            *results, faults = jax_internals.execute(executable, arguments, handlers)
+            if is_connecting:
+                self._unconnected.remove(key)
+                jax.block_until_ready(faults)
+        self._slices.update((name, result) for (name, *_), result in zip(program.updated, results, strict=False))
+        outputs = dict(zip(program.outputs, results[len(program.updated) :], strict=True)) if self._index == 0 else {}
+        for array in (*faults, *(copies[0] for copies in outputs.values())):
+            array.copy_to_host_async()
+
+        def finish() -> dict[str, np.ndarray]:
+            for check, value in map(np.asarray, faults):
+                if check >= 0:
+                    raise UserError(program.checks[check].format(value))
+            return {name: np.asarray(copies[0]) for name, copies in outputs.items()}
+
+        return finish
+
+    def start_trace(self) -> None:
+        self._traces, options = tempfile.TemporaryDirectory(), jax.profiler.ProfileOptions()
+        options.python_tracer_level = 0
+        jax.profiler.start_trace(self._traces.name, create_perfetto_trace=True, profiler_options=options)
+
+    def stop_trace(self) -> str:
+        """Returns the time of each operation since `start_trace`, in Chrome's trace format."""
+        jax.profiler.stop_trace()
+        with self._traces as folder:
+            return gzip.decompress(next(Path(folder).rglob("perfetto_trace.json.gz")).read_bytes()).decode()

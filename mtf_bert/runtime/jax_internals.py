@@ -1,0 +1,81 @@
+"""Every call into JAX that is not public API. They are tested with JAX 0.10 and 0.11."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+from unittest import mock
+
+import jax
+import numpy as np
+from jax._src import distributed
+from jax._src.clusters.cloud_tpu_cluster import GceTpuCluster
+from jax._src.lib import _jax, xla_client
+from jax.extend.backend import get_backend, get_compile_options
+
+_NEVER_SECONDS = 30 * 24 * 3600  # JAX aborts a process whose peer is silent, so our own heartbeats must come first
+
+
+def start_store(address: str, count: int) -> Any:
+    """Starts the key-value store through which Gloo, NCCL and TPU hosts find one another."""
+    return _jax.get_distributed_runtime_service(address, count, heartbeat_timeout=_NEVER_SECONDS, recoverable=True)
+
+
+def connect_to_store(address: str, index: int) -> Any:
+    """Returns once every process has connected. Call `shutdown` on the result before the store goes, or JAX aborts."""
+    with mock.patch.dict(os.environ, no_grpc_proxy=address.rpartition(":")[0].strip("[]")):
+        store = _jax.get_distributed_runtime_client(
+            address, index, heartbeat_timeout=_NEVER_SECONDS, shutdown_on_destruction=False
+        )
+        store.connect()
+    return store
+
+
+def cpu_client(devices: int, store: Any, index: int, count: int, host: str) -> Any:
+    """Makes a client apart from JAX's own, which could have only one size, and would listen at the machine's name."""
+    collectives = store and _jax.make_gloo_tcp_collectives(store, hostname=host)
+    return xla_client.make_cpu_client(True, store, index, count, collectives, devices)
+
+
+def accelerator_client(platform: str, store: Any, index: int, count: int) -> Any:
+    """Returns JAX's own client, joined to the other processes as `jax.distributed.initialize` would join it."""
+    if store:
+        state = distributed.global_state
+        state.client, state.process_id, state.num_processes = store, index, count
+    return get_backend(platform)
+
+
+def tpu_pod() -> tuple[int, int, str] | None:
+    """Asks a Cloud TPU VM's metadata server for this host's index, the number of hosts and the first host's name."""
+    if not GceTpuCluster.is_env_present():
+        return None
+    host = GceTpuCluster.get_coordinator_address(60, None).rpartition(":")[0]
+    return GceTpuCluster.get_process_id(), GceTpuCluster.get_process_count(), host
+
+
+class Compiler:
+    """Compiles programs with one replica on each of the `devices`."""
+
+    def __init__(self, devices: Sequence[Any], xla_options: Mapping[str, Any]) -> None:
+        self._client, self._devices = devices[0].client, list(devices)
+        assignment = np.array([[device.id] for device in devices])
+        self._options = get_compile_options(len(devices), 1, assignment, dict(xla_options), detailed_logging=False)
+
+    def compile(self, text: str) -> Any:
+        return self._client.compile_and_load(text, self._devices, self._options)
+
+    def serialize(self, executable: Any) -> bytes:
+        return self._client.serialize_executable(executable)
+
+    def deserialize(self, content: bytes) -> Any:
+        return self._client.deserialize_executable(content, self._devices, self._options)
+
+
+def as_argument(shape: Sequence[int], dtype: Any, sharding: Any) -> Callable[[Any], Any]:
+    """Makes what turns a result into one array that holds each local device's slice, without Python's overhead."""
+    described = jax.core.ShapedArray(tuple(shape), np.dtype(dtype))
+    return xla_client.array_result_handler(described, sharding, committed=True, _skip_checks=True)
+
+
+def execute(executable: Any, arguments: Sequence[Any], handlers: Sequence[Callable[[Any], Any]]) -> list[Any]:
+    """Starts a program. Each handler gets one of its results, as a list with an array for each local device."""
+    return executable.execute_sharded(arguments).consume_with_handlers(handlers)

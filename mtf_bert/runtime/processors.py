@@ -1,0 +1,123 @@
+"""A mesh's processors as the leader uses them: whole tensors in and out, and programs that all run at once."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mtf_bert.runtime import tuning
+from mtf_bert.runtime.follower import start_followers
+from mtf_bert.runtime.group import Group
+from mtf_bert.runtime.portable import PortableProgram, Slicing
+
+
+class Compiled(NamedTuple):
+    key: int
+    inputs: Mapping[str, Slicing]
+    was_cached: bool
+    working_bytes: int
+    """What a device needs to run it, beside its variables."""
+
+
+class Processors:
+    """Opens the devices of a `group`, whose followers it starts here unless they have joined.
+
+    A process on CPUs makes `cpu_devices` devices. On GPUs and TPUs it takes those that it finds.
+    """
+
+    def __init__(self, group: Group, platform: str, cpu_devices: int = 1) -> None:
+        self.group, self.platform = group, platform
+        if len(group.machines()) < group.count:
+            start_followers(group, platform)
+        (store,) = group.call("serve_store", [0], count=group.count) if group.count > 1 else [None]
+        shares = tuning.shares(list(group.machines().values()))
+        common = {"platform": platform, "count": group.count, "cpu_devices": cpu_devices, "store": store}
+        group.send("open", lambda index: common | shares[index])
+        found = group.receive()[0]
+        self.device_count: int = found["count"]
+        self.device_kind: str = found["kind"]
+        self.device_memory: int | None = found["memory"]
+        self._keys, self._fresh = itertools.count(), set[int]()
+        self._finished: list[dict[str, np.ndarray]] = []
+        self._unused: list[int] = []
+        self._running = 0
+
+    def arrange(self, mesh_sizes: Sequence[int], deterministic: bool = False) -> list[str]:
+        """Gives each processor of the mesh a device, and returns their names."""
+        replies = self.group.call("arrange", mesh_sizes=list(mesh_sizes), deterministic=deterministic)
+        self._of_process: list[list[int]] = [each["processors"] for each in replies]
+        self._process_of = {processor: n for n, own in enumerate(self._of_process) for processor in own}
+        names = dict(pair for each in replies for pair in zip(each["processors"], each["names"], strict=True))
+        return [names[processor] for processor in range(math.prod(mesh_sizes))]
+
+    def _cut(self, slicing: Slicing, whole: Any) -> list[list[np.ndarray]]:
+        slices = slicing.cut(whole, range(len(self._process_of)))
+        return [[slices[processor] for processor in own] for own in self._of_process]
+
+    def _call(self, call: str, to: Sequence[int] | None = None, **arguments: Any) -> list[Any]:
+        self._drain()
+        return self.group.call(call, to, **arguments)
+
+    def _drain(self) -> None:
+        """Replies come in order, so those of programs that are running come before any other."""
+        while self._running:
+            self._running -= 1
+            self._finished.append(self.group.receive()[0])
+
+    def put(self, name: str, slicing: Slicing, whole: np.ndarray) -> None:
+        """Gives each processor its slice of a variable."""
+        self._drain()
+        slices = self._cut(slicing, whole)
+        self.group.send("put", lambda index: {"name": name, "slices": slices[index]})
+        self.group.receive()
+
+    def get(self, name: str, slicing: Slicing) -> np.ndarray:
+        """Returns a whole variable, without its padding."""
+        whole = np.empty(slicing.shape, slicing.dtype)
+        for processor in slicing.holders():
+            (values,) = self._call("get", [self._process_of[processor]], name=name, processor=processor)
+            slicing.paste(whole, processor, values)
+        return whole
+
+    def forget_variables(self) -> None:
+        self._call("forget_slices")
+
+    def compile(self, program: PortableProgram, inputs: Mapping[str, Slicing]) -> Compiled:
+        key = next(self._keys)
+        self._fresh.add(key)
+        replies = self._call("compile", key=key, described=asdict(program), unused=self._unused)
+        self._unused = []
+        return Compiled(key, inputs, all(each["was_cached"] for each in replies), replies[0]["working_bytes"])
+
+    def forget_program(self, compiled: Compiled) -> None:
+        """It goes when the next is compiled. This waits for nothing, so that it is safe after a failure."""
+        self._unused.append(compiled.key)
+
+    def start(self, compiled: Compiled, inputs: Mapping[str, Any]) -> None:
+        """Starts a program on whole `inputs`, behind those that are running. `finish` gives its outputs."""
+        cut = {name: self._cut(each, np.reshape(inputs[name], each.shape)) for name, each in compiled.inputs.items()}
+        self.group.send("run", lambda n: {"key": compiled.key, "inputs": {name: x[n] for name, x in cut.items()}})
+        self._running += 1
+        if compiled.key in self._fresh:  # standard output is hidden while Gloo connects, so nothing may be printed
+            self._fresh.remove(compiled.key)
+            self._drain()
+
+    def finish(self) -> dict[str, np.ndarray]:
+        """Waits for the oldest program that was started, and returns its outputs."""
+        if self._finished:
+            return self._finished.pop(0)
+        self._running -= 1
+        return self.group.receive()[0]
+
+    def run(self, compiled: Compiled, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        self.start(compiled, inputs)
+        return self.finish()
+
+    def start_trace(self) -> None:
+        self._call("start_trace", [0])
+
+    def stop_trace(self) -> str:
+        return self._call("stop_trace", [0])[0]

@@ -1,0 +1,97 @@
+"""A model's programs, one for each task and size of batch. All share their weights."""
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from mtf_bert.compat import environment, tf
+from mtf_bert.config.mesh import LayoutSettings
+from mtf_bert.layout.plan import make_plan
+from mtf_bert.runtime.group import Group
+from mtf_bert.sharding.local import open_local
+from mtf_bert.sharding.pjrt import open_pjrt
+from mtf_bert.training.context import Context
+from mtf_bert.training.portable_graph import STEP, PortableGraph
+from mtf_bert.training.task import Task
+from mtf_bert.training.task_graph import Batching, TaskGraph
+from mtf_bert.weights.source import Source
+from mtf_bert.weights.warm_start import WarmStart
+
+Arrays = dict[str, np.ndarray]
+Predictor = Callable[[Arrays], Arrays]
+
+
+class SessionPrograms:
+    """TensorFlow runs them, on the local backend."""
+
+    def __init__(self, source: Source, settings: LayoutSettings) -> None:
+        backend = open_local(settings)
+        self._source, self.plan, self._precision = source, backend.plan, settings.precision
+        self._graph = tf.Graph()
+        self._session = tf.Session(graph=self._graph, config=backend.session_config())
+        self._mesh_impl = backend.mesh_impl({})
+        self._mesh_impl.restores_all_at_once = False
+        self._loaded: set[str] = set()
+
+    def make(self, task: Task, batch: Arrays) -> Predictor:
+        with self._graph.as_default(), tf.variable_scope(tf.get_variable_scope(), reuse=tf.AUTO_REUSE):
+            feeds = {name: tf.placeholder(values.dtype, values.shape) for name, values in batch.items()}
+            context = Context(self._source.config, False, self.plan, 0, self._precision)
+            graph = TaskGraph(task, feeds, context, self._mesh_impl, Batching())
+            start = graph.warm_start(self._source)
+            lowering, fetches = graph.lower(graph.result.outputs)
+            self._load(start, {variable.name: slices for variable, slices in lowering.variables.items()})
+        return lambda values: self._session.run(fetches, {feeds[name]: x for name, x in values.items()})
+
+    def _load(self, start: WarmStart, slices: Mapping[str, Any]) -> None:
+        """In portions, so that only a few variables are ever held both whole and in slices."""
+        for names in start.portions(name for name in start.variables if name not in self._loaded):
+            if absent := [start.variables[name].initializer for name in names if name not in start.stored]:
+                self._session.run(absent)
+            start.load(self._session, names)
+            if split := [slices[name] for name in names if name in slices and slices[name].spare_master is not None]:
+                self._session.run([each.copy_master_to_slices for each in split])
+                self._session.run([each.release_master() for each in split])
+            self._loaded.update(names)
+
+    def close(self) -> None:
+        self._session.close()
+
+
+class PjrtPrograms:
+    """PJRT runs them, on the devices of this process."""
+
+    def __init__(self, source: Source, settings: LayoutSettings) -> None:
+        group = Group()
+        self.close = weakref.finalize(self, group.close)  # the group's threads would keep the weights for ever
+        self._backend = open_pjrt(settings, group, functools.partial(make_plan, settings.mesh_shape, settings.layout))
+        self._backend.arrange()
+        self._source, self.plan, self._precision = source, self._backend.plan, settings.precision
+        self._loaded: set[str] = set()
+        self._using_devices = threading.Lock()
+
+    def make(self, task: Task, batch: Arrays) -> Predictor:
+        processors = self._backend.processors
+        with tf.Graph().as_default(), environment.no_collection():
+            portable = PortableGraph(batch, self.plan)
+            context = Context(self._source.config, False, self.plan, 0, self._precision)
+            graph = TaskGraph(task, portable.features, context, self._backend.mesh_impl({}), Batching())
+            stored = graph.warm_start(self._source).loaded
+            written = portable.write(*graph.lower(graph.result.outputs))
+        with self._using_devices:
+            compiled = processors.compile(written.program, written.inputs)
+            for name, variable in written.variables.items():
+                if name not in self._loaded:
+                    read = stored[name].read if name in stored else variable.initial_value
+                    processors.put(name, variable.slicing, read())
+                    self._loaded.add(name)
+
+        def predict(values: Arrays) -> Arrays:
+            with self._using_devices:
+                return processors.run(compiled, values | {STEP: 0})
+
+        return predict

@@ -1,0 +1,73 @@
+"""The PJRT backend: one program for every processor, on CPUs, GPUs or TPUs, in one process or several."""
+
+import contextlib
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from mtf_bert.compat import mtf, tf, tf2
+from mtf_bert.config.mesh import LayoutSettings
+from mtf_bert.layout.plan import Plan
+from mtf_bert.messages import UserError, warn
+from mtf_bert.planner.machines import Machine, accelerator_of_kind, this_cpu
+from mtf_bert.runtime.group import Group
+from mtf_bert.runtime.processors import Processors
+from mtf_bert.sharding.backend import Backend
+from mtf_bert.sharding.one_processor import OneProcessorMeshImpl
+
+
+@dataclass(kw_only=True)
+class PjrtBackend(Backend):
+    """TensorFlow only writes its programs and reads its input, on the leader's CPU."""
+
+    processors: Processors
+    deterministic: bool = False
+
+    name = "pjrt"
+
+    def session_config(self) -> tf.ConfigProto:
+        config = super().session_config()
+        config.device_count["GPU"] = 0
+        return config
+
+    def mesh_impl(self, params: Mapping[str, Any]) -> mtf.MeshImpl:
+        return OneProcessorMeshImpl(self.plan.mesh_shape, self.plan.layout, self.processors.platform)
+
+    def arrange(self) -> None:
+        """Lays the mesh over the devices. It comes after `--layout auto` has settled the plan."""
+        self.devices = self.processors.arrange(list(self.plan.mesh.values()), self.deterministic)
+
+    def machine(self) -> Machine:
+        """Describes the devices to the planner."""
+        processors, size = self.processors, self.plan.size
+        if processors.platform != "cpu":
+            found = accelerator_of_kind(processors.platform, processors.device_kind)
+            return replace(found, memory=processors.device_memory or math.inf, devices=size)
+        hosts, cpu = [each["host"] for each in processors.group.machines().values()], this_cpu()
+        return replace(cpu, memory=cpu.memory * len(hosts) / (hosts.count(hosts[0]) * size), devices=size)
+
+
+def _processors(group: Group, platform: str, cpu_devices: int) -> Processors:
+    """A job may look at its devices before it uses them, and a group opens them only once."""
+    if platform == "gpu":
+        with contextlib.suppress(RuntimeError):  # too late, if the user's own TensorFlow code has run
+            tf2.config.set_visible_devices([], "GPU")
+    group.processors = group.processors or Processors(group, platform, cpu_devices)
+    return group.processors
+
+
+def open_pjrt(settings: LayoutSettings, group: Group, plan_for: Callable[[int], Plan]) -> PjrtBackend:
+    """`plan_for` gives the plan for a number of devices. On CPUs there is a device for each processor."""
+    platform = settings.platform or "cpu"
+    processors = _processors(group, platform, plan_for(group.count).size // group.count)
+    count = processors.device_count
+    plan, found = plan_for(count), f"{count} {platform.upper()} device{'s' * (count > 1)}"
+    if plan.size > count or (plan.size < count and (group.count > 1 or platform == "tpu")):
+        raise UserError(
+            f"the mesh {plan.mesh_shape} has {plan.size} processors, and there are {found}.\n"
+            f"Use a mesh whose sizes multiply to {count}, or leave out --mesh_shape."
+        )
+    if plan.size < count:
+        warn(f"the mesh {plan.mesh_shape} uses only {plan.size} of the {found}.")
+    return PjrtBackend(plan, [], processors=processors, deterministic=settings.deterministic)

@@ -1,0 +1,32 @@
+"""SIGTERM and Ctrl-C, handed to a program that has something to finish."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+@contextlib.contextmanager
+def first_signal_to(receiver: Callable[[int], None]) -> Iterator[None]:
+    """Hands the first signal's number to `receiver`. A second signal acts at once, as it would have without this."""
+    is_main = threading.current_thread() is threading.main_thread()
+    handlers = {number: signal.getsignal(number) for number in _SIGNALS if is_main}
+    earlier = {number: handler for number, handler in handlers.items() if handler not in (None, signal.SIG_IGN)}
+
+    def restore() -> None:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+
+    def hand_over(number: int, _: Any) -> None:
+        receiver(number)
+        restore()
+
+    for number in earlier:
+        signal.signal(number, hand_over)
+    try:
+        yield
+    finally:
+        restore()

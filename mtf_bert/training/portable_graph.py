@@ -1,0 +1,112 @@
+"""Turns a task's graph, lowered for one processor, into a program that the runtime can run."""
+
+import functools
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from mtf_bert.compat import mtf, stablehlo, tf
+from mtf_bert.data.stream import Features
+from mtf_bert.layout.plan import Plan
+from mtf_bert.messages import UserError
+from mtf_bert.runtime.portable import PortableProgram, Slicing
+from mtf_bert.sharding.backend import session_config
+
+STEP = "global_step"
+
+
+class Variable(NamedTuple):
+    slicing: Slicing
+    initial_value: Callable[[], np.ndarray]
+    """Computes it with TensorFlow's own kernels, since XLA's draw other random numbers."""
+
+
+class WrittenProgram(NamedTuple):
+    program: PortableProgram
+    inputs: Mapping[str, Slicing]
+    variables: Mapping[str, Variable]
+
+
+def _evaluate(nodes: tf.GraphDef, name: str) -> np.ndarray:
+    config = session_config()
+    config.device_count["GPU"] = 0
+    with tf.Graph().as_default(), tf.Session(config=config) as session:
+        return session.run(tf.import_graph_def(nodes, return_elements=[name], name="")[0])
+
+
+def _later(x: tf.Tensor) -> Callable[[], np.ndarray]:
+    """Returns what computes `x`, without holding on to its graph."""
+    nodes = tf.GraphDef(node=[each.node_def for each in stablehlo.ancestors([x])], versions=x.graph.graph_def_versions)
+    for node in nodes.node:
+        node.attr.pop("_class", None)  # it would have to lie beside its variable, which is left out
+    return functools.partial(_evaluate, nodes, x.name)
+
+
+def _with_donations(text: str, results_of_arguments: Mapping[int, int]) -> str:
+    """Lets each of those results be written over its argument."""
+    start = text.index("@main(")
+    end = text.index(") ->", start)
+
+    def marked(argument: re.Match[str]) -> str:
+        result = results_of_arguments.get(int(argument[1]))
+        return argument[0] + ("" if result is None else f" {{tf.aliasing_output = {result} : i32}}")
+
+    return text[:start] + re.sub(r"%arg(\d+): tensor<[^>]*>", marked, text[start:end]) + text[end:]
+
+
+class PortableGraph:
+    """Makes the step and the features arguments of the default graph. Build on `features`, and then call `write`.
+
+    `batch` has, for each feature, anything with a whole batch's shape and type.
+    """
+
+    def __init__(self, batch: Mapping[str, tf.Tensor | np.ndarray], plan: Plan, micro_batches: int = 1) -> None:
+        self._sizes, self._parts, self._micro_batches = list(plan.mesh.values()), plan.parts("batch"), micro_batches
+        self._batch_axis = list(plan.mesh).index(plan.rules["batch"]) if "batch" in plan.rules else None
+        self._inputs = {STEP: (tf.placeholder(tf.int32, []), Slicing([], [], self._sizes, [], "int32"))}
+        tf.add_to_collection(tf.GraphKeys.GLOBAL_STEP, self._inputs[STEP][0])
+        self.features: Features = dict(self._features(batch))
+
+    def _features(self, batch: Mapping[str, tf.Tensor | np.ndarray]) -> Iterator[tuple[str, tf.Tensor]]:
+        """A processor is sent only its own rows. It sees them in every processor's place, and reads only its own."""
+        for name, values in sorted(batch.items()):
+            (rows, *rest), dtype, count = map(int, values.shape), tf.as_dtype(values.dtype), self._micro_batches
+            shape, own = [count, rows // count, *rest], [count, rows // count // self._parts, *rest]
+            argument = tf.placeholder(dtype, own)
+            axes = [None, self._batch_axis, *[None] * len(rest)]
+            self._inputs[name] = argument, Slicing(shape, own, self._sizes, axes, dtype.name)
+            yield name, tf.reshape(tf.tile(argument, [1, self._parts, *[1] * len(rest)]), [rows, *rest])
+
+    def write(self, lowering: mtf.Lowering, outputs: Features) -> WrittenProgram:
+        """Only what the results need becomes an argument. A step that trains knows of all variables, to save them."""
+        (mesh_impl,) = lowering.mesh_to_impl.values()
+        slices = {variable.name: each for variable, each in lowering.variables.items()}
+        updated = {name: each for name, each in slices.items() if each.result is not None}
+        results = [*(each.result for each in updated.values()), *outputs.values(), mesh_impl.fault]
+        needed = set(operations := stablehlo.ancestors(results))
+        read = {name: each for name, each in slices.items() if each.argument.op in needed or name in updated}
+        inputs = {name: each for name, each in self._inputs.items() if each[0].op in needed}
+        arguments = [mesh_impl.processor, *(each.argument for each in read.values()), *(x for x, _ in inputs.values())]
+        try:
+            text = stablehlo.write_module(operations, arguments, results)
+        except (tf.errors.OpError, ValueError) as error:
+            raise UserError(
+                f"XLA can't compile this task ({str(error).strip().splitlines()[0][:400]}).\n"
+                "Use only operations that it knows, with static shapes, or leave out --platform."
+            ) from None
+        places = {name: place for place, name in enumerate(read, 1)}
+        program = PortableProgram(
+            _with_donations(text, {places[name]: place for place, name in enumerate(updated)}),
+            list(read),
+            list(inputs),
+            [(name, each.slicing.slice_shape, each.slicing.dtype) for name, each in updated.items()],
+            list(outputs),
+            mesh_impl.checks,
+        )
+        variables = {
+            name: Variable(each.slicing, _later(each.variable._master.initial_value))
+            for name, each in (slices if updated else read).items()
+        }
+        return WrittenProgram(program, {name: slicing for name, (_, slicing) in inputs.items()}, variables)

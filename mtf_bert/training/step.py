@@ -1,0 +1,64 @@
+"""One step of a task, as every backend computes it."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from mtf_bert.compat import mtf, tf
+from mtf_bert.data.stream import IS_REAL, Features
+from mtf_bert.model.bert import weighted_mean
+from mtf_bert.ops.exchange import reduced_together
+from mtf_bert.optim.update import Optimizer
+from mtf_bert.training.context import Context
+from mtf_bert.training.program import Program
+from mtf_bert.training.task_graph import TaskGraph
+
+_DECAY = 0.9  # of a task's running means, each step
+
+
+def count_batch(features: Features) -> Features:
+    """Counts a whole batch's real tokens and examples."""
+    tokens = tf.cast(features["input_mask"], tf.float32) * features[IS_REAL][:, None]
+    return {"tokens": tf.reduce_sum(tokens), "examples": tf.reduce_sum(features[IS_REAL])}
+
+
+class Step(TaskGraph):
+    def __init__(self, program: Program, features: Features, is_training: bool, params: Mapping[str, Any]) -> None:
+        backend = program.backend
+        context = Context(program.config, is_training, backend.plan, program.seed, program.precision)
+        context._recompute, context._steps = program.recompute, program.recipe.num_train_steps
+        batching = program.batching if is_training else replace(program.batching, micro_batches=1)
+        mesh_impl, placer = backend.mesh_impl(params), backend.variable_placer(params)
+        super().__init__(program.task, features, context, mesh_impl, batching, placer)
+        self._program, self._context = program, context
+
+    def _means(self, totals: Mapping[str, mtf.Tensor], weights: Mapping[str, mtf.Tensor]) -> dict[str, mtf.Tensor]:
+        """Each by its name, and the task's whole `loss`."""
+        means = {name: weighted_mean(total, weights[name]) for name, total in totals.items()}
+        return means | {"loss": mtf.add_n([means[name] * loss.scale for name, loss in self.result.losses.items()])}
+
+    def lower_update(self) -> tuple[mtf.Lowering, Features, list[tf.Operation]]:
+        """Returns the lowering of a training step, the figures to log, and the operations that write variables."""
+        program, micro, pairs = self._program, self._micro, {**self.result.losses, **self.result.figures}
+        # The whole batch's weights come first, so that the micro-batches' gradients have only to be added.
+        weights = dict(
+            zip(pairs, reduced_together(micro.summed([pair.weight for pair in pairs.values()])), strict=True)
+        )
+        extras = [encoder.get_extra_loss() for encoder in self._context.encoders.values()]
+        extra = mtf.add_n([mtf.constant(self._mesh, 0.0), *extras]) / micro.count
+        share = self._means({name: pair.total for name, pair in pairs.items()}, weights)["loss"] + extra
+        optimizer = Optimizer(share, replace(program.recipe, groups=program.task.parameter_groups()))
+        extra, *sums = micro.summed([extra, *(pair.total for pair in pairs.values()), *optimizer.gradients])
+
+        extra, *summed = reduced_together([extra, *sums[: len(pairs)]])
+        totals = dict(zip(pairs, summed, strict=True))
+        figures = self._means(totals, weights)
+        figures["loss"] += extra
+        update = optimizer.apply(sums[len(pairs) :], figures["loss"])
+        operations = list(update.operations)
+        for name, running in self._context._running.items():
+            for old, new in zip(running, (totals[name], weights[name]), strict=True):
+                operations.append(mtf.assign(old, mtf.where(mtf.greater(update.is_taken, 0), _DECAY * old + new, old)))
+        lowering, lowered = self.lower(figures | update.figures | {"is_taken": update.is_taken}, operations)
+        lowered["learning_rate"] = update.learning_rate
+        return lowering, lowered, list(map(lowering.lowered_operation, operations))
