@@ -1,5 +1,7 @@
 """PyTorch at its best: the masked-LM head on masked positions only, and fused AdamW."""
 
+import itertools
+
 import numpy as np
 import torch
 import transformers
@@ -17,31 +19,57 @@ def make_product(side, precision):
     return lambda: float(torch.ops.mkldnn._linear_pointwise(square, square, None, "none", [], "")[0, 0])
 
 
-def make_step(job, precision, uses_onednn):
-    if uses_onednn:
-        torch.nn.Linear.forward = _onednn_linear
-    config = transformers.BertConfig(
-        vocab_size=job.vocabulary,
-        hidden_size=job.hidden,
-        num_hidden_layers=job.layers,
-        num_attention_heads=job.heads,
-        intermediate_size=4 * job.hidden,
+class PreTraining(torch.nn.Module):
+    def __init__(self, job, uses_onednn):
+        super().__init__()
+        if uses_onednn:
+            torch.nn.Linear.forward = _onednn_linear
+        config = transformers.BertConfig(
+            vocab_size=job.vocabulary,
+            hidden_size=job.hidden,
+            num_hidden_layers=job.layers,
+            num_attention_heads=job.heads,
+            intermediate_size=4 * job.hidden,
+        )
+        self.model = transformers.BertForPreTraining(config).train()
+
+    def forward(self, x):
+        states = self.model.bert(x["ids"], x["mask"], x["types"])
+        picked = states.last_hidden_state[torch.arange(len(x["ids"]))[:, None], x["positions"]]
+        words, pairs = self.model.cls(picked.flatten(0, 1), states.pooler_output)
+        words_loss = torch.nn.functional.cross_entropy(words, x["labels"].flatten())
+        words_loss = words_loss.to_local() if hasattr(words_loss, "to_local") else words_loss
+        return words_loss + torch.nn.functional.cross_entropy(pairs, x["next"])
+
+
+def training(job, model, precision, rows=slice(None)):
+    """Returns a step on those `rows` of each batch."""
+    kinds = [list(each) for _, each in itertools.groupby(sorted(model.parameters(), key=_kind), _kind)]
+    optimizer, random = (
+        torch.optim.AdamW([{"params": each} for each in kinds], 1e-4, fused=True),
+        np.random.default_rng(0),
     )
-    model, random = transformers.BertForPreTraining(config).train(), np.random.default_rng(0)
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
 
     def step():
-        x = {name: torch.from_numpy(value).long() for name, value in job.random_batch(random).items()}
+        x = {name: torch.from_numpy(value[rows]).long() for name, value in job.random_batch(random).items()}
         with torch.autocast("cpu", torch.bfloat16, enabled=precision == "bfloat16"):
-            states = model.bert(x["ids"], x["mask"], x["types"])
-            picked = states.last_hidden_state[torch.arange(job.batch)[:, None], x["positions"]]
-            words, pairs = model.cls(picked, states.pooler_output)
-            loss = torch.nn.functional.cross_entropy(words.flatten(0, 1), x["labels"].flatten())
-            loss = loss + torch.nn.functional.cross_entropy(pairs, x["next"])
+            loss = model(x)
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
+        norms = [torch.nn.utils.get_total_norm([x.grad for x in each], foreach=True) for each in kinds]
+        norm = torch.stack([x.full_tensor() if hasattr(x, "full_tensor") else x for x in norms]).norm()
+        for each in kinds:
+            torch.nn.utils.clip_grads_with_norm_(each, 1.0, norm, foreach=True)
         optimizer.step()
         optimizer.zero_grad()
         return loss.item()
 
     return step
+
+
+def _kind(parameter):
+    """Split and whole tensors can't share a fused kernel."""
+    return type(parameter).__name__
+
+
+def make_step(job, precision, uses_onednn):
+    return training(job, PreTraining(job, uses_onednn), precision)

@@ -110,7 +110,8 @@ class Devices:
         self._slices[name] = self._on_devices(slices).block_until_ready()
 
     def get(self, name: str, processor: int) -> np.ndarray:
-        held = self._slices[name].addressable_data(list(self._local).index(processor))
+        # Not `addressable_data`, which takes the devices for replicas and gives the first one's slice.
+        (held,) = (each.data for each in self._slices[name].addressable_shards if each.device == self._local[processor])
         # An array keeps the host's copy of itself, so this reads one that is about to go.
         return np.asarray(held if self._platform == "cpu" else jax.device_put(held, held.device, may_alias=False))
 

@@ -21,6 +21,7 @@ from mtf_bert.text.coref.reader import read_coref
 from mtf_bert.weights.finding import open_source
 from tests.support.coreference import stories, write_documents
 from tests.support.finetuning import from_nothing, write_table
+from tests.support.processes import needs_jax
 from tests.support.samples import logged, write_config
 
 slow = pytest.mark.slow
@@ -118,6 +119,7 @@ def test_the_cluster_ranker_decides_and_goes_only_with_its_weights(trained, caps
         {"mesh_shape": "b:2,m:2"},
         {"mesh_shape": "b:2,m:2", "simulate_tpu": True},
         {"mesh_shape": "s:2,h:2", "layout": "seq:s,hidden:h", "num_accumulation_steps": 2},
+        pytest.param({"mesh_shape": "b:2,m:2", "platform": "cpu", "num_accumulation_steps": 2}, marks=needs_jax),
     ],
 )
 def test_every_objective_is_the_same_on_any_layout_and_on_a_tpu(data, backend, five_stages):

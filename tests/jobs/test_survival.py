@@ -6,7 +6,6 @@ import resource
 import shutil
 import signal
 import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -18,30 +17,9 @@ from mtf_bert import UserError, pretrain
 from mtf_bert.storage.lock import locked
 from mtf_bert.training.monitor import Monitor
 from tests.support.finetuning import from_nothing, write_table
-from tests.support.samples import ROOT, copy_as_of_step_3, logged, saved, write_config
-
-DROPOUT = {"hidden_dropout_prob": 0.1, "attention_probs_dropout_prob": 0.1}
-
-
-def start(command, settings, **options):
-    flags = [f"--{name}={value}" for name, value in settings.items()]
-    return subprocess.Popen(
-        [sys.executable, "-m", "mtf_bert.cli.main", command, *flags],
-        env=os.environ | {"PYTHONPATH": str(ROOT)},
-        stdout=subprocess.DEVNULL,
-        text=True,
-        **{"stderr": subprocess.DEVNULL} | options,
-    )
-
-
-def wait_for(process, condition):
-    while process.poll() is None and not condition():
-        time.sleep(0.0002)
-
-
-def steps_logged(folder="run"):
-    path = Path(folder, "metrics.jsonl")
-    return path.read_bytes().count(b"\n") if path.exists() else 0
+from tests.support.processes import start, steps_logged, wait_for
+from tests.support.recipes import DROPOUT
+from tests.support.samples import copy_as_of_step_3, logged, saved, write_config
 
 
 def test_a_signal_saves_and_a_damaged_checkpoint_is_passed_over(inputs, one_device, monkeypatch, capsys):

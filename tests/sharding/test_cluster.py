@@ -2,7 +2,6 @@
 
 import json
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -16,15 +15,8 @@ from mtf_bert.jobs.worker import serve
 from mtf_bert.messages import DeviceLost
 from mtf_bert.sharding import liveness
 from mtf_bert.training.monitor import Monitor
+from tests.support.processes import free_addresses
 from tests.support.samples import logged, placement
-
-
-def free_addresses(count):
-    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    addresses = [f"127.0.0.1:{each.getsockname()[1]}" for each in sockets]
-    for each in sockets:
-        each.close()
-    return addresses
 
 
 class Workers:

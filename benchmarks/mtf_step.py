@@ -1,0 +1,136 @@
+"""A job's step in Mesh-TensorFlow: ours on each backend, and `mesh_tensorflow.bert`'s."""
+
+import atexit
+import itertools
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import mtf_bert
+from mtf_bert.compat import environment, mtf, tf
+from mtf_bert.config.mesh import MeshSettings
+from mtf_bert.layout.plan import make_plan
+from mtf_bert.ops import graphs
+from mtf_bert.runtime.group import Group
+from mtf_bert.runtime.processors import Processors
+from mtf_bert.sharding.backend import session_config
+from mtf_bert.sharding.cluster import open_cluster
+from mtf_bert.sharding.one_processor import OneProcessorMeshImpl
+from mtf_bert.sharding.shared_mesh import SharedMeshImpl
+from mtf_bert.training.portable_graph import STEP, PortableGraph
+from tests.support.processes import free_addresses
+from tests.support.upstream import import_upstream
+
+
+def lower(job, features, mesh_impl, bert=mtf_bert, optimization=mtf_bert, placer=None, **options):
+    """Returns the lowering of a step, its loss, and the operations that write variables."""
+    mesh, second, x = mtf.Mesh(mtf.Graph(), "mesh", placer), {job.length: "seq", job.predictions: "predictions"}, {}
+    for name, value in features.items():
+        rest = (mtf.Dimension(second[size], size) for size in value.shape.as_list()[1:])
+        x[name] = mtf.import_tf_tensor(mesh, value, [mtf.Dimension("batch", job.batch), *rest])
+    config = bert.BertConfig(
+        vocab_size=job.vocabulary,
+        d_model=job.hidden,
+        num_blocks=job.layers,
+        attention_num_heads=job.heads,
+        feedforward_intermediate_size=4 * job.hidden,
+        type_vocab_size=2,
+        layer_output_dropout_prob=0.1,
+        attention_probs_dropout_prob=0.1,
+    )
+    options |= {"dtype": tf.as_dtype(options["dtype"])} if "dtype" in options else {}
+    model = bert.BertModel(config, True, x["ids"], x["mask"], x["types"], **options)
+    loss = model.get_masked_lm_output(x["positions"], x["labels"], x["weights"])[0]
+    loss += model.get_next_sentence_output(x["next"])[0]
+    _, updates = optimization.create_optimizer(loss, 1e-4, 10_000, 100)
+    if bert is mtf_bert:  # as the trainer does: a session would skip the others, but lowering them takes time
+        roots = [*mesh.graph.all_variables, loss.operation, *updates]
+        mesh.graph.operations[:] = graphs.upstream(mesh.graph.operations, roots)
+    lowering = mtf.Lowering(mesh.graph, {mesh: mesh_impl}, autostack=bert is not mtf_bert)
+    return lowering, lowering.export_to_tf_tensor(loss), list(map(lowering.lowered_operation, updates))
+
+
+def _in_session(job, mesh_impl, target="", config=None, **options):
+    random = np.random.default_rng(0)
+    with tf.Graph().as_default():
+        tf.set_random_seed(0)
+        feeds = {name: tf.placeholder(x.dtype, x.shape) for name, x in job.random_batch(random).items()}
+        lowering, loss, updates = lower(job, feeds, mesh_impl, **options)
+        with tf.control_dependencies(updates):
+            fetches = [loss, tf.assign_add(tf.train.get_global_step(), 1)]
+        session = tf.Session(target, config=config)
+        session.run(tf.global_variables_initializer())
+        session.run(lowering.copy_masters_to_slices())
+
+    def step():
+        batch = job.random_batch(random)
+        return float(session.run(fetches, {feeds[name]: batch[name] for name in feeds})[0])
+
+    return step
+
+
+def in_one_process(job, mesh_shape, **options):
+    names = {"mesh_shape": mesh_shape, "layout": "num_heads:all"}
+    mesh_impl = SharedMeshImpl(*names.values(), ["/device:CPU:0"] * mtf.convert_to_shape(mesh_shape).size)
+    return _in_session(job, mesh_impl, "", session_config(), **names, **options)
+
+
+def upstream_modules():
+    return import_upstream("bert"), import_upstream("optimization")
+
+
+def upstream(job, mesh_shape, bert, optimization):
+    """As its own run_pretraining sets it up, with only the repairs that let it import."""
+    names = {"mesh_shape": mesh_shape, "layout": "num_heads:all"}
+    mesh_impl = mtf.placement_mesh_impl.PlacementMeshImpl(*names.values(), [""] * mtf.convert_to_shape(mesh_shape).size)
+    return _in_session(job, mesh_impl, bert=bert, optimization=optimization, **names)
+
+
+def on_workers(job, rules, flags, **options):
+    """On two workers with a core each."""
+    addresses = free_addresses(2)
+    for index, core in enumerate(sorted(os.sched_getaffinity(0))[:2]):
+        command = [Path(sys.executable).with_name("mtf-bert"), "worker", "--workers", *addresses, f"--index={index}"]
+        worker = subprocess.Popen(
+            ["taskset", "-c", str(core), *command, *flags], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+        )
+        atexit.register(worker.terminate)
+        worker.stdout.readline()
+    backend = open_cluster(MeshSettings(workers=tuple(addresses), layout=rules))
+    options |= {"mesh_shape": backend.plan.mesh_shape, "layout": backend.plan.layout}
+    mesh_impl, placer = backend.mesh_impl({}), backend.variable_placer({})
+    return _in_session(job, mesh_impl, backend.target, backend.session_config(), placer=placer, **options)
+
+
+def lower_for_one_processor(job, plan, platform, **options):
+    """Returns the lowering, in the default graph, and its written program."""
+    with environment.no_collection():
+        tf.set_random_seed(0)
+        portable = PortableGraph(job.random_batch(np.random.default_rng(0)), plan)
+        mesh_impl = OneProcessorMeshImpl(plan.mesh_shape, plan.layout, platform)
+        options |= {"mesh_shape": plan.mesh_shape, "layout": plan.layout}
+        lowering, loss, _ = lower(job, portable.features, mesh_impl, **options)
+        return lowering, portable.write(lowering, {"loss": loss})
+
+
+def on_pjrt(job, count, rules, **options):
+    """On `count` processes, which share out the cores as a command's do."""
+    group, steps, random = Group(count), itertools.count(), np.random.default_rng(0)
+    atexit.register(group.close)
+    processors = Processors(group, "cpu")
+    processors.arrange([count])
+    with tf.Graph().as_default():
+        written = lower_for_one_processor(job, make_plan(f"all:{count}", rules), "cpu", **options)[1]
+    compiled = processors.compile(written.program, written.inputs)
+    for name, variable in written.variables.items():
+        processors.put(name, variable.slicing, variable.initial_value())
+    job.random_batch(random)  # as the other backends draw one for its shapes
+
+    def step():
+        return float(processors.run(compiled, job.random_batch(random) | {STEP: next(steps)})["loss"])
+
+    step.processors = processors
+    return step
