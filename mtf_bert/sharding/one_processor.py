@@ -66,6 +66,15 @@ class OneProcessorMeshImpl(mtf.MeshImpl):
             return tuple(self.LaidOutTensor([x]) for x in result)
         return self.LaidOutTensor([result])
 
+    def einsum(self, equation: str, *slices: tf.Tensor) -> tf.Tensor:
+        """Orders the operands so that the result needs no transpose, which would cost XLA its quickest CPU kernel."""
+        inputs, output = equation.split("->")
+        left, _, right = inputs.partition(",")
+        first = next((each for each in output if not (each in left and each in right)), None)
+        if len(slices) == 2 and first and first in right:
+            return tf.einsum(f"{right},{left}->{output}", *reversed(slices))
+        return tf.einsum(equation, *slices)
+
     def laid_out_pnum(self) -> Any:
         return self.LaidOutTensor([self.processor])
 
