@@ -14,7 +14,13 @@ class Job(NamedTuple):
     predictions: int
     vocabulary: int = 30522
 
-    def random_batch(self, random):
+    def batches(self):
+        """Yields the same random batches to every contestant."""
+        random = np.random.default_rng(0)
+        while True:
+            yield self._random_batch(random)
+
+    def _random_batch(self, random):
         tokens, picks = (self.batch, self.length), (self.batch, self.predictions)
         return {
             "ids": random.integers(0, self.vocabulary, tokens, np.int32),
@@ -23,7 +29,7 @@ class Job(NamedTuple):
             "positions": random.integers(0, self.length, picks, np.int32),
             "labels": random.integers(0, self.vocabulary, picks, np.int32),
             "weights": np.ones(picks, np.float32),
-            "next": random.integers(0, 2, self.batch, np.int32),
+            "is_next": random.integers(0, 2, self.batch, np.int32),
         }
 
     def operations(self, prunes_last_block):

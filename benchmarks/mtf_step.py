@@ -7,8 +7,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
-
 import mtf_bert
 from mtf_bert.compat import environment, mtf, tf
 from mtf_bert.config.mesh import MeshSettings
@@ -44,7 +42,7 @@ def lower(job, features, mesh_impl, bert=mtf_bert, optimization=mtf_bert, placer
     options |= {"dtype": tf.as_dtype(options["dtype"])} if "dtype" in options else {}
     model = bert.BertModel(config, True, x["ids"], x["mask"], x["types"], **options)
     loss = model.get_masked_lm_output(x["positions"], x["labels"], x["weights"])[0]
-    loss += model.get_next_sentence_output(x["next"])[0]
+    loss += model.get_next_sentence_output(x["is_next"])[0]
     _, updates = optimization.create_optimizer(loss, 1e-4, 10_000, 100)
     if bert is mtf_bert:  # as the trainer does: a session would skip the others, but lowering them takes time
         roots = [*mesh.graph.all_variables, loss.operation, *updates]
@@ -54,10 +52,10 @@ def lower(job, features, mesh_impl, bert=mtf_bert, optimization=mtf_bert, placer
 
 
 def _in_session(job, mesh_impl, target="", config=None, **options):
-    random = np.random.default_rng(0)
+    batches = job.batches()
     with tf.Graph().as_default():
         tf.set_random_seed(0)
-        feeds = {name: tf.placeholder(x.dtype, x.shape) for name, x in job.random_batch(random).items()}
+        feeds = {name: tf.placeholder(x.dtype, x.shape) for name, x in next(job.batches()).items()}
         lowering, loss, updates = lower(job, feeds, mesh_impl, **options)
         with tf.control_dependencies(updates):
             fetches = [loss, tf.assign_add(tf.train.get_global_step(), 1)]
@@ -66,7 +64,7 @@ def _in_session(job, mesh_impl, target="", config=None, **options):
         session.run(lowering.copy_masters_to_slices())
 
     def step():
-        batch = job.random_batch(random)
+        batch = next(batches)
         return float(session.run(fetches, {feeds[name]: batch[name] for name in feeds})[0])
 
     return step
@@ -109,7 +107,7 @@ def lower_for_one_processor(job, plan, platform, **options):
     """Returns the lowering, in the default graph, and its written program."""
     with environment.no_collection():
         tf.set_random_seed(0)
-        portable = PortableGraph(job.random_batch(np.random.default_rng(0)), plan)
+        portable = PortableGraph(next(job.batches()), plan)
         mesh_impl = OneProcessorMeshImpl(plan.mesh_shape, plan.layout, platform)
         options |= {"mesh_shape": plan.mesh_shape, "layout": plan.layout}
         lowering, loss, _ = lower(job, portable.features, mesh_impl, **options)
@@ -118,7 +116,7 @@ def lower_for_one_processor(job, plan, platform, **options):
 
 def on_pjrt(job, count, rules, **options):
     """On `count` processes, which share out the cores as a command's do."""
-    group, steps, random = Group(count), itertools.count(), np.random.default_rng(0)
+    group, steps, batches = Group(count), itertools.count(), job.batches()
     atexit.register(group.close)
     processors = Processors(group, "cpu")
     processors.arrange([count])
@@ -127,10 +125,9 @@ def on_pjrt(job, count, rules, **options):
     compiled = processors.compile(written.program, written.inputs)
     for name, variable in written.variables.items():
         processors.put(name, variable.slicing, variable.initial_value())
-    job.random_batch(random)  # as the other backends draw one for its shapes
 
     def step():
-        return float(processors.run(compiled, job.random_batch(random) | {STEP: next(steps)})["loss"])
+        return float(processors.run(compiled, next(batches) | {STEP: next(steps)})["loss"])
 
     step.processors = processors
     return step

@@ -35,7 +35,9 @@ def _own_step(rank, store, job, precision, uses_onednn, rules):
     distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=_COUNT)
     model = PreTraining(job, uses_onednn)
     if rules == "data_parallel":
-        model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True, forward_sync_buffers=False)
+        model = torch.nn.parallel.DistributedDataParallel(
+            model, gradient_as_bucket_view=True, forward_sync_buffers=False
+        )
         return training(job, model, precision, slice(rank, None, _COUNT))
     _split_as_megatron(model.model)
     return parallel.loss_parallel()(training(job, model, precision))

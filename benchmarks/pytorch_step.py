@@ -2,7 +2,6 @@
 
 import itertools
 
-import numpy as np
 import torch
 import transformers
 
@@ -39,19 +38,19 @@ class PreTraining(torch.nn.Module):
         words, pairs = self.model.cls(picked.flatten(0, 1), states.pooler_output)
         words_loss = torch.nn.functional.cross_entropy(words, x["labels"].flatten())
         words_loss = words_loss.to_local() if hasattr(words_loss, "to_local") else words_loss
-        return words_loss + torch.nn.functional.cross_entropy(pairs, x["next"])
+        return words_loss + torch.nn.functional.cross_entropy(pairs, x["is_next"])
 
 
 def training(job, model, precision, rows=slice(None)):
     """Returns a step on those `rows` of each batch."""
     kinds = [list(each) for _, each in itertools.groupby(sorted(model.parameters(), key=_kind), _kind)]
-    optimizer, random = (
+    optimizer, batches = (
         torch.optim.AdamW([{"params": each} for each in kinds], 1e-4, fused=True),
-        np.random.default_rng(0),
+        job.batches(),
     )
 
     def step():
-        x = {name: torch.from_numpy(value[rows]).long() for name, value in job.random_batch(random).items()}
+        x = {name: torch.from_numpy(value[rows]).long() for name, value in next(batches).items()}
         with torch.autocast("cpu", torch.bfloat16, enabled=precision == "bfloat16"):
             loss = model(x)
         loss.backward()

@@ -22,8 +22,11 @@ def xla_options(platform: str, deterministic: bool) -> dict[str, Any]:
             "xla_gpu_deterministic_ops": deterministic,
         }
     if platform == "cpu":
-        # XLA aborts when one device waits 40 s for another, as it may where devices outnumber cores.
-        return {"xla_cpu_collective_call_terminate_timeout_seconds": _A_DAY}
+        return {
+            # XLA aborts when one device waits 40 s for another, as it may where devices outnumber cores.
+            "xla_cpu_collective_call_terminate_timeout_seconds": _A_DAY,
+            "xla_disable_hlo_passes": "cpu-all-reduce-combiner",  # it would merge the buckets into one, at the end
+        }
     return {}
 
 

@@ -1,7 +1,7 @@
 """The cluster backend: processors placed on `tf.distribute.Server` workers. The first also reads the input."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ from mtf_bert.config.mesh import MeshSettings
 from mtf_bert.layout.hardware import plan_for, worker_addresses
 from mtf_bert.messages import UserError, warn
 from mtf_bert.sharding.backend import Backend, session_config
+from mtf_bert.sharding.lease import leased
 from mtf_bert.sharding.liveness import Watch
 
 _JOB = "mesh"  # a session may not call its workers by the name that they started under
@@ -40,8 +41,10 @@ class ClusterBackend(Backend):
     def session_config(self) -> tf.ConfigProto:
         return _config(self.addresses)
 
-    def active(self) -> contextlib.AbstractContextManager[Any]:
-        return internals.sessions_from(self.watch.session)
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        with leased(self.watch, self.addresses[0]), internals.sessions_from(self.watch.session):
+            yield
 
     def variable_placer(self, params: Mapping[str, Any]) -> Any:
         return mtf.utils.BalancedVariablePlacer([_cpu_of(task) for task in range(len(self.addresses))])

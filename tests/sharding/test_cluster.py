@@ -1,5 +1,6 @@
 """Real worker processes, on loopback."""
 
+import contextlib
 import json
 import signal
 import subprocess
@@ -11,9 +12,13 @@ import pytest
 from numpy.testing import assert_allclose
 
 from mtf_bert import UserError, pretrain
+from mtf_bert.compat import tf
+from mtf_bert.config.mesh import MeshSettings
 from mtf_bert.jobs.worker import serve
 from mtf_bert.messages import DeviceLost
 from mtf_bert.sharding import liveness
+from mtf_bert.sharding.cluster import open_cluster
+from mtf_bert.sharding.liveness import Watch
 from mtf_bert.training.monitor import Monitor
 from tests.support.processes import free_addresses
 from tests.support.samples import logged, placement
@@ -114,6 +119,31 @@ def test_a_frozen_worker_is_noticed_and_retried(inputs, one_device, workers, mon
     run = pretrain(**inputs, workers=workers.addresses[:2], save_checkpoints_steps=3, mode="train")
     assert f"no answer from {workers.addresses[0]}. Retrying" in capsys.readouterr().err
     assert_allclose(logged(run), logged(one_device), atol=1e-4, rtol=0)
+
+
+def test_a_killed_trainers_session_is_freed_and_a_living_ones_is_kept(workers):
+    def sessions_survive_a_new_trainer():
+        with tf.Graph().as_default(), contextlib.closing(watch.session(first.target, None, config)) as other:
+            one = tf.constant(1)
+            other.run(one)
+            with first.active(), contextlib.suppress(tf.errors.OpError):
+                return bool(tf.Session.run(other, one))
+        return False
+
+    script = f"""
+from mtf_bert.config.mesh import MeshSettings
+from mtf_bert.sharding.cluster import open_cluster
+with open_cluster(MeshSettings(workers={tuple(workers.addresses[:2])})).active():
+    __import__("time").sleep(1)
+    input("training\\n")
+"""
+    first = open_cluster(MeshSettings(workers=tuple(workers.addresses[:2])))
+    watch, config = Watch([]), first.session_config()
+    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as trainer:
+        assert trainer.stdout.readline() == b"training\n"
+        assert sessions_survive_a_new_trainer()
+        trainer.kill()
+    assert not sessions_survive_a_new_trainer()
 
 
 def test_an_absent_worker_ends_the_command_with_its_own_code(inputs, workers):

@@ -1,0 +1,119 @@
+"""Runs written programs through mtf-bert's own runtime: checks the losses, and times steps beside `torch.compile`."""
+
+import argparse
+import contextlib
+import itertools
+import multiprocessing
+import os
+import statistics
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.accelerator import bundle
+from mtf_bert.planner.machines import accelerator_of_kind, this_cpu
+from mtf_bert.runtime import tuning
+from mtf_bert.runtime.group import Group
+from mtf_bert.runtime.processors import Processors
+
+_TOLERANCES = {"cpu": 1e-4, "gpu": 1e-4, "tpu": 2e-2}  # a TPU rounds float32 to bfloat16 to multiply it
+
+
+@contextlib.contextmanager
+def _ours(folder, entry, given):
+    """Gives the processors, and what takes a number of steps and returns their losses."""
+    if given.platform == "cpu":
+        tuning.keep_freed_memory()
+    with contextlib.closing(Group()) as group:
+        processors = Processors(group, given.platform, entry.devices)
+        processors.arrange([entry.devices], given.deterministic)
+        if entry.initialize:
+            processors.run(processors.compile(entry.initialize, {}), {})
+        else:
+            for name, values in np.load(Path(folder, bundle.CHECK_WEIGHTS)).items():
+                processors.put(name, entry.variables[name], values)
+        compiled, numbers = processors.compile(entry.step, entry.inputs), itertools.count()
+        batches = entry.job.batches()
+
+        def steps(count):
+            losses = []
+            for n in range(count):  # as in training, one step is queued behind the one that runs
+                processors.start(compiled, next(batches) | {"global_step": next(numbers)})
+                losses += [processors.finish()["loss"]] if n else []
+            return np.array([*losses, processors.finish()["loss"]])
+
+        yield processors, steps
+
+
+def _check(given):
+    os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # so that float32 means float32
+    entry = bundle.load(given.folder, bundle.CHECK)
+    with _ours(given.folder, entry, given) as (processors, steps):
+        difference = np.abs(steps(len(entry.losses)) - entry.losses).max()
+        where = f"{entry.devices} x {processors.device_kind}"
+    print(
+        f"{where}: {len(entry.losses)} float32 losses differ from TensorFlow's on one CPU by {difference:.1e} at most."
+    )
+    return difference <= _TOLERANCES[given.platform]
+
+
+def _time(given, name):
+    entry, started = bundle.load(given.folder, name), time.perf_counter()
+    jobs, starting = {"mtf-bert": entry.job}, {}
+    with _ours(given.folder, entry, given) as (processors, ours):
+        contestants = {"mtf-bert": lambda count: ours(count)[-1]}
+        ours(2)
+        starting["mtf-bert"], started = time.perf_counter() - started, time.perf_counter()
+        if given.platform != "tpu" and given.peer != "none":
+            from benchmarks.accelerator.pytorch_bert import make_steps
+
+            peer = f"torch.compile, {given.peer}" + ", one device" * (entry.devices > 1)
+            jobs[peer] = entry.job._replace(batch=entry.job.batch // entry.devices)
+            contestants[peer] = make_steps(jobs[peer], given.platform, given.peer)
+            contestants[peer](2)
+            starting[peer] = time.perf_counter() - started
+        seconds, losses = {code: [] for code in contestants}, {}
+        for _, (code, steps) in itertools.product(range(given.rounds), contestants.items()):
+            started = time.perf_counter()
+            losses[code] = steps(given.steps)
+            seconds[code].append((time.perf_counter() - started) / given.steps)
+        machine = this_cpu() if given.platform == "cpu" else accelerator_of_kind(given.platform, processors.device_kind)
+    for code, job in jobs.items():
+        step, devices = statistics.median(seconds[code]), job.batch * entry.devices // entry.job.batch
+        peak = given.peak_tflops * 1e12 if given.peak_tflops else machine.flops_16
+        share, rate = job.operations(code == "mtf-bert") / step / devices / peak, job.batch * job.length / step
+        figures = f"{step * 1000:,.1f} | {rate:,.0f} | {share:.0%} of {peak / 1e12:.3g} | {starting[code]:.0f}"
+        print(f"| {name} x {job.batch} | {code} | {figures} | {losses[code]:.3f} |", flush=True)
+
+
+def _apart(function, *arguments):
+    """Neither library gives a GPU's memory back, so each job has a process of its own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--platform", choices=_TOLERANCES, default="gpu")
+    parser.add_argument("--jobs", nargs="*", help="default: all that were written")
+    parser.add_argument("--peer", choices=("bfloat16", "float32", "none"), default="bfloat16", help="PyTorch's type")
+    parser.add_argument("--rounds", type=int, default=5, help="turns that each contestant takes")
+    parser.add_argument("--steps", type=int, default=10, help="in each turn")
+    parser.add_argument("--deterministic", action="store_true")
+    parser.add_argument("--peak_tflops", type=float, help="one device's, in 16 bits; default: the planner's figure")
+    given = parser.parse_args()
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs its share
+    if not _apart(_check, given):
+        sys.exit(f"error: the losses should agree to {_TOLERANCES[given.platform]:g}.")
+    print("\n| Job x batch | Code | Step (ms) | Tokens/s | Share of peak TFLOP/s | Start (s) | Last loss |")
+    print("| --- " * 7 + "|", flush=True)
+    for name in bundle.timed_names(given.folder) if given.jobs is None else given.jobs:
+        _apart(_time, given, name)
+
+
+if __name__ == "__main__":
+    main()

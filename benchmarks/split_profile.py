@@ -1,0 +1,50 @@
+"""Where process 0 spends a step on two processes, by kind of XLA operation."""
+
+import argparse
+import collections
+import json
+import re
+import statistics
+import time
+
+from benchmarks.jobs import JOBS
+from mtf_bert.runtime import tuning
+
+_KINDS = {
+    "exchanges, with waiting for the other process": r"all-|reduce-scatter",
+    "matmuls": r"dot|ynn_fusion",
+    "copies and transposes": r"(copy|transpose|bitcast|concatenate|slice|_|wrapped|fusion)+(\.\d+)?$",
+    "element-wise work and sums": r"",
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--job", choices=JOBS, default="yardstick")
+    parser.add_argument("--layout", default="data_parallel")
+    parser.add_argument("--longest", type=int, default=0, help="how many single operations to list")
+    arguments = parser.parse_args()
+    tuning.keep_freed_memory()
+    from benchmarks.mtf_step import on_pjrt
+
+    step, seconds = on_pjrt(JOBS[arguments.job], 2, arguments.layout), []
+    for _ in range(7):
+        started = time.perf_counter()
+        step()
+        seconds.append(time.perf_counter() - started)
+    step.processors.start_trace()
+    step()
+    events = [
+        each for each in json.loads(step.processors.stop_trace())["traceEvents"] if "hlo_op" in each.get("args", {})
+    ]
+    kinds = collections.Counter()
+    for event in events:
+        kinds[next(kind for kind, pattern in _KINDS.items() if re.match(pattern, event["name"]))] += event["dur"]
+    print(f"{statistics.median(seconds[2:]):.2f} s a step; {len(events):,} operations in the traced one.")
+    longest = [(each["name"], each["dur"]) for each in sorted(events, key=lambda each: -each["dur"])]
+    for name, microseconds in [*kinds.most_common(), *longest[: arguments.longest]]:
+        print(f"{microseconds / 1000:8.1f} ms {microseconds / kinds.total():4.0%}  {name}")
+
+
+if __name__ == "__main__":
+    main()
