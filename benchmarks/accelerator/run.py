@@ -9,6 +9,7 @@ import statistics
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +20,7 @@ from mtf_bert.runtime import tuning
 from mtf_bert.runtime.group import Group
 from mtf_bert.runtime.processors import Processors
 
-_TOLERANCES = {"cpu": 1e-4, "gpu": 1e-4, "tpu": 2e-2}  # a TPU rounds float32 to bfloat16 to multiply it
+_TOLERANCE = 1e-4
 
 
 @contextlib.contextmanager
@@ -49,15 +50,17 @@ def _ours(folder, entry, given):
 
 
 def _check(given):
-    os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # so that float32 means float32
+    """Accelerators round float32 to fewer bits to multiply it, unless a program asks for all."""
     entry = bundle.load(given.folder, bundle.CHECK)
+    text = entry.step.text.replace("precision = [DEFAULT, DEFAULT]", "precision = [HIGHEST, HIGHEST]")
+    entry = entry._replace(step=replace(entry.step, text=text))
     with _ours(given.folder, entry, given) as (processors, steps):
         difference = np.abs(steps(len(entry.losses)) - entry.losses).max()
         where = f"{entry.devices} x {processors.device_kind}"
     print(
         f"{where}: {len(entry.losses)} float32 losses differ from TensorFlow's on one CPU by {difference:.1e} at most."
     )
-    return difference <= _TOLERANCES[given.platform]
+    return difference <= _TOLERANCE
 
 
 def _time(given, name):
@@ -98,7 +101,7 @@ def _apart(function, *arguments):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--platform", choices=_TOLERANCES, default="gpu")
+    parser.add_argument("--platform", choices=("cpu", "gpu", "tpu"), default="gpu")
     parser.add_argument("--jobs", nargs="*", help="default: all that were written")
     parser.add_argument("--peer", choices=("bfloat16", "float32", "none"), default="bfloat16", help="PyTorch's type")
     parser.add_argument("--rounds", type=int, default=5, help="turns that each contestant takes")
@@ -108,7 +111,7 @@ def main():
     given = parser.parse_args()
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs its share
     if not _apart(_check, given):
-        sys.exit(f"error: the losses should agree to {_TOLERANCES[given.platform]:g}.")
+        sys.exit(f"error: the losses should agree to {_TOLERANCE:g}.")
     print("\n| Job x batch | Code | Step (ms) | Tokens/s | Share of peak TFLOP/s | Start (s) | Last loss |")
     print("| --- " * 7 + "|", flush=True)
     for name in bundle.timed_names(given.folder) if given.jobs is None else given.jobs:

@@ -73,7 +73,7 @@ class Compiler:
 def as_argument(shape: Sequence[int], dtype: Any, sharding: Any) -> Callable[[Any], Any]:
     """Makes what turns a result into one array that holds each local device's slice, without Python's overhead."""
     described = jax.core.ShapedArray(tuple(shape), np.dtype(dtype))
-    return xla_client.array_result_handler(described, sharding, committed=True, _skip_checks=True)
+    return xla_client.array_result_handler(described, sharding, committed=True)
 
 
 def execute(executable: Any, arguments: Sequence[Any], handlers: Sequence[Callable[[Any], Any]]) -> list[Any]:

@@ -72,7 +72,7 @@ def _task(workload):
     return Adversarial(task, workload.teacher_hidden_size) if workload.teacher_hidden_size else task
 
 
-def _features(task, workload):
+def placeholders(task, workload):
     sizes = {"seq": workload.max_seq_length, "predictions": workload.max_predictions_per_seq}
     features = {}
     for name, dims in (all_features(task) | {IS_REAL: ()}).items():
@@ -102,7 +102,7 @@ def _operations_of_a_step(workload, plan, mesh_impl):
     tf.train.get_or_create_global_step()
     with tempfile.TemporaryDirectory() as folder:
         model_fn = make_model_fn(Program(task, workload.config, backend, RunFolder(folder), recipe, **options))
-        return _needed_by(model_fn(_features(task, workload), None, Modes.TRAIN, {}).train_op)
+        return _needed_by(model_fn(placeholders(task, workload), None, Modes.TRAIN, {}).train_op)
 
 
 def count_lowered(workload, plan):

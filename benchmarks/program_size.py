@@ -1,0 +1,54 @@
+"""The time and memory that it takes to write a pre-training step's program, for meshes of several sizes."""
+
+import argparse
+import multiprocessing
+import resource
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+from mtf_bert import BertConfig
+from mtf_bert.config.planning import PlanSettings
+from mtf_bert.jobs.training.planning import workload_of
+from mtf_bert.layout.plan import make_plan
+
+
+def write(preset, mesh_shape, layout, length):
+    """The trainer's own step, on 4 rows for each share of the batch."""
+    from mtf_bert.compat import environment, tf
+    from mtf_bert.optim.schedule import Recipe
+    from mtf_bert.sharding.backend import Backend
+    from mtf_bert.sharding.one_processor import OneProcessorMeshImpl
+    from mtf_bert.tasks.masked_lm import MaskedLM
+    from mtf_bert.training.portable_graph import PortableGraph
+    from mtf_bert.training.program import Program
+    from mtf_bert.training.step import Step
+    from tests.support.lowered import placeholders
+
+    plan, config, task = make_plan(mesh_shape, layout), BertConfig.preset(preset), MaskedLM()
+    settings = PlanSettings(max_seq_length=length, train_batch_size=4 * plan.parts("batch"))
+    backend, started = Backend(plan, []), time.perf_counter()
+    backend.mesh_impl = lambda params: OneProcessorMeshImpl(plan.mesh_shape, plan.layout, "tpu")
+    program = Program(task, config, backend, None, Recipe(1e-4, 10, 1, plan=plan), precision="bfloat16")
+    with tf.Graph().as_default(), environment.no_collection():
+        graph = PortableGraph(placeholders(task, workload_of(settings, config)), plan)
+        text = graph.write(*Step(program, graph.features, True, {}).lower_update()[:2]).program.text
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    figures = f"{time.perf_counter() - started:.0f} | {len(text.splitlines()):,} | {len(text) / 1e6:.1f} | {peak:.2f}"
+    return f"| {preset} | {mesh_shape} | {figures} |"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("preset")
+    parser.add_argument("meshes", nargs="+")
+    parser.add_argument("--layout")
+    parser.add_argument("--length", type=int, default=512)
+    arguments = parser.parse_args()
+    print("| Model | Mesh | Seconds | Lines | Text (MB) | Peak memory (GB) |\n" + "| --- " * 6 + "|")
+    for mesh_shape in arguments.meshes:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            print(pool.submit(write, arguments.preset, mesh_shape, arguments.layout, arguments.length).result())
+
+
+if __name__ == "__main__":
+    main()

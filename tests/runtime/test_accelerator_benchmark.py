@@ -1,0 +1,25 @@
+"""Both halves of the benchmark, on CPU devices."""
+
+import subprocess
+import sys
+
+import pytest
+
+from benchmarks.accelerator import bundle, write
+from tests.support.processes import needs_jax
+from tests.support.samples import ROOT
+
+
+@needs_jax
+@pytest.mark.slow
+def test_the_second_half_checks_the_first_halfs_losses(tmp_path):
+    def run():
+        command = [sys.executable, "-m", "benchmarks.accelerator.run", tmp_path, "--platform=cpu"]
+        return subprocess.run(command, cwd=ROOT).returncode
+
+    write.main([str(tmp_path), "--devices=2", "--jobs"])
+    assert run() == 0
+    entry = bundle.load(tmp_path, bundle.CHECK)
+    entry.losses[-1] += 2e-4
+    bundle.save(tmp_path, bundle.CHECK, entry)
+    assert run() == 1

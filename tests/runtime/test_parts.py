@@ -1,0 +1,118 @@
+"""The parts of the runtime that need no devices."""
+
+import itertools
+import os
+import queue
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as st_numpy
+from numpy.testing import assert_array_equal
+
+from mtf_bert import UserError, pretrain
+from mtf_bert.runtime import cache, link, tuning
+from mtf_bert.runtime.portable import Slicing
+from tests.support.processes import needs_jax
+from tests.support.samples import ROOT
+
+
+@given(st.lists(st.integers(1, 3), min_size=1, max_size=3), st.lists(st.integers(1, 5), max_size=3), st.data())
+def test_slices_are_numpys_split_and_give_the_whole_back(mesh, shape, data):
+    axes = data.draw(st.permutations([*range(len(mesh)), None, None, None]))[: len(shape)]
+    parts = [1 if axis is None else mesh[axis] for axis in axes]
+    sizes = [-(-size // count) for size, count in zip(shape, parts, strict=True)]
+    slicing, whole = Slicing(shape, sizes, mesh, axes), np.arange(1.0, np.prod(shape) + 1).reshape(shape)
+    slices = slicing.cut(whole, range(np.prod(mesh)))
+    for found, place in zip(slices, itertools.product(*map(range, mesh)), strict=True):
+        expected = np.zeros(np.multiply(sizes, parts).astype(int))
+        expected[tuple(map(slice, shape))] = whole
+        for n, axis in enumerate(axes):
+            expected = expected if axis is None else np.split(expected, parts[n], n)[place[axis]]
+        assert_array_equal(found, expected.astype(np.float32), strict=True)
+    joined = np.zeros(shape)
+    for processor in slicing.holders():
+        slicing.paste(joined, processor, slices[processor])
+    assert_array_equal(joined, whole)
+    assert len(slicing.holders()) == np.prod(parts)
+
+
+_SHAPES = st_numpy.array_shapes(min_dims=0, min_side=0)
+
+
+@given(st_numpy.arrays(st.sampled_from(["float32", "int32", "int64", "bool"]), _SHAPES), st.text())
+def test_a_link_carries_arrays_and_text_and_tells_of_its_end(array, text):
+    (near, far), events = map(link.Link, socket.socketpair()), queue.SimpleQueue()
+    far.start(events.put, events.put)
+    near.send({"text": text, "arrays": [array, array.T, array]})
+    message = events.get(timeout=10)
+    near.close()
+    assert message["text"] == text and events.get(timeout=10) == "its connection closed"
+    for found, expected in zip(message["arrays"], [array, array.T, array], strict=True):
+        assert_array_equal(found, expected, strict=True)
+
+
+@given(st.binary(max_size=40), st.booleans())
+def test_a_stranger_is_turned_away(content, is_framed):
+    near, far = socket.socketpair()
+    with near, far, pytest.raises(OSError):
+        near.sendall((b"mtf-bert" + len(content).to_bytes(8, "little")) * is_framed + content)
+        near.shutdown(socket.SHUT_WR)
+        link.Link(far).greeting(1)
+
+
+def test_the_cache_passes_over_damage_and_forgets_what_is_oldest(monkeypatch):
+    monkeypatch.setenv("MTF_BERT_CACHE", "cache")
+    monkeypatch.setattr(cache, "MOST_BYTES", 300)
+    entries = [cache.CacheEntry("program", number) for number in range(3)]
+    for number, entry in enumerate(entries):
+        entry.write(bytes([number]) * 100)
+        for path in Path("cache/programs").iterdir():
+            os.utime(path, (0, path.stat().st_mtime - 10))
+    assert [entry.read() for entry in entries] == [None, b"\1" * 100, b"\2" * 100]
+    for path in Path("cache/programs").iterdir():
+        path.write_bytes(path.read_bytes()[:-1])
+    assert entries[2].read() is None
+
+    Path("file").touch()
+    for folder in ("", "file"):
+        monkeypatch.setenv("MTF_BERT_CACHE", folder)
+        (entry := cache.CacheEntry("program")).write(b"x")
+        assert entry.read() is None
+
+
+def test_processes_share_out_only_what_they_would_compete_for():
+    shared, bound = {"host": "a", "cores": [0, 1, 2, 3], "gpus": None}, {"host": "b", "cores": [5], "gpus": "3"}
+    assert [tuple(each.values()) for each in tuning.shares([shared, bound, shared, bound | {"cores": [6]}])] == [
+        ([0, 1], 0),
+        (None, None),
+        ([2, 3], 1),
+        (None, None),
+    ]
+
+
+def test_the_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "jax", None)
+    for platform, extra in {"cpu": "cluster", "gpu": "gpu"}.items():
+        with pytest.raises(UserError, match=rf"pip install '.\[{extra}\]'"):
+            pretrain(platform=platform)
+
+
+@needs_jax
+def test_xla_knows_the_options_for_gpus_and_the_runtime_needs_no_tensorflow():
+    script = """
+import sys
+sys.modules.update(dict.fromkeys(["tensorflow", "yaml", "tokenizers", "tqdm", "transformers"]))
+import jax
+import benchmarks.accelerator.run
+from mtf_bert.runtime import devices, jax_internals, tuning
+module = "func.func public @main(%x: tensor<f32>) -> tensor<f32> { return %x : tensor<f32> }"
+jax_internals.Compiler(jax.devices("cpu"), tuning.xla_options("gpu", True)).compile(module)
+"""
+    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
+    assert subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=environment).returncode == 0
