@@ -40,11 +40,8 @@ def _ours(folder, entry, given):
         batches = entry.job.batches()
 
         def steps(count):
-            losses = []
-            for n in range(count):  # as in training, one step is queued behind the one that runs
-                processors.start(compiled, next(batches) | {"global_step": next(numbers)})
-                losses += [processors.finish()["loss"]] if n else []
-            return np.array([*losses, processors.finish()["loss"]])
+            started = [processors.start(compiled, next(batches) | {"global_step": next(numbers)}) for _ in range(count)]
+            return np.array([processors.finish(each)["loss"] for each in started])
 
         yield processors, steps
 

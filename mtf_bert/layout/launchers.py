@@ -15,6 +15,7 @@ from mtf_bert.messages import UserError, quote
 _LOOPBACK = "127.0.0.1"
 _FIRST_PORT, _PORTS = 20000, 9000  # below the ports that systems hand out, and below PyTorch's
 POD_PORT = 28476
+_ALL_FLAGS = "give --process_count, --process_index and --coordinator"
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Rank:
 def _number(name: str) -> int:
     value = os.environ.get(name, "").strip()
     if not re.fullmatch(r"\d{1,9}", value, re.ASCII):
-        raise UserError(f"${name} is {quote(value)}, not a number. Correct it, or give --process_index.")
+        raise UserError(f"${name} is {quote(value)}, not a number. Correct it, or {_ALL_FLAGS}.")
     return int(value)
 
 
@@ -67,7 +68,7 @@ def first_slurm_host(nodes: str) -> str:
 
 def _slurm() -> Rank | None:
     """A batch script has most of these variables too, but is one process. Only `srun` starts a step."""
-    if "SLURM_PROCID" not in os.environ or not any(name.startswith("SLURM_STEP") for name in os.environ):
+    if "SLURM_PROCID" not in os.environ or not any(name.startswith("SLURM_STEP_") for name in os.environ):
         return None
     size = _number("SLURM_STEP_NUM_TASKS" if "SLURM_STEP_NUM_TASKS" in os.environ else "SLURM_NTASKS")
     nodes = os.environ.get("SLURM_STEP_NODELIST") or os.environ.get("SLURM_JOB_NODELIST", "")
@@ -102,7 +103,7 @@ def _tensorflow() -> Rank | None:
     if (own_job, own_index) not in tasks:
         raise UserError(
             "with --platform, the task in $TF_CONFIG must be the chief or one of the workers that it lists. "
-            "Correct it, or give --process_count, --process_index and --coordinator."
+            f"Correct it, or {_ALL_FLAGS}."
         )
     return Rank(tasks.index((own_job, own_index)), len(tasks), jobs[str(tasks[0][0])][0], "$TF_CONFIG")
 

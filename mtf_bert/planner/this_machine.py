@@ -1,5 +1,6 @@
 """What this machine has, found without TensorFlow."""
 
+import functools
 import math
 import os
 import subprocess
@@ -46,12 +47,28 @@ def cpu_features() -> set[str]:
     return set(next((line for line in lines if line.startswith("flags")), "").split())
 
 
-def smallest_gpu() -> tuple[str, float] | None:
-    """Its name and its bytes, as NVIDIA's driver reports them."""
-    command = ["nvidia-smi", "--query-gpu=name,memory.total", "--format=csv,noheader,nounits"]
+def _ask_driver(fields: str) -> list[str]:
+    """Returns a line for each GPU, from NVIDIA's driver."""
+    command = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader,nounits"]
     try:
-        lines = subprocess.run(command, capture_output=True, text=True, timeout=10, check=True).stdout.splitlines()
-        gpus = [(name.strip(), float(size) * 2**20) for name, _, size in (line.rpartition(",") for line in lines)]
-        return min(gpus, key=lambda gpu: gpu[1])
+        return subprocess.run(command, capture_output=True, text=True, timeout=10, check=True).stdout.splitlines()
     except (OSError, ValueError, subprocess.SubprocessError):
+        return []
+
+
+def smallest_gpu() -> tuple[str, float] | None:
+    """Its name and its bytes."""
+    lines = (line.rpartition(",") for line in _ask_driver("name,memory.total"))
+    try:
+        return min(((name.strip(), float(size) * 2**20) for name, _, size in lines), key=lambda gpu: gpu[1])
+    except ValueError:
         return None
+
+
+@functools.cache
+def visible_gpus() -> list[str]:
+    """Returns their UUIDs where it can, since a scheduler may number each process's own GPUs from 0."""
+    known, chosen = dict(enumerate(_ask_driver("uuid"))), os.environ.get("CUDA_VISIBLE_DEVICES")
+    if chosen is None:
+        return list(known.values())
+    return [known.get(int(each), each) if each.isdecimal() else each for each in chosen.replace(",", " ").split()]

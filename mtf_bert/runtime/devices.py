@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax.experimental import mesh_utils
+from jax.extend.backend import get_backend
 
 from mtf_bert.messages import UserError
 from mtf_bert.planner.this_machine import cpu_features
@@ -50,6 +51,7 @@ class Devices:
         self._slices: dict[str, Any] = {}
         self._programs: dict[int, _Loaded] = {}
         self._unconnected: set[int] = set()
+        self._cleanup = contextlib.ExitStack()
 
     def serve_store(self, count: int) -> list[Any]:
         return [self._host, self.store.serve(self._host, count)]
@@ -61,7 +63,7 @@ class Devices:
         cpu_devices: int,
         store: Sequence[Any],
         cores: list[int] | None,
-        gpu: int | None,
+        gpus: list[int] | None,
     ) -> dict[str, Any]:
         """Joins the other processes, and describes the devices of all."""
         self._platform, self._uses_gloo = platform, platform == "cpu" and count > 1
@@ -72,16 +74,16 @@ class Devices:
         if platform == "cpu":
             self._client = jax_internals.cpu_client(cpu_devices, self.store.client, self._index, count, self._host)
         else:
-            self._client = self._accelerator_client(count, gpu)
+            self._client = self._accelerator_client(count, gpus)
         first = self._client.local_devices()[0]
         memory = (first.memory_stats() or {}).get("bytes_limit")
         return {"count": self._client.device_count(), "kind": first.device_kind, "memory": memory}
 
-    def _accelerator_client(self, count: int, gpu: int | None) -> Any:
-        if gpu is not None:
-            jax.config.update("jax_cuda_visible_devices", str(gpu))
+    def _accelerator_client(self, count: int, gpus: list[int] | None) -> Any:
+        if count > 1:
+            self._cleanup.enter_context(jax_internals.joined(self.store.client, self._index, count, gpus))
         try:
-            return jax_internals.accelerator_client(self._platform, self.store.client, self._index, count)
+            return get_backend(self._platform)
         except RuntimeError as error:
             raise UserError(
                 f"JAX finds no {self._platform.upper()} ({str(error).splitlines()[0].rstrip('.')}).\n"
@@ -118,30 +120,41 @@ class Devices:
     def forget_slices(self) -> None:
         self._slices.clear()
 
-    def forget_all(self) -> None:
+    def close(self) -> None:
         self._slices, self._programs = {}, {}
+        self._cleanup.close()
 
-    def compile(self, key: int, described: Mapping[str, Any], unused: Sequence[int]) -> dict[str, Any]:
-        """Returns whether the cache had the program, and how many bytes it needs beside its arguments."""
-        program = PortableProgram(**described)
+    def look_up(self, key: int, described: Mapping[str, Any], unused: Sequence[int]) -> bool:
+        """Takes a program for `load`, and says whether the cache has it."""
+        program, executable = PortableProgram(**described), None
         self._programs = {other: loaded for other, loaded in self._programs.items() if other not in unused}
-        entry = CacheEntry(
-            program.text,
-            self._options,
-            [jax.__version__, self._client.platform_version, os.environ.get("XLA_FLAGS"), sorted(cpu_features())],
-            [(device.id, device.device_kind) for device in self._all],
-            len(tuning.describe_machine()["cores"]),  # XLA cuts loops into one part for each
-        )
-        if cached := entry.read():
-            executable = self._compiler.deserialize(cached)
-        else:
-            executable = self._compiler.compile(program.text)
-            entry.write(self._compiler.serialize(executable))
+        if cached := self._cache_entry(program).read():
+            with contextlib.suppress(jax.errors.JaxRuntimeError):
+                executable = self._compiler.deserialize(cached)
         handlers = [jax_internals.as_argument(shape, dtype, self._sharding) for _, shape, dtype in program.updated]
         self._programs[key] = _Loaded(program, executable, handlers + [list] * (len(program.outputs) + 1))
+        return executable is not None
+
+    def _cache_entry(self, program: PortableProgram) -> CacheEntry:
+        return CacheEntry(
+            program.text,
+            self._options,
+            [jax.__version__, self._client.platform_version, sorted(cpu_features())],
+            [os.environ.get(name) for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")],
+            [(each.id, each.device_kind, each.process_index, getattr(each, "coords", None)) for each in self._all],
+            len(tuning.describe_machine()["cores"]),  # XLA cuts loops into one part for each
+        )
+
+    def load(self, key: int, is_cached: bool) -> int:
+        """Makes the program ready to run, and returns how many bytes it needs beside its arguments."""
+        program, executable, handlers = self._programs[key]
+        if not is_cached:
+            executable = self._compiler.compile(program.text)
+            with contextlib.suppress(jax.errors.JaxRuntimeError):
+                self._cache_entry(program).write(self._compiler.serialize(executable))
+        self._programs[key] = _Loaded(program, executable, handlers)
         self._unconnected |= {key} if self._uses_gloo else set()
-        working_bytes = executable.get_compiled_memory_stats().temp_size_in_bytes
-        return {"was_cached": bool(cached), "working_bytes": working_bytes}
+        return executable.get_compiled_memory_stats().temp_size_in_bytes
 
     def run(self, key: int, inputs: Mapping[str, list[np.ndarray]]) -> Callable[[], dict[str, np.ndarray]]:
         """Starts a program, and returns what waits for it. Only the leader reads its outputs."""

@@ -3,11 +3,11 @@
 import _thread
 import contextlib
 import functools
+import itertools
 import signal
 import subprocess
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -27,6 +27,17 @@ class Follower(NamedTuple):
     child: subprocess.Popen[bytes] | None = None
 
 
+class Sent(NamedTuple):
+    """A command, and the processes that will reply to it."""
+
+    number: int
+    to: Sequence[int]
+
+
+class _Interruption(BaseException):
+    """Carries a failure out of whatever the main thread is doing, past handlers that would take it for their own."""
+
+
 class Group:
     """Processes are added in any order, and counted from the leader's 0."""
 
@@ -38,7 +49,7 @@ class Group:
         """Its devices, once they are open."""
         self._followers: dict[int, Follower] = {}
         self._own: Member | None = None
-        self._replies: list[deque[Any]] = [deque() for _ in range(count)]
+        self._numbers, self._replies = itertools.count(), dict[tuple[int, int], Message]()
         self._changed = threading.Condition()
         self._failure: Exception | None = None
         self._gone: list[int] = []
@@ -57,8 +68,8 @@ class Group:
 
     def _heard(self, index: int, message: Message) -> None:
         with self._changed:
-            if "result" in message:
-                self._replies[index].append(message["result"])
+            if "result" in message or self.count == 1:  # an error in a lone process leaves no other waiting
+                self._replies[message["number"], index] = message
             elif "signal" in message:
                 self.stop_signal = message["signal"]
                 self._interrupt()
@@ -94,10 +105,20 @@ class Group:
         if self.count == 1 or threading.current_thread() is not threading.main_thread():
             yield
             return
-        earlier = signal.signal(signal.SIGURG, lambda *_: self.check() if self._interrupts else None)
+
+        def interrupt(*_: Any) -> None:
+            try:
+                if self._interrupts:
+                    self.check()
+            except Exception as failure:
+                raise _Interruption(failure) from None
+
+        earlier = signal.signal(signal.SIGURG, interrupt)
         self._interrupts = True
         try:
             yield
+        except _Interruption as interruption:
+            raise interruption.args[0] from None
         finally:
             self._interrupts = False
             signal.signal(signal.SIGURG, earlier)
@@ -125,28 +146,34 @@ class Group:
             for follower in self._followers.values():
                 follower.link.ask_patience(None)
 
-    def send(self, call: str, arguments: Callable[[int], Mapping[str, Any]], to: Sequence[int] | None = None) -> None:
+    def send(self, call: str, arguments: Callable[[int], Mapping[str, Any]], to: Sequence[int] | None = None) -> Sent:
         """Has all processes, or some, call a method of their `Devices`, each with `arguments(its index)`."""
         if self._own is None:
             host = next((each.link.own_host for each in self._followers.values()), "127.0.0.1")
             self._own = Member(0, host, functools.partial(self._heard, 0))
-        for index in reversed(range(self.count)) if to is None else to:
+        sent = Sent(next(self._numbers), range(self.count) if to is None else to)
+        for index in reversed(sent.to):
             receiver = self._followers[index].link if index else self._own
-            receiver.send({"call": call, "arguments": arguments(index)})
+            receiver.send({"number": sent.number, "call": call, "arguments": arguments(index)})
+        return sent
 
-    def receive(self, of: Sequence[int] | None = None) -> list[Any]:
-        """Waits for each process's reply to its oldest unanswered command."""
-        queues = self._replies if of is None else [self._replies[index] for index in of]
+    def wait(self, sent: Sent) -> None:
         with self._changed:
             self.check()
-            while not all(queues):
+            while not all((sent.number, index) in self._replies for index in sent.to):
                 self._changed.wait(0.5)  # Python runs signal handlers only in between
                 self.check()
-            return [each.popleft() for each in queues]
+
+    def receive(self, sent: Sent) -> list[Any]:
+        """Returns each process's result, once all have replied."""
+        self.wait(sent)
+        replies = [self._replies.pop((sent.number, index)) for index in sent.to]
+        if "error" in replies[0]:
+            raise error_with_code(replies[0]["error"], replies[0]["code"])
+        return [each["result"] for each in replies]
 
     def call(self, call: str, to: Sequence[int] | None = None, **arguments: Any) -> list[Any]:
-        self.send(call, lambda _: arguments, to)
-        return self.receive(to)
+        return self.receive(self.send(call, lambda _: arguments, to))
 
     def close(self, outcome: BaseException | Mapping[str, Any] | None = None) -> None:
         """Ends all processes together. The followers get the `outcome`: the leader's error, or its result."""

@@ -1,7 +1,8 @@
 """Every call into JAX that is not public API. They are tested with JAX 0.10 and 0.11."""
 
+import contextlib
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
@@ -10,8 +11,9 @@ import numpy as np
 from jax._src import distributed
 from jax._src.clusters.cloud_tpu_cluster import GceTpuCluster
 from jax._src.lib import _jax, xla_client
-from jax.extend.backend import get_backend, get_compile_options
+from jax.extend.backend import clear_backends, get_compile_options
 
+_VISIBLE_GPUS = "jax_cuda_visible_devices"
 _NEVER_SECONDS = 30 * 24 * 3600  # JAX aborts a process whose peer is silent, so our own heartbeats must come first
 
 
@@ -36,12 +38,18 @@ def cpu_client(devices: int, store: Any, index: int, count: int, host: str) -> A
     return xla_client.make_cpu_client(True, store, index, count, collectives, devices)
 
 
-def accelerator_client(platform: str, store: Any, index: int, count: int) -> Any:
-    """Returns JAX's own client, joined to the other processes as `jax.distributed.initialize` would join it."""
-    if store:
-        state = distributed.global_state
-        state.client, state.process_id, state.num_processes = store, index, count
-    return get_backend(platform)
+@contextlib.contextmanager
+def joined(store: Any, index: int, count: int, gpus: Sequence[int] | None) -> Iterator[None]:
+    """Inside this, JAX's own clients are made anew, and joined as `jax.distributed.initialize` would join them."""
+    visible = jax.config.values[_VISIBLE_GPUS]
+    try:
+        with mock.patch.multiple(distributed.global_state, client=store, process_id=index, num_processes=count):
+            jax.config.update(_VISIBLE_GPUS, ",".join(map(str, gpus)) if gpus else visible)
+            clear_backends()
+            yield
+    finally:
+        jax.config.update(_VISIBLE_GPUS, visible)
+        clear_backends()
 
 
 def tpu_pod() -> tuple[int, int, str] | None:
@@ -73,7 +81,8 @@ class Compiler:
 def as_argument(shape: Sequence[int], dtype: Any, sharding: Any) -> Callable[[Any], Any]:
     """Makes what turns a result into one array that holds each local device's slice, without Python's overhead."""
     described = jax.core.ShapedArray(tuple(shape), np.dtype(dtype))
-    return xla_client.array_result_handler(described, sharding, committed=True)
+    unchecked = {"_skip_checks": True} if jax.__version_info__ < (0, 11) else {}  # later versions never check
+    return xla_client.array_result_handler(described, sharding, committed=True, **unchecked)
 
 
 def execute(executable: Any, arguments: Sequence[Any], handlers: Sequence[Callable[[Any], Any]]) -> list[Any]:

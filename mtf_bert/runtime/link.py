@@ -14,6 +14,7 @@ Message = dict[str, Any]
 
 SILENCE_SECONDS = 45.0
 """A peer that sends nothing for this long is lost."""
+_UNACKNOWLEDGED_MS = 75_000
 _BEAT_SECONDS = 1.0
 _MAGIC = b"mtf-bert"
 _FRAME = struct.Struct("<8sQ")
@@ -35,15 +36,15 @@ class Link:
 
     def __init__(self, connection: socket.socket) -> None:
         connection.settimeout(_BEAT_SECONDS)
+        self.own_host = "127.0.0.1"
+        """The address of this end, which the peer is known to reach."""
         if connection.family != socket.AF_UNIX:
+            self.own_host = connection.getsockname()[0]
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            if hasattr(socket, "TCP_USER_TIMEOUT"):  # a busy peer's system still acknowledges our heartbeats
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNACKNOWLEDGED_MS)
         self._connection, self._sending, self._closed = connection, threading.Lock(), threading.Event()
         self._patience = self._asked_patience = SILENCE_SECONDS
-
-    @property
-    def own_host(self) -> str:
-        """The address of this end, which the peer is known to reach."""
-        return "127.0.0.1" if self._connection.family == socket.AF_UNIX else self._connection.getsockname()[0]
 
     def send(self, message: Message) -> None:
         arrays: dict[int, tuple[int, np.ndarray]] = {}

@@ -33,7 +33,7 @@ def _failure(error: Exception) -> Message:
 
 
 class Member:
-    """It replies to each command, in order. The next command may start while a program still runs."""
+    """It replies to each command with its number. The next command may start while a program still runs."""
 
     def __init__(self, index: int, host: str, reply: Callable[[Message], None]) -> None:
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -41,7 +41,7 @@ class Member:
 
         self._devices, self._reply = Devices(index, host), reply
         self._commands: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
-        self._started: queue.SimpleQueue[Callable[[], Any] | None] = queue.SimpleQueue()
+        self._started: queue.SimpleQueue[tuple[int, Any] | None] = queue.SimpleQueue()
         self._threads = [threading.Thread(target=work, daemon=True) for work in (self._start_each, self._finish_each)]
         for thread in self._threads:
             thread.start()
@@ -49,28 +49,24 @@ class Member:
     def send(self, command: Message) -> None:
         self._commands.put(command)
 
-    def _start(self, command: Message) -> Callable[[], Any]:
-        try:
-            result = getattr(self._devices, command["call"])(**command["arguments"])
-        except Exception as error:
-            self._reply(_failure(error))
-            result = None
-        return result if callable(result) else lambda: result
-
     def _start_each(self) -> None:
         while command := self._commands.get():
-            self._started.put(self._start(command))
+            try:
+                self._started.put((command["number"], getattr(self._devices, command["call"])(**command["arguments"])))
+            except Exception as error:
+                self._reply({"number": command["number"], **_failure(error)})
             del command  # it may hold a large tensor
         self._started.put(None)
 
     def _finish_each(self) -> None:
-        while finish := self._started.get():
+        while started := self._started.get():
+            number, result = started
             try:
-                self._reply({"result": finish()})
+                self._reply({"number": number, "result": result() if callable(result) else result})
             except Exception as error:
-                self._reply(_failure(error))
-            del finish
-        self._devices.forget_all()
+                self._reply({"number": number, **_failure(error)})
+            del started, result
+        self._devices.close()
 
     def leave_store(self) -> None:
         self._devices.store.close()

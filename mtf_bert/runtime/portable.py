@@ -55,6 +55,8 @@ class Slicing:
     def cut(self, whole: Any, processors: Sequence[int]) -> list[np.ndarray]:
         """Returns the slice of each of the `processors`. Those that hold the same slice get the same array."""
         whole, parts, made = np.asarray(whole, self.dtype), self._parts(), {}
+        if whole.shape != tuple(self.shape):
+            raise ValueError(f"a tensor of shape {whole.shape} was given for one of shape {tuple(self.shape)}")
         for processor in processors:
             if parts[processor] not in made:
                 values = whole[self._region(processor)]

@@ -10,7 +10,7 @@ import numpy as np
 
 from mtf_bert.runtime import tuning
 from mtf_bert.runtime.follower import start_followers
-from mtf_bert.runtime.group import Group
+from mtf_bert.runtime.group import Group, Sent
 from mtf_bert.runtime.portable import PortableProgram, Slicing
 
 
@@ -35,15 +35,12 @@ class Processors:
         (store,) = group.call("serve_store", [0], count=group.count) if group.count > 1 else [None]
         shares = tuning.shares(list(group.machines().values()))
         common = {"platform": platform, "count": group.count, "cpu_devices": cpu_devices, "store": store}
-        group.send("open", lambda index: common | shares[index])
-        found = group.receive()[0]
+        found = group.receive(group.send("open", lambda index: common | shares[index]))[0]
         self.device_count: int = found["count"]
         self.device_kind: str = found["kind"]
         self.device_memory: int | None = found["memory"]
         self._keys, self._fresh = itertools.count(), set[int]()
-        self._finished: list[dict[str, np.ndarray]] = []
         self._unused: list[int] = []
-        self._running = 0
 
     def arrange(self, mesh_sizes: Sequence[int], deterministic: bool = False) -> list[str]:
         """Gives each processor of the mesh a device, and returns their names."""
@@ -57,67 +54,52 @@ class Processors:
         slices = slicing.cut(whole, range(len(self._process_of)))
         return [[slices[processor] for processor in own] for own in self._of_process]
 
-    def _call(self, call: str, to: Sequence[int] | None = None, **arguments: Any) -> list[Any]:
-        self._drain()
-        return self.group.call(call, to, **arguments)
-
-    def _drain(self) -> None:
-        """Replies come in order, so those of programs that are running come before any other."""
-        while self._running:
-            self._running -= 1
-            self._finished.append(self.group.receive()[0])
-
     def put(self, name: str, slicing: Slicing, whole: np.ndarray) -> None:
         """Gives each processor its slice of a variable."""
-        self._drain()
         slices = self._cut(slicing, whole)
-        self.group.send("put", lambda index: {"name": name, "slices": slices[index]})
-        self.group.receive()
+        self.group.receive(self.group.send("put", lambda index: {"name": name, "slices": slices[index]}))
 
     def get(self, name: str, slicing: Slicing) -> np.ndarray:
         """Returns a whole variable, without its padding."""
         whole = np.empty(slicing.shape, slicing.dtype)
         for processor in slicing.holders():
-            (values,) = self._call("get", [self._process_of[processor]], name=name, processor=processor)
+            (values,) = self.group.call("get", [self._process_of[processor]], name=name, processor=processor)
             slicing.paste(whole, processor, values)
         return whole
 
     def forget_variables(self) -> None:
-        self._call("forget_slices")
+        self.group.call("forget_slices")
 
     def compile(self, program: PortableProgram, inputs: Mapping[str, Slicing]) -> Compiled:
         key = next(self._keys)
         self._fresh.add(key)
-        replies = self._call("compile", key=key, described=asdict(program), unused=self._unused)
+        was_cached = all(self.group.call("look_up", key=key, described=asdict(program), unused=self._unused))
         self._unused = []
-        return Compiled(key, inputs, all(each["was_cached"] for each in replies), replies[0]["working_bytes"])
+        # All compile or none: GPUs share out the tuning of kernels, and would wait for one that had the program.
+        return Compiled(key, inputs, was_cached, self.group.call("load", key=key, is_cached=was_cached)[0])
 
     def forget_program(self, compiled: Compiled) -> None:
         """It goes when the next is compiled. This waits for nothing, so that it is safe after a failure."""
         self._unused.append(compiled.key)
 
-    def start(self, compiled: Compiled, inputs: Mapping[str, Any]) -> None:
-        """Starts a program on whole `inputs`, behind those that are running. `finish` gives its outputs."""
+    def start(self, compiled: Compiled, inputs: Mapping[str, Any]) -> Sent:
+        """Starts a program on whole `inputs`, behind those that are running."""
         cut = {name: self._cut(each, np.reshape(inputs[name], each.shape)) for name, each in compiled.inputs.items()}
-        self.group.send("run", lambda n: {"key": compiled.key, "inputs": {name: x[n] for name, x in cut.items()}})
-        self._running += 1
+        sent = self.group.send("run", lambda n: {"key": compiled.key, "inputs": {k: x[n] for k, x in cut.items()}})
         if compiled.key in self._fresh:  # standard output is hidden while Gloo connects, so nothing may be printed
             self._fresh.remove(compiled.key)
-            self._drain()
+            self.group.wait(sent)
+        return sent
 
-    def finish(self) -> dict[str, np.ndarray]:
-        """Waits for the oldest program that was started, and returns its outputs."""
-        if self._finished:
-            return self._finished.pop(0)
-        self._running -= 1
-        return self.group.receive()[0]
+    def finish(self, started: Sent) -> dict[str, np.ndarray]:
+        """Waits for a program, and returns its outputs."""
+        return self.group.receive(started)[0]
 
     def run(self, compiled: Compiled, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        self.start(compiled, inputs)
-        return self.finish()
+        return self.finish(self.start(compiled, inputs))
 
     def start_trace(self) -> None:
-        self._call("start_trace", [0])
+        self.group.call("start_trace", [0])
 
     def stop_trace(self) -> str:
-        return self._call("stop_trace", [0])[0]
+        return self.group.call("stop_trace", [0])[0]

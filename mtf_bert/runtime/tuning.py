@@ -7,6 +7,8 @@ import socket
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from mtf_bert.planner.this_machine import visible_gpus
+
 BUCKET_BYTES = 32 << 20
 """Gradients are exchanged in buckets of this size, so that the first can travel while the others are computed."""
 
@@ -53,17 +55,19 @@ def return_freed_memory() -> None:
 def describe_machine() -> dict[str, Any]:
     """Processes whose descriptions are equal would compete for the same cores, or the same GPUs."""
     cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
-    return {"host": socket.gethostname(), "cores": cores, "gpus": os.environ.get("CUDA_VISIBLE_DEVICES")}
+    return {"host": socket.gethostname(), "cores": cores, "gpus": visible_gpus()}
 
 
 def shares(machines: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """Gives each process its own cores and its own GPU, where it would otherwise share them. None means all."""
-    found = []
-    for index, machine in enumerate(machines):
-        neighbours = [n for n, other in enumerate(machines) if other["host"] == machine["host"]]
-        on_cores, on_gpus = ([n for n in neighbours if machines[n][key] == machine[key]] for key in ("cores", "gpus"))
-        each, place = len(machine["cores"]) // len(on_cores), on_cores.index(index)
-        cores = machine["cores"][place * each : (place + 1) * each] if on_cores[1:] and each else None
-        has_one_gpu = machine["gpus"] and "," not in machine["gpus"]
-        found.append({"cores": cores, "gpu": on_gpus.index(index) if on_gpus[1:] and not has_one_gpu else None})
-    return found
+    """Shares out equally the cores, and the GPUs, that several processes see. None means all that a process sees."""
+
+    def share(index: int, key: str, names: Sequence[int]) -> list[int] | None:
+        own = machines[index]
+        rivals = [n for n, other in enumerate(machines) if (other["host"], other[key]) == (own["host"], own[key])]
+        each, place = len(names) // len(rivals), rivals.index(index)
+        return list(names[place * each : (place + 1) * each]) if rivals[1:] and each else None
+
+    return [
+        {"cores": share(n, "cores", each["cores"]), "gpus": share(n, "gpus", range(len(each["gpus"])))}
+        for n, each in enumerate(machines)
+    ]

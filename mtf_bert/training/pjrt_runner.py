@@ -8,16 +8,19 @@ import time
 from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from mtf_bert.compat import environment, tf
 from mtf_bert.data.stream import IS_REAL
 from mtf_bert.messages import say
+from mtf_bert.runtime.group import Sent
 from mtf_bert.runtime.processors import Compiled, Processors
 from mtf_bert.sharding.pjrt import PjrtBackend
 from mtf_bert.sharding.placement import describe_placement
 from mtf_bert.storage import checkpoints
+from mtf_bert.storage.run_folder import step_of
 from mtf_bert.training.errors import not_in_checkpoint
 from mtf_bert.training.interruptions import held_signals
 from mtf_bert.training.monitor import Monitor
@@ -102,8 +105,9 @@ class PjrtRunner(Runner):
             return
         start = None if checkpoint else live.warm_start
         stored = checkpoint_weights(checkpoint, with_state=True) if checkpoint else start.loaded if start else {}
-        if checkpoint and (missing := lacking.keys() - stored.keys()):
-            raise not_in_checkpoint(min(missing))
+        for name, variable in lacking.items() if checkpoint else ():
+            if name not in stored or list(stored[name].shape) != list(variable.slicing.shape):
+                raise not_in_checkpoint(f"{name} of shape {list(variable.slicing.shape)}")
 
         def value(name: str) -> np.ndarray:
             if name in stored:
@@ -140,11 +144,8 @@ class PjrtRunner(Runner):
         self._load(live, folder.latest_checkpoint())
         if is_new and monitor:
             monitor.start(step)
-        steps, saved, deadline = (
-            _Steps(self._processors, monitor, live),
-            (step, time.monotonic()),
-            time.monotonic() + seconds,
-        )
+        steps = _Steps(self._processors, monitor, live)
+        saved, deadline = (step, time.monotonic()), time.monotonic() + seconds
         with group.holding_stop(), held_signals(folder, lambda: group.stop_signal) as is_interrupted:
             while step < until_step:
                 steps.start(step)
@@ -160,14 +161,21 @@ class PjrtRunner(Runner):
     def outputs(self, feed: Feed, checkpoint: str | None = None) -> Iterator[Outputs]:
         if (False, feed) not in self._live:
             self._live[False, feed] = self._prepare(feed, False)
-        live, running = self._live[False, feed], deque[np.ndarray]()
-        self._load(live, checkpoint or self.program.folder.latest_checkpoint())
+        live, running = self._live[False, feed], deque[tuple[Sent, np.ndarray]]()
+        checkpoint = checkpoint or self.program.folder.latest_checkpoint()
+        self._load(live, checkpoint)
+
+        def oldest() -> Outputs:
+            started, is_real = running.popleft()
+            return self._processors.finish(started) | {IS_REAL: is_real}
+
+        step = {STEP: step_of(checkpoint) if checkpoint else 0}
         for batch, _ in itertools.islice(live.input.batches(), feed.max_batches):
-            self._processors.start(live.compiled, batch | {STEP: 0})
-            running.append(batch[IS_REAL])
+            running.append((self._processors.start(live.compiled, batch | step), batch[IS_REAL]))
             if len(running) > 1:
-                yield self._processors.finish() | {IS_REAL: running.popleft()}
-        yield from (self._processors.finish() | {IS_REAL: is_real} for is_real in running)
+                yield oldest()
+        if running:
+            yield oldest()
 
     def close(self, but: Feed | None = None) -> None:
         """Frees the programs. The variables stay for the next, until the group ends."""
@@ -182,7 +190,7 @@ class _Steps:
 
     def __init__(self, processors: Processors, monitor: Monitor | None, live: _LiveProgram) -> None:
         self._processors, self._monitor, self._live = processors, monitor, live
-        self._running: deque[Mapping[str, float]] = deque()
+        self._running: deque[tuple[Sent, dict[str, float]]] = deque()
 
     def start(self, step: int) -> None:
         is_traced = self._monitor is not None and self._monitor.traced_step == step + 1
@@ -192,8 +200,8 @@ class _Steps:
         if not self._running:
             self._reported_at = time.perf_counter()
         batch, counts = next(self._live.training_batches)
-        self._processors.start(self._live.compiled, batch | {STEP: step})
-        self._running.append({"real_token_share": counts["tokens"] / self._live.positions, **counts})
+        counts["real_token_share"] = counts["tokens"] / self._live.positions
+        self._running.append((self._processors.start(self._live.compiled, batch | {STEP: step}), counts))
         if is_traced and self._monitor:
             self.report_all()
             self._monitor.record_trace(self._processors.stop_trace())
@@ -201,7 +209,9 @@ class _Steps:
             self._report_oldest()
 
     def _report_oldest(self) -> None:
-        figures = {name: float(x) for name, x in (self._processors.finish() | {**self._running.popleft()}).items()}
+        started, counts = self._running.popleft()
+        values: dict[str, Any] = {**self._processors.finish(started), **counts}
+        figures = {name: float(x) for name, x in values.items()}
         before, self._reported_at = self._reported_at, time.perf_counter()
         if self._monitor:
             self._monitor.record_steps([figures], self._reported_at - before)

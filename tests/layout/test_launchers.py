@@ -63,7 +63,7 @@ def test_a_jobs_processes_agree_on_a_port_and_other_jobs_get_another(rank_in):
 
 
 def test_a_batch_script_is_one_process_that_may_start_others(rank_in):
-    assert rank_in(SBATCH) == Rank() and rank_in(SBATCH, process_count=2) == Rank(0, 2)
+    assert rank_in(SBATCH | {"SLURM_STEPMGR": "n01"}) == Rank() and rank_in(SBATCH, process_count=2) == Rank(0, 2)
 
 
 def test_without_a_platform_tf_config_still_lists_workers(rank_in):

@@ -1,11 +1,13 @@
 """The parts of the runtime that need no devices."""
 
+import contextlib
 import itertools
 import os
 import queue
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +18,9 @@ from hypothesis.extra import numpy as st_numpy
 from numpy.testing import assert_array_equal
 
 from mtf_bert import UserError, pretrain
+from mtf_bert.messages import DeviceLost
 from mtf_bert.runtime import cache, link, tuning
+from mtf_bert.runtime.group import Follower, Group
 from mtf_bert.runtime.portable import Slicing
 from tests.support.processes import needs_jax
 from tests.support.samples import ROOT
@@ -87,13 +91,20 @@ def test_the_cache_passes_over_damage_and_forgets_what_is_oldest(monkeypatch):
 
 
 def test_processes_share_out_only_what_they_would_compete_for():
-    shared, bound = {"host": "a", "cores": [0, 1, 2, 3], "gpus": None}, {"host": "b", "cores": [5], "gpus": "3"}
-    assert [tuple(each.values()) for each in tuning.shares([shared, bound, shared, bound | {"cores": [6]}])] == [
-        ([0, 1], 0),
-        (None, None),
-        ([2, 3], 1),
-        (None, None),
-    ]
+    shared = {"host": "a", "cores": [2, 3, 4, 5], "gpus": list("wxyz")}
+    bound = [{"host": "b", "cores": [core], "gpus": [f"{core}a", f"{core}b"]} for core in (5, 6)]
+    found = [tuple(each.values()) for each in tuning.shares([shared, bound[0], shared, bound[1]])]
+    assert found == [([2, 3], [0, 1]), (None, None), ([4, 5], [2, 3]), (None, None)]
+
+
+def test_a_loss_breaks_through_handlers_of_other_errors():
+    group, (near, far) = Group(2), socket.socketpair()
+    with pytest.raises(DeviceLost, match=r"process 1 \(there\)"), group.interrupting():
+        group.add(1, Follower(link.Link(near), {"host": "there"}))
+        with contextlib.suppress(Exception):
+            far.close()
+            for _ in range(1000):
+                time.sleep(0.01)
 
 
 def test_the_missing_extra_is_named(monkeypatch):
@@ -113,6 +124,9 @@ import benchmarks.accelerator.run
 from mtf_bert.runtime import devices, jax_internals, tuning
 module = "func.func public @main(%x: tensor<f32>) -> tensor<f32> { return %x : tensor<f32> }"
 jax_internals.Compiler(jax.devices("cpu"), tuning.xla_options("gpu", True)).compile(module)
+with jax_internals.joined(None, 0, 1, [2, 3]):
+    assert jax.config.values["jax_cuda_visible_devices"] == "2,3" and jax.devices()
+assert jax.config.values["jax_cuda_visible_devices"] == "all"
 """
     environment = os.environ | {"JAX_PLATFORMS": "cpu"}
     assert subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=environment).returncode == 0

@@ -17,7 +17,7 @@ from mtf_bert import pretrain
 from mtf_bert.messages import DeviceLost
 from tests.support.processes import free_addresses, needs_jax, start, steps_logged, wait_for
 from tests.support.recipes import DROPOUT, assert_same
-from tests.support.samples import logged, placement, saved, write_config
+from tests.support.samples import ROOT, logged, placement, saved, write_config
 
 pytestmark = needs_jax
 slow = pytest.mark.slow
@@ -177,6 +177,29 @@ def test_a_cut_link_ends_both_within_two_minutes(launch, namespaces):
     cut, (codes, errors) = time.monotonic(), ended(processes)
     print(f"both ended in {time.monotonic() - cut:.0f} s: {errors}")
     assert codes == [75, 75] and all("same command" in each for each in errors)
+
+
+@slow
+def test_a_cut_link_is_noticed_even_by_a_follower_that_was_asked_to_wait(namespaces):
+    script = """
+import queue, sys
+from mtf_bert.runtime import joining, link
+if sys.argv[1] == "0":
+    near = link.Link(link.listen("10.77.0.1", 2222).accept()[0])
+    near.ask_patience(3600), near.send({}), input()
+else:
+    events = queue.SimpleQueue()
+    joining.join("10.77.0.1", 2222, 1, 2, {}, 60).start(events.put, events.put)
+    print(events.get(), flush=True), events.get(timeout=120)
+"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": ROOT}
+    leader, follower = (
+        subprocess.Popen([*namespaces[n], sys.executable, "-c", script, str(n)], **pipes) for n in (0, 1)
+    )
+    follower.stdout.readline()
+    subprocess.run([*namespaces[0], "ip", "link", "set", "wire", "down"], check=True)
+    follower.communicate(), leader.communicate("\n")
+    assert follower.returncode == 0
 
 
 @slow

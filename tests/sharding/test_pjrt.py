@@ -4,12 +4,13 @@ import json
 import re
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 
-from mtf_bert import UserError, finetune, load, pretrain
+from mtf_bert import BertConfig, BertModel, Loss, Task, TaskOutput, UserError, finetune, load, pretrain
 from mtf_bert.compat import mtf, stablehlo, tf
 from mtf_bert.layout.plan import make_plan
 from mtf_bert.runtime.group import Group
@@ -19,7 +20,7 @@ from mtf_bert.training.portable_graph import PortableGraph
 from tests.support.meshes import tensor
 from tests.support.processes import needs_jax
 from tests.support.recipes import ALONE, DROPOUT, TOGETHER, assert_same, settings_for
-from tests.support.samples import copy_as_of_step_3, logged, placement, saved, write_config
+from tests.support.samples import CONFIG, copy_as_of_step_3, logged, placement, saved, write_config
 
 pytestmark = needs_jax
 slow = pytest.mark.slow
@@ -141,12 +142,52 @@ def test_recomputation_survives_the_compiler(inputs, compiled):
     assert compiled[1].working_bytes < 0.7 * compiled[0].working_bytes
 
 
-def test_load_takes_a_platform(one_device):
+def test_load_takes_a_platform_and_outlives_an_interrupted_call(one_device, monkeypatch):
     texts = ["w1 w2x", "w5 [MASK] ."]
     with load(one_device.output_dir) as plain, load(one_device.output_dir, **SPLIT) as split:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Group, "wait", Mock(side_effect=KeyboardInterrupt))
+            split.encode(texts)
         assert_allclose(split.encode(texts).sequence_output, plain.encode(texts).sequence_output, atol=1e-4)
         found, expected = (model.fill_mask(texts[1])[0][0] for model in (split, plain))
     assert [each["token"] for each in found] == [each["token"] for each in expected]
+
+
+class Wide(Task):
+    def __init__(self, width):
+        self.width = mtf.Dimension("width", width)
+
+    def features(self):
+        return {}
+
+    def build(self, inputs, context):
+        encoder = context.encoder(inputs)
+        loss = mtf.reduce_sum(
+            context.head(encoder, encoder.get_pooled_output(), self.width, "h"), reduced_dim=self.width
+        )
+        return TaskOutput({"own_loss": Loss.of(loss, inputs["is_real"])}, {"progress": loss * 0 + context.progress()})
+
+    def metrics(self, outputs):
+        return {"eval_progress": outputs["progress"].mean()}
+
+
+@slow
+def test_evaluation_sees_its_checkpoints_step_and_refuses_other_shapes(one_device):
+    examples = [[{"text": "w1 w2"}] * 8] * 2
+    settings = {"output_dir": "run", "num_train_steps": 2, "train_batch_size": 4, "max_seq_length": 16}
+    expected = finetune(Wide(2), *examples, init_checkpoint=one_device.output_dir, **settings).metrics
+    assert finetune(Wide(2), *examples, **settings, platform="cpu").metrics == pytest.approx(expected, abs=1e-4)
+    with pytest.raises(UserError, match=r"checkpoint has no \S+ of shape \[(32, )?3\]"):
+        finetune(Wide(3), *examples, **settings, platform="cpu")
+
+
+@slow
+def test_an_id_past_its_table_is_an_error_and_not_zeros():
+    def build(mesh):
+        return BertModel(BertConfig(**CONFIG), False, tensor(mesh, [[1], [1013]], "batch seq")).get_pooled_output()
+
+    with pytest.raises(UserError, match="is 1013, but vocab_size is 1013"):
+        on_mesh(build, "all:2", "batch:all")
 
 
 def on_mesh(build, mesh_shape, layout):
@@ -159,6 +200,8 @@ def on_mesh(build, mesh_shape, layout):
     try:
         processors = Processors(group, "cpu", plan.size)
         processors.arrange(list(plan.mesh.values()))
+        for name, variable in written.variables.items():
+            processors.put(name, variable.slicing, variable.initial_value())
         return processors.run(processors.compile(written.program, written.inputs), {"global_step": 0})["result"]
     finally:
         group.close()
