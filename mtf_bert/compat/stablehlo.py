@@ -34,6 +34,13 @@ def reduce_scatter(x: tf.Tensor, groups: Groups, axis: int) -> tf.Tensor:
     return result
 
 
+def barrier(x: tf.Tensor) -> tf.Tensor:
+    """Returns `x`, in a way that XLA's simplifier can't see through."""
+    (result,) = gen_xla_ops.xla_optimization_barrier([x])
+    result.set_shape(x.shape)
+    return result
+
+
 def collective(name: str, x: tf.Tensor, shape: Sequence[int], **attributes: int | Groups) -> tf.Tensor:
     """Applies a StableHLO operation for which TensorFlow has none. Its result has that `shape`."""
 

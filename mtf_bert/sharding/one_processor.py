@@ -11,6 +11,7 @@ from mtf_bert.ops.variables import master_shape
 from mtf_bert.runtime.portable import Slicing
 from mtf_bert.runtime.tuning import BUCKET_BYTES
 from mtf_bert.sharding.collectives import add_before_reducing
+from mtf_bert.sharding.products import compiled_cpu_einsum
 
 _LARGEST_16_BIT_GROUP = 8  # each addition rounds, so a longer sum is made in float32
 
@@ -67,13 +68,7 @@ class OneProcessorMeshImpl(mtf.MeshImpl):
         return self.LaidOutTensor([result])
 
     def einsum(self, equation: str, *slices: tf.Tensor) -> tf.Tensor:
-        """Orders the operands so that the result needs no transpose, which would cost XLA its quickest CPU kernel."""
-        inputs, output = equation.split("->")
-        left, _, right = inputs.partition(",")
-        first = next((each for each in output if not (each in left and each in right)), None)
-        if len(slices) == 2 and first and first in right:
-            return tf.einsum(f"{right},{left}->{output}", *reversed(slices))
-        return tf.einsum(equation, *slices)
+        return (compiled_cpu_einsum if self.platform == "cpu" else tf.einsum)(equation, *slices)
 
     def laid_out_pnum(self) -> Any:
         return self.LaidOutTensor([self.processor])

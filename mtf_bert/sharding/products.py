@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Sequence
 
-from mtf_bert.compat import tf
+from mtf_bert.compat import stablehlo, tf
 from mtf_bert.planner.this_machine import cpu_features
 
 _FEWEST_MULTIPLICATIONS = 1 << 27  # a smaller product would not win back the graph's extra nodes
@@ -73,3 +73,21 @@ def cpu_einsum(device: str, equation: str, *operands: tf.Tensor) -> tf.Tensor:
             widened = [tf.cast(x, tf.float32) for x in operands]
         return tf.cast(_quickest_einsum(equation, *widened), dtype)
     return tf.einsum(equation, *operands)
+
+
+def compiled_cpu_einsum(equation: str, *operands: tf.Tensor) -> tf.Tensor:
+    """XLA's quick CPU matmul sums only along its left operand's last axis, and so may copy that operand, transposed."""
+    inputs, output = equation.split("->")
+    if len(operands) != 2 or not all(x.shape.rank for x in operands):
+        return tf.einsum(equation, *operands)
+    (x, y), (left, right) = operands, inputs.split(",")
+    shared = {*left} & {*right}
+    if next((each for each in output if each not in shared), left[0]) not in left:
+        (x, left), (y, right) = (y, right), (x, left)  # XLA would fold the result's transpose into a slower matmul
+    is_copied = left[-1] in output and not shared & {*output}
+    if not is_copied or x.shape.num_elements() <= y.shape.num_elements():
+        return tf.einsum(f"{left},{right}->{output}", x, y)
+    # This is a weight's gradient. Transposing the smaller operand and the result moves less.
+    made = "".join(each for each in right + left if each in output)
+    product = stablehlo.barrier(tf.einsum(f"{right},{left}->{made}", y, x))
+    return tf.transpose(product, [made.index(each) for each in output])
