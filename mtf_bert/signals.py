@@ -1,4 +1,4 @@
-"""SIGTERM and Ctrl-C, handed to a program that has something to finish."""
+"""SIGTERM, SIGHUP and Ctrl-C, handed to a program that has something to finish."""
 
 import contextlib
 import signal
@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 @contextlib.contextmanager
@@ -22,7 +22,8 @@ def first_signal_to(receiver: Callable[[int], None]) -> Iterator[None]:
 
     def hand_over(number: int, _: Any) -> None:
         receiver(number)
-        restore()
+        if number != signal.SIGHUP:  # a terminal that closes sends it twice: through the system, and through the shell
+            restore()
 
     for number in earlier:
         signal.signal(number, hand_over)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from mtf_bert.cli.streams import outliving_its_reader
 from mtf_bert.config import finetuning, mesh, planning, pretraining, text, using
 from mtf_bert.config.declare import chosen_values
 from mtf_bert.messages import say
@@ -31,6 +32,7 @@ def _shown(path: str) -> str:
     return shlex.quote(path.removeprefix(os.getcwd() + os.sep))
 
 
+@outliving_its_reader()
 def _run_pretraining(**given: Any) -> None:
     from mtf_bert.jobs.pretraining.job import pretrain
 
@@ -45,6 +47,7 @@ def _run_pretraining(**given: Any) -> None:
     say(f"  tensorboard --logdir {folder}   # the curves, after pip install tensorboard")
 
 
+@outliving_its_reader()
 def _build_dataset(**given: Any) -> None:
     from mtf_bert.jobs.text import build_dataset
 
@@ -55,6 +58,7 @@ def _job(module: str, name: str) -> Callable[..., object]:
     return lambda *words, **given: getattr(importlib.import_module(f"mtf_bert.jobs.{module}"), name)(*words, **given)
 
 
+@outliving_its_reader()
 def _finetune(**given: Any) -> None:
     from mtf_bert.jobs.finetuning.job import finetune
 

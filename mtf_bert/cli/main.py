@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from mtf_bert import __version__
 from mtf_bert.cli.commands import SCRIPTS, SUBCOMMANDS, Command
 from mtf_bert.cli.flags import help_text, parse_flags
+from mtf_bert.cli.streams import checked_output, outliving_its_reader
 from mtf_bert.messages import DeviceLost, Stopped, UserError, quote, suggest
 
 _INTERRUPTED = 130
@@ -43,15 +44,15 @@ def _dispatch(arguments: Sequence[str]) -> None:
 
 def _exit_code(action: Callable[[], None]) -> int:
     try:
-        action()
+        with checked_output():
+            action()
     except UserError as error:
         message, code = str(error), error.exit_code
     except BrokenPipeError:  # as after `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except OSError as error:
         message, code = f"{error.filename}: {error.strerror}." if error.filename else f"{error}.", 1
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             message += " Free some disk space, and run the same command again."
     except Stopped:
         message, code = "", _INTERRUPTED
@@ -60,7 +61,8 @@ def _exit_code(action: Callable[[], None]) -> int:
     else:
         return 0
     if message:
-        print("error: " + message.replace("\n", "\n       "), file=sys.stderr, flush=True)
+        with outliving_its_reader():
+            print("error: " + message.replace("\n", "\n       "), file=sys.stderr, flush=True)
     runtime = sys.modules.get("mtf_bert.runtime.member")
     if code == DeviceLost.exit_code or (runtime and runtime.has_stuck_threads()):
         os._exit(code)  # calls to a frozen peer never return, and TensorFlow or XLA would wait for them at exit

@@ -37,7 +37,9 @@ class ColumnSettings(LongTextSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class TableSettings(ColumnSettings):
-    label_column: tuple[str, ...] = setting(("label",), "The column of labels; or several of 0 and 1, one a label.")
+    label_column: tuple[str, ...] = setting(
+        ("label",), "The column of labels; or several of 0 and 1, one a label. In a CoNLL file, its number."
+    )
     labels: tuple[str, ...] = setting(
         (), "The labels, in the order of the head's outputs. Default: the source's, or sorted."
     )

@@ -40,7 +40,10 @@ class RunSettings(EvaluationSettings, OptimizerSettings, PackSettings, MeshSetti
         None, "Examples an evaluation step. Default: as in a training micro-batch.", at_least=1, at_most=MAX_BATCH_SIZE
     )
     num_accumulation_steps: int = setting(
-        1, "Micro-batches that a step's batch is cut into. It saves memory, and changes no result.", at_least=1
+        1,
+        "Micro-batches that a step's batch is cut into. It saves memory, and changes no result, unless a task of your "
+        "own compares a batch's rows with one another.",
+        at_least=1,
     )
     recompute: bool = setting(False, "Compute each block again for its gradients, and keep only its input.")
     seed: int = setting(0, "Decides the first weights, the batches, the masks and dropout.", at_least=0, below=2**31)

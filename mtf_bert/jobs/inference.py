@@ -23,7 +23,7 @@ from mtf_bert.text.coref.folders import read_documents
 from mtf_bert.text.coref.plain import plain_document
 from mtf_bert.text.coref.predictions import predictions_as_conll
 from mtf_bert.text.coref.reader import looks_like_coref, parse_coref
-from mtf_bert.text.labelled import texts_in
+from mtf_bert.text.labelled import LabelledText, texts_in
 from mtf_bert.text.tables import USUAL_LABEL, looks_like_table, parse_table, read_table_text
 from mtf_bert.weights.finding import open_source, with_vocabulary
 from mtf_bert.weights.source import Source
@@ -70,6 +70,13 @@ def load(
     return _encoder(_checked_source(source, parsed), parsed)
 
 
+def _line_as_input(kind: str, line: str, place: str) -> Any:
+    first, tab, second = line.partition("\t")
+    if kind == "squad":
+        return (first, second) if tab else line
+    return LabelledText(first, second if tab else None, place=f"{place} split at its tab," if tab else place)
+
+
 def _read_inputs(kind: str, settings: PredictSettings) -> Sequence[Any]:
     path = settings.predict_file or STANDARD_INPUT
     if kind == "coreference" and files.is_folder(path):
@@ -87,7 +94,11 @@ def _read_inputs(kind: str, settings: PredictSettings) -> Sequence[Any]:
     first, second = ("question", "context") if kind == "squad" else (settings.text_column, settings.text_pair_column)
     if not (_TABLE_NAME.search(path) or settings.text_column != "text" or looks_like_table(text, path, first)):
         lines = text.removesuffix("\n").split("\n") if text else []
-        return lines if kind in _ONE_TEXT else [tuple(line.split("\t", 1)) if "\t" in line else line for line in lines]
+        return (
+            lines
+            if kind in _ONE_TEXT
+            else [_line_as_input(kind, x, f"{path}, line {n},") for n, x in enumerate(lines, 1)]
+        )
     table = parse_table(text, path, first, "text_column", [USUAL_LABEL])
     examples = texts_in(table, TableSettings(text_column=first, text_pair_column=second), has_labels=False)
     if kind == "squad":

@@ -13,6 +13,7 @@ import numpy as np
 from mtf_bert.config.mesh import LayoutSettings
 from mtf_bert.data.rows import RowFormat
 from mtf_bert.data.stream import IS_REAL
+from mtf_bert.messages import UserError
 from mtf_bert.serving.programs import PjrtPrograms, Predictor, SessionPrograms
 from mtf_bert.serving.rows import power_of_two, row_length
 from mtf_bert.text.windows import Row
@@ -37,6 +38,7 @@ class Engine:
         self._programs = (PjrtPrograms if settings.platform else SessionPrograms)(source, settings)
         self._lowered: dict[Any, Predictor] = {}
         self._building = threading.Lock()
+        self._is_closed = False
 
     def _batch_shape(self, longest: int, rows: int, max_length: int) -> tuple[int, int]:
         plan, length, size = self._programs.plan, row_length(longest), 1
@@ -64,6 +66,8 @@ class Engine:
 
     def outputs(self, task: Task, rows: Sequence[Row], max_length: int) -> list[dict[str, np.ndarray]]:
         """Each row's, in order."""
+        if self._is_closed:
+            raise UserError("this model has been closed. Load it again.")
         results: dict[int, dict[str, np.ndarray]] = {}
         running: deque[tuple[list[int], Future[dict[str, np.ndarray]]]] = deque()
 
@@ -90,4 +94,5 @@ class Engine:
         return [results[number] for number in range(len(rows))]
 
     def close(self) -> None:
+        self._is_closed = True
         self._programs.close()

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mtf_bert.messages import UserError, quote
+from mtf_bert.messages import UserError, quote, warn
 from mtf_bert.text.conll import Sentence
 from mtf_bert.text.coref.document import Document
 from mtf_bert.text.coref.plain import plain_document
@@ -12,6 +12,8 @@ from mtf_bert.text.squad import Question
 
 
 def as_list(inputs: Any) -> list[Any]:
+    if isinstance(inputs, tuple) and len(inputs) == 2 and all(isinstance(each, str) for each in inputs):
+        warn("a tuple of two texts is taken as two inputs. For one pair, put it in a list: [(first, second)].")
     return [inputs] if isinstance(inputs, str | Mapping | Document) else list(inputs)
 
 

@@ -179,8 +179,12 @@ def read_text(
         parts = _parts(file, limit, line_limit)
         start = "".join(itertools.islice(parts, _HELD_CHARACTERS // _PART_CHARACTERS))
         if len(start) < _HELD_CHARACTERS or not file.can_rewind:
-            return "".join([start, *parts])
-        del start
-        collections.deque(parts, maxlen=0)
-        file.stream.seek(0)
-        return file.stream.read()
+            text = "".join([start, *parts])
+        else:
+            del start
+            collections.deque(parts, maxlen=0)
+            file.stream.seek(0)
+            text = file.stream.read()
+        if line_limit and isinstance(endings := file.stream.newlines, tuple) and "\r" in endings:
+            warn(f"{path} has a carriage return inside a line, which reads as a line break. If it is none, remove it.")
+        return text

@@ -8,6 +8,7 @@ import posixpath
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import BinaryIO
 
 from mtf_bert.messages import UserError
@@ -112,8 +113,9 @@ def match(patterns: Sequence[str], flag: str) -> list[str]:
         elif is_remote(pattern):
             with file_system(pattern) as gfile:
                 paths = gfile.glob(pattern)
-        else:
-            paths = glob.glob(pattern, recursive=True)
+        else:  # the folders that exist as they are named, such as the current one, are no part of the pattern
+            folder = next((each for each in Path(pattern).parents if each.is_dir()), Path())
+            paths = glob.glob(os.path.join(glob.escape(str(folder)), Path(pattern).relative_to(folder)), recursive=True)
         if not paths:
             raise UserError(f"--{flag}: nothing matches {pattern}. Check the path.")
         found.update(dict.fromkeys(sorted(map(absolute, paths))))
@@ -125,23 +127,21 @@ def open_read(path: str) -> io.BufferedReader:
         raise UserError(f"{path} is a folder, and a file is needed there.")
     if not exists(path):
         raise UserError(f"{path} does not exist. Check the path.")
-    return io.BufferedReader(RemoteFile(path, "rb"), 1 << 20) if is_remote(path) else open(path, "rb")
+    return io.BufferedReader(RemoteFile(path), 1 << 20) if is_remote(path) else open(path, "rb")
 
 
 @contextlib.contextmanager
 def writing(path: str) -> Iterator[BinaryIO]:
-    """Write a file that appears whole or not at all. Object stores publish on close; local files are renamed."""
+    """Write a file that appears whole or not at all. If it fails, the old one stays."""
     if is_remote(path):
-        if path.startswith("ram://") and exists(path):  # in TensorFlow 2.15, writing there appends
-            remove(path)
-        remote = RemoteFile(path, "wb")
-        try:
-            with contextlib.closing(remote):
-                remote.write(b"")  # GFile creates nothing until the first write
-                yield remote  # type: ignore[misc]
-        except BaseException:
-            remove(path)
-            raise
+        # An open remote file is published however it is closed, so nothing is sent until all is written.
+        with tempfile.NamedTemporaryFile() as local:
+            yield local  # type: ignore[misc]
+            local.flush()
+            if path.startswith("ram://"):  # in TensorFlow 2.15, writing there appends
+                remove(path)
+            with file_system(path) as gfile:
+                gfile.copy(local.name, path, overwrite=True)
         return
     folder, name = os.path.split(path)
     partial = os.path.join(folder, f".{name}.partial")

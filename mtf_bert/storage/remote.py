@@ -21,27 +21,22 @@ def file_system(path: str) -> Iterator[Any]:
 
 
 class RemoteFile(io.RawIOBase):
-    """A `GFile` behind the interface that `io`, `gzip` and the like expect."""
+    """A `GFile` to read, behind the interface that `io`, `gzip` and the like expect."""
 
-    def __init__(self, path: str, mode: str) -> None:
+    def __init__(self, path: str) -> None:
         self._path = path
         with file_system(path) as gfile:
-            self._file = gfile.GFile(path, mode)
+            self._file = gfile.GFile(path, "rb")
 
     def readable(self) -> bool:
         return True
 
-    writable = seekable = readable
+    seekable = readable
 
     def readinto(self, buffer: Any) -> int:
         with file_system(self._path):
             data = self._file.read(len(buffer))
         buffer[: len(data)] = data
-        return len(data)
-
-    def write(self, data: Any) -> int:
-        with file_system(self._path):
-            self._file.write(bytes(data))
         return len(data)
 
     def seek(self, offset: int, whence: int = 0) -> int:

@@ -8,8 +8,9 @@ from typing import Any
 from mtf_bert import ops
 from mtf_bert.compat import mtf
 from mtf_bert.config.heads import Head
-from mtf_bert.text.conll import Sentence, entities
+from mtf_bert.text.conll import Sentence
 from mtf_bert.text.scores import entity_scores
+from mtf_bert.text.tags import entities
 from mtf_bert.text.vocabulary import UNK
 from mtf_bert.text.windows import Row, Tokenizer, windows
 from mtf_bert.training.context import Context, Inputs
@@ -74,11 +75,12 @@ class Tagging(Task):
                 if context > best.get(word, (0, 0))[0]:
                     best[word] = (context, predicted[place])
         tags = [self.head.labels[best[word][1]] for word in range(len(best))]
+        marked = entities(tags, self.head.labels)
         if not isinstance(example, str):
-            found = [{"type": kind, "text": " ".join(example.words[a:b])} for kind, a, b in entities(tags)]
+            found = [{"type": kind, "text": " ".join(example.words[a:b])} for kind, a, b in marked]
             return {"words": list(example.words), "tags": tags, "entities": found}
         spans = rows[0]["_spans"]
-        places = [(kind, spans[first][0], spans[end - 1][1]) for kind, first, end in entities(tags)]
+        places = [(kind, spans[first][0], spans[end - 1][1]) for kind, first, end in marked]
         return {
             "words": [example[start:end] for start, end in spans],
             "tags": tags,
@@ -86,4 +88,6 @@ class Tagging(Task):
         }
 
     def score(self, examples: Sequence[Sentence], predictions: Sequence[Any]) -> Mapping[str, float]:
-        return entity_scores([example.tags for example in examples], [each["tags"] for each in predictions])
+        return entity_scores(
+            [example.tags for example in examples], [each["tags"] for each in predictions], self.head.labels
+        )

@@ -1,4 +1,4 @@
-"""Tagged sentences in CoNLL files, and entities in BIO, BIOES or IO tags."""
+"""Tagged sentences in CoNLL files."""
 
 import itertools
 import re
@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from mtf_bert.config.heads import Head
 from mtf_bert.messages import UserError, quote, suggest, warn
 from mtf_bert.text.labels import warn_of_stray_labels
-from mtf_bert.text.tables import QUOTED_FIELD, read_table_text
+from mtf_bert.text.tables import QUOTED_FIELD, is_json_table, read_table_text
+from mtf_bert.text.tags import scheme_of
 
 _PREFIXED = re.compile(r"([BIESLU])[-_](.+)")
 
@@ -24,7 +25,14 @@ class Sentence:
 
 def looks_tagged(text: str) -> bool:
     lines = [line for line in text.split("\n") if line.strip()]
-    return sum(bool(re.search(r"\S[ \t]+(O|[BIESLU]-\S+)\s*$", line[-200:])) for line in lines) > 0.8 * len(lines)
+    return sum(bool(re.search(r"\S[ \t]+([OBI]|[BIESLUM]-\S+)\s*$", line[-200:])) for line in lines) > 0.8 * len(lines)
+
+
+def could_be_conll(text: str) -> bool:
+    """Says whether it has CoNLL's shape, whatever its tags are: columns of words, or sentences apart by blank lines."""
+    widths = {len(_fields(line)) for line in text.split("\n")[:-1] if line.strip()}
+    has_breaks = any(not line.strip() for line in text.strip().split("\n"))
+    return ("\t" in text or max(widths, default=0) in (1, 2) or has_breaks) and not is_json_table(text)
 
 
 def _fields(line: str) -> list[str]:
@@ -52,13 +60,17 @@ def _is_comment(fields: list[str], width: int, tags: set[str]) -> bool:
     )
 
 
-def parse_conll(text: str, path: str, has_tags: bool) -> list[Sentence]:
-    """A word a line: the word first, its tag last. A line with nothing but white space ends a sentence."""
+def parse_conll(text: str, path: str, has_tags: bool, column: int | None = None) -> list[Sentence]:
+    """A line has a word first, and its tag last or in that `column`, counted from 1. A blank one ends a sentence."""
+    if is_json_table(text):
+        raise UserError(f"{path} is JSON, and tagging reads CoNLL files. Write a word and its tag on each line.")
     lines = _unquoted(list(map(_fields, text.split("\n"))))
     widths = Counter(len(fields) for fields in lines if fields[0])
     if not widths:
         raise UserError(f"{path} has no sentences.")
     width = widths.most_common(1)[0][0]
+    if has_tags and column and not 2 <= column <= width:
+        raise UserError(f"--label_column is {column}, but {path} has words in column 1, and {width} columns in all.")
     known_tags = {
         fields[-1]
         for above, fields in itertools.pairwise([[""], *lines])
@@ -69,7 +81,7 @@ def parse_conll(text: str, path: str, has_tags: bool) -> list[Sentence]:
     for number, fields in enumerate([*lines, [""]], 1):
         if fields == [""] or fields[0] == "-DOCSTART-" or (not rows and _is_comment(fields, width, known_tags)):
             if rows:
-                tags = tuple(row[-1] for row in rows) if has_tags else ()
+                tags = tuple(row[(column or 0) - 1] for row in rows) if has_tags else ()
                 sentences.append(Sentence(tuple(row[0] for row in rows), tags, path, number - len(rows)))
             rows = []
         elif len(fields) != width or (has_tags and width < 2):
@@ -86,15 +98,21 @@ def parse_conll(text: str, path: str, has_tags: bool) -> list[Sentence]:
     return sentences
 
 
-def read_conll(path: str, encoding: str | None, has_tags: bool) -> list[Sentence]:
-    return parse_conll(read_table_text(path, encoding), path, has_tags)
+def read_conll(path: str, encoding: str | None, has_tags: bool, column: int | None = None) -> list[Sentence]:
+    return parse_conll(read_table_text(path, encoding), path, has_tags, column)
 
 
 def find_tags(sentences: Sequence[Sentence]) -> Head:
     tags = {tag for sentence in sentences for tag in sentence.tags}
     uses = ((tag, f"{each.path}, line {line},") for each in sentences for line, tag in enumerate(each.tags, each.line))
-    bare = {tag for tag in tags if tag != "O" and not _PREFIXED.fullmatch(tag)}
-    if 0 < len(bare) < len(tags - bare):
+    if len(tags) == 1:
+        raise UserError(
+            f"every word of {sentences[0].path} has the tag {quote(min(tags))}, so there is nothing to learn. "
+            "If the tags are in another column than the last, give its number, as in --label_column 2."
+        )
+    scheme = scheme_of(tags)
+    bare = {name for name, tag in scheme.items() if not tag.mark}
+    if bare and (2 * len(bare) < len(scheme) or any(tag.mark == "B" for tag in scheme.values())):
         tag, place = next(use for use in uses if use[0] in bare)
         warn(f"{place} has the tag {quote(tag)}, which lacks the others' B- or I-. It counts as a type of entity.")
     else:
@@ -111,18 +129,3 @@ def check_tags(sentences: Sequence[Sentence], head: Head) -> None:
                     f"{sentence.path}, line {line}, has the tag {quote(tag)}, which training never saw."
                     f"{suggest(tag, known)} Known tags: {', '.join(head.labels[:20])}."
                 )
-
-
-def entities(tags: Sequence[str]) -> list[tuple[str, int, int]]:
-    """Type, first word and end. As in CoNLL's scorer, an `I-` that continues nothing starts an entity."""
-    found: list[tuple[str, int, int]] = []
-    open_type = None
-    for place, tag in enumerate(tags):
-        prefixed = _PREFIXED.fullmatch(tag)
-        prefix, kind = prefixed.groups() if prefixed else ("I", tag)
-        if tag != "O" and kind == open_type and prefix in "IEL":
-            found[-1] = (kind, found[-1][1], place + 1)
-        elif tag != "O":
-            found.append((kind, place, place + 1))
-        open_type = kind if tag != "O" and prefix in "BI" else None
-    return found

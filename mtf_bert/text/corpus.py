@@ -43,7 +43,12 @@ def corpus_files(patterns: Sequence[str], without: Sequence[str | None] = ()) ->
         except UserError:
             return False
 
+    entered: set[str] = set()
+
     def inside(folder: str) -> Iterator[str]:
+        if (real := os.path.realpath(folder)) in entered:  # a link may lead back
+            return
+        entered.add(real)
         has_records = is_ours(folder, MANIFEST)
         for name in files.names_in(folder):
             path = files.join(folder, name)

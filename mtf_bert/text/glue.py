@@ -114,7 +114,8 @@ def read_benchmark(name: str, path: str, language: str, encoding: str | None, ha
         except MissingColumn:
             table = Table(path, [], [])
     if missing := [column for column in (*benchmark.texts, *[benchmark.label] * has_labels) if not table.has(column)]:
-        raise UserError(f"{path} is not a file of {name}: it has no column '{missing[0]}'. Check --task_name.")
+        fix = "Check --task_name" if table.columns else "If its header is missing, add one; else check --task_name"
+        raise UserError(f"{path} is not a file of {name}: it has no column '{missing[0]}'. {fix}.")
     header, rows = table.columns, table.rows
     rows = [row for row in rows if row.cells.get("language", language) == language]
     if not rows:

@@ -13,6 +13,7 @@ from mtf_bert.text.labelled import NUMBER, LabelledText, without_zero_fraction
 
 _MOST_WHOLE_NUMBERS_AS_CLASSES = 1000
 _ROWS_OF_A_USUAL_LABEL = 10
+_MARKS = frozenset(("0", "1", "true", "false"))
 
 
 def _find_kind(labels: set[Any]) -> str:
@@ -69,10 +70,50 @@ def warn_of_stray_labels(uses: Iterable[tuple[str, str]]) -> None:
         )
 
 
+def _marks_a_row(examples: Sequence[LabelledText]) -> int:
+    """Returns n if every label is a list of n marks, as in [0, 1, 0], and otherwise 0."""
+    listed = [each for each in examples if each.label is not None]
+    if not all(isinstance(each.label, tuple) and _MARKS.issuperset(each.label) for each in listed):
+        return 0
+    count = len(listed[0].label) if listed else 0
+    odd = next((each for each in listed if len(each.label) != count), None)
+    if odd and any(len(set(each.label)) < len(each.label) for each in listed):
+        raise UserError(f"{odd.place} has {len(odd.label)} marks of 0 or 1, and the first row has {count}. Correct it.")
+    return count if count > 1 and not odd else 0
+
+
+def _with_marks_as_names(examples: Sequence[LabelledText], head: Head) -> Sequence[LabelledText]:
+    count = _marks_a_row(examples) if head.kind == "multilabel" else 0
+    if count and _MARKS.issuperset(head.labels):  # its labels are named 0 and 1
+        if count > 2:
+            warn(f"the model has only the labels {' and '.join(head.labels)}, so lists name those. Train a new head.")
+        return examples
+    if count and count != len(head.labels):
+        if count == 2 and {"0", "1"} <= set(head.labels):
+            return examples
+        raise UserError(f"{examples[0].place} has {count} marks of 0 or 1, for {len(head.labels)} labels. Correct it.")
+
+    def named(marks: Sequence[str]) -> tuple[str, ...]:
+        return tuple(name for name, mark in zip(head.labels, marks, strict=True) if mark in ("1", "true"))
+
+    return [replace(each, label=named(each.label)) for each in examples] if count else examples
+
+
+def _stands_for_none(name: str, names: Sequence[str]) -> bool:
+    is_lone_negative = name in ("-1", "-100") and "0" in names and "-2" not in names
+    return (
+        is_lone_negative
+        or name.lower() in ("na", "n/a", "#n/a", "nan", "null", "?")
+        or (name == "-" and "+" not in names)
+    )
+
+
 def find_head(examples: Sequence[LabelledText], kind: str | None) -> Head:
     """What to predict, from the training labels."""
     labels = {example.label for example in examples}
     kind = kind or _find_kind(labels)
+    if kind == "multilabel" and (count := _marks_a_row(examples)):
+        return Head(kind, tuple(f"LABEL_{number}" for number in range(count)))
     joined = sorted(label for label in labels if isinstance(label, str) and re.search("[|;,]", label))
     if kind == "multilabel" and joined:
         raise UserError(f"say how to split labels such as {quote(joined[0])}, with --label_separator.")
@@ -85,7 +126,7 @@ def find_head(examples: Sequence[LabelledText], kind: str | None) -> Head:
     if mixed := [sorted(names) for names in spellings.values() if len(names) > 1]:
         warn(f"labels that differ only in case count as one: {' and '.join(map(quote, mixed[0]))}.")
     names = sorted((max(names) for names in spellings.values()), key=_in_order)
-    if missing := [name for name in names if name.lower() in ("na", "n/a", "#n/a", "nan", "null")]:
+    if missing := [name for name in names if _stands_for_none(name, names)]:
         warn(f"{quote(missing[0])} counts as a label. If it marks a missing one, remove those rows.")
     words = [name for name in names if not NUMBER.fullmatch(name)]
     if len(words) == 1 and len(names) > 2 and not missing:
@@ -116,6 +157,7 @@ def check_pairs(examples: Sequence[LabelledText], head: Head) -> None:
 
 
 def numbered(examples: Sequence[LabelledText], head: Head) -> list[LabelledText]:
+    examples = _with_marks_as_names(examples, head)
     numbers = {without_zero_fraction(name.casefold()): number for number, name in enumerate(head.labels)}
     by_number = {str(number): number for number in range(len(head.labels))}
     given = {each.label for each in examples if isinstance(each.label, str)}

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mtf_bert.text.conll import entities
+from mtf_bert.text.tags import entities
 
 
 def label_scores(truth: np.ndarray, predicted: np.ndarray, classes: int) -> dict[str, float]:
@@ -30,10 +30,13 @@ def number_scores(truth: np.ndarray, predicted: np.ndarray) -> dict[str, float]:
     return {"eval_pearson": stats.pearsonr(truth, predicted)[0], "eval_spearman": stats.spearmanr(truth, predicted)[0]}
 
 
-def entity_scores(truth: Sequence[Sequence[str]], predicted: Sequence[Sequence[str]]) -> dict[str, float]:
+def entity_scores(
+    truth: Sequence[Sequence[str]], predicted: Sequence[Sequence[str]], all_tags: Sequence[str] = ()
+) -> dict[str, float]:
     """An entity counts only with its type and both its ends right. Accuracy is by word."""
+    names = frozenset(all_tags or (tag for tags in (*truth, *predicted) for tag in tags))
     real, found = (
-        {(n, entity) for n, tags in enumerate(each) for entity in entities(tags)} for each in (truth, predicted)
+        {(n, entity) for n, tags in enumerate(each) for entity in entities(tags, names)} for each in (truth, predicted)
     )
     right = len(real & found)
     words = [a == b for tags, guesses in zip(truth, predicted, strict=True) for a, b in zip(tags, guesses, strict=True)]

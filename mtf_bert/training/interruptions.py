@@ -1,4 +1,4 @@
-"""SIGTERM and Ctrl-C, held back until the step is done and saved."""
+"""SIGTERM, SIGHUP and Ctrl-C, held back until the step is done and saved."""
 
 import contextlib
 import signal

@@ -46,7 +46,7 @@ class _Specs(Step):
 
         with mtf.utils.outside_all_rewrites():
             ready = tf.constant([], tf.string)  # the default asks every variable, in a graph as large as the model's
-            saver = make_saver(program.saving)
+            saver = make_saver()
             return tf.train.Scaffold(init_fn=load, saver=saver, ready_op=ready, ready_for_local_init_op=ready)
 
     def _restore_hooks(self, lowering: mtf.Lowering) -> list[Any]:

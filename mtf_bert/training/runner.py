@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from mtf_bert.compat import tf
 from mtf_bert.data.stream import IS_REAL
+from mtf_bert.storage.literal import literal_prefix
 from mtf_bert.training.interruptions import held_signals
 from mtf_bert.training.model_fn import Modes, make_model_fn
 from mtf_bert.training.program import Program
@@ -38,7 +39,6 @@ class Feed:
 
 class _LiveGraph:
     def __init__(self, program: Program, feed: Feed, mode: str, checkpoint: str | None, first_step: int = 0) -> None:
-        self._folder = program.folder
         backend = program.backend
         with tf.Graph().as_default() as graph:
             tf.set_random_seed(program.seed)
@@ -58,20 +58,19 @@ class _LiveGraph:
             self.spec = make_model_fn(feed.program(program))(features, None, mode, {})
             self.hooks = self.spec.training_hooks + self.spec.prediction_hooks
             self.checkpoint = checkpoint
+            readable = checkpoint and literal_prefix(checkpoint)
             # Not MonitoredSession, which would silently start again with stale input when a worker is lost.
             self.session = tf.train.SingularMonitoredSession(
-                self.hooks, self.spec.scaffold, backend.target, backend.session_config(), None, 0, self.checkpoint
+                self.hooks, self.spec.scaffold, backend.target, backend.session_config(), None, 0, readable
             )
             self.raw = self.session.raw_session()
-            if listed := tf.train.get_checkpoint_state(self._folder.path):  # so that old ones go in their turn
-                self.spec.scaffold.saver.recover_last_checkpoints(listed.all_model_checkpoint_paths)
         graph.finalize()
 
     def restore(self, checkpoint: str | None) -> None:
         if checkpoint != self.checkpoint:
             self.checkpoint = checkpoint
             with self.raw.graph.as_default():
-                self.spec.scaffold.saver.restore(self.raw, checkpoint)
+                self.spec.scaffold.saver.restore(self.raw, checkpoint and literal_prefix(checkpoint))
             for hook in self.hooks:
                 hook.after_create_session(self.raw, None)
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from mtf_bert.compat import tf
-from mtf_bert.storage.checkpoints import remove_unfinished
-from mtf_bert.storage.run_folder import CHECKPOINT_STEM, RunFolder
+from mtf_bert.storage.checkpoints import list_as_latest, remove_unfinished
+from mtf_bert.storage.run_folder import RunFolder
 
 
 @dataclass(frozen=True)
@@ -22,15 +22,9 @@ class Saving:
         return is_late or step // self.every_steps > saved_step // self.every_steps
 
 
-def make_saver(saving: Saving) -> tf.train.Saver:
+def make_saver() -> tf.train.Saver:
     """Of the master variables: whole, logical tensors, written by the devices that hold them."""
-    return tf.train.Saver(
-        tf.global_variables(),
-        sharded=True,
-        max_to_keep=saving.keep or 1 << 30,  # None would keep the files but not list them
-        keep_checkpoint_every_n_hours=saving.keep_every_hours,
-        save_relative_paths=True,
-    )
+    return tf.train.Saver(tf.global_variables(), sharded=True)
 
 
 class CheckpointHook(tf.train.CheckpointSaverHook):
@@ -48,8 +42,6 @@ class CheckpointHook(tf.train.CheckpointSaverHook):
 
     def after_create_session(self, session: tf.Session, coord: Any) -> None:
         self._saved_step, self._saved_at = session.run(self._step), time.monotonic()
-        # A new saver would start this clock again, and on a TPU each stretch between evaluations has a new one.
-        self._saver._next_checkpoint_time = self._folder.last_kept_time() + 3600 * self._saving.keep_every_hours
 
     def before_run(self, run_context: Any) -> None:
         return None
@@ -70,10 +62,12 @@ class CheckpointHook(tf.train.CheckpointSaverHook):
         for listener in self._listeners:
             listener.before_save(session, step)
         try:
-            self._saver.save(session, self._folder.file(CHECKPOINT_STEM), step, write_meta_graph=False)
+            # The saver's own pruning takes paths for patterns, and so may remove another run's files.
+            self._saver.save(session, self._folder.checkpoint(step), write_meta_graph=False, write_state=False)
         except tf.errors.OpError:
             remove_unfinished(self._folder)
             raise
+        list_as_latest(self._folder, step, self._saving.keep, self._saving.keep_every_hours)
         self._saved_step, self._saved_at = step, time.monotonic()
         for listener in self._listeners:
             listener.after_save(session, step)

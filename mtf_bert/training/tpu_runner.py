@@ -9,6 +9,7 @@ from unittest import mock
 
 from mtf_bert.compat import internals, tf
 from mtf_bert.sharding.tpu import TpuBackend
+from mtf_bert.storage.literal import literal_folder, literal_prefix
 from mtf_bert.training.interruptions import held_signals
 from mtf_bert.training.model_fn import make_model_fn
 from mtf_bert.training.program import Program
@@ -30,7 +31,7 @@ def make_estimator(program: Program, batch_size: int) -> Any:
         config = tpu.RunConfig(
             tpu_config,
             master=backend.target,
-            model_dir=program.folder.path,
+            model_dir=literal_folder(program.folder.path),
             session_config=backend.session_config(),
             tf_random_seed=program.seed,
             save_summary_steps=0,
@@ -69,5 +70,5 @@ class TpuRunner(Runner):
 
     def outputs(self, feed: Feed, checkpoint: str | None = None) -> Iterator[Outputs]:
         return make_estimator(feed.program(self.program), feed.batch_size).predict(
-            _input_fn(feed, 0), checkpoint_path=checkpoint, yield_single_examples=False
+            _input_fn(feed, 0), checkpoint_path=checkpoint and literal_prefix(checkpoint), yield_single_examples=False
         )

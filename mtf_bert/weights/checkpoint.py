@@ -8,6 +8,7 @@ import numpy as np
 
 from mtf_bert.compat import tf
 from mtf_bert.messages import UserError
+from mtf_bert.storage.literal import literal_prefix
 from mtf_bert.weights.source import Stored
 
 _TRAINING_STATE = re.compile(
@@ -31,7 +32,7 @@ def checkpoint_weights(prefix: str, with_state: bool = False) -> dict[str, Store
             raise damaged(error) from None
 
     try:
-        reader = tf.train.NewCheckpointReader(prefix)
+        reader = tf.train.NewCheckpointReader(literal_prefix(prefix))
     except (tf.errors.OpError, RuntimeError, IndexError) as error:
         raise damaged(error) from None
     return {

@@ -1,8 +1,11 @@
 """From a path or a hub name to a source."""
 
+import functools
 import os
 import re
 from dataclasses import replace
+
+import numpy as np
 
 from mtf_bert.config.bert import BertConfig
 from mtf_bert.messages import UserError, warn
@@ -11,7 +14,7 @@ from mtf_bert.storage.run_folder import RunFolder
 from mtf_bert.text.vocabulary import read_vocabulary
 from mtf_bert.weights.hugging_face.finder import WEIGHTS, WEIGHTS_INDEX, Hub, in_folder
 from mtf_bert.weights.hugging_face.reader import hugging_face_source
-from mtf_bert.weights.source import Source
+from mtf_bert.weights.source import Source, Stored
 from mtf_bert.weights.tensorflow_formats import foreign_source, run_source
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
@@ -45,6 +48,20 @@ def _in_folder(folder: str, config: BertConfig | None) -> Source:
 
 def open_source(name: str, config: BertConfig | None = None) -> Source:
     """`config` is used only for a checkpoint that comes without one."""
+    source = _find(name, config)
+
+    def finite(tensor: str, values: np.ndarray) -> np.ndarray:
+        if not np.isfinite(values).all():
+            raise UserError(f"{tensor} in {source.name} holds NaN or infinity. Use an earlier checkpoint.")
+        return values
+
+    def tensors() -> dict[str, Stored]:
+        return {key: x.changed(x.shape, functools.partial(finite, key)) for key, x in source.tensors().items()}
+
+    return replace(source, tensors=tensors)
+
+
+def _find(name: str, config: BertConfig | None) -> Source:
     path = files.absolute(name)
     folder, last = os.path.split(path)
     if files.is_folder(path):

@@ -29,6 +29,8 @@ def test_encode_and_fill_mask_on_a_mesh_match_numpy(one_device):
         assert encoder.encode([]).pooled_output.shape == (0, 32)
         with pytest.raises(UserError, match="no fine-tuned head"):
             encoder.predict(TEXTS)
+    with pytest.raises(UserError, match="has been closed"):
+        encoder.encode(TEXTS)
     expected = NumpyBert(encoder.config, saved(one_device), *features(found).values())
     assert list(found.input_mask.sum(1)) == [5, 2, 43, 5]
     assert_allclose(found.sequence_output, expected.sequence * found.input_mask[..., None], atol=1e-4)

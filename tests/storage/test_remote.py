@@ -3,6 +3,7 @@
 import json
 import os
 
+import pytest
 from numpy.testing import assert_allclose
 
 from mtf_bert import pretrain
@@ -10,6 +11,18 @@ from mtf_bert.compat import tf
 from mtf_bert.storage import files
 from mtf_bert.storage.run_folder import RunFolder
 from tests.support.samples import logged, make_corpus, make_vocabulary
+
+
+@pytest.mark.parametrize("path", ["ram://kept/file", "file"])
+@pytest.mark.parametrize("failure", [KeyboardInterrupt, OSError])
+def test_a_write_that_fails_keeps_the_old_file(path, failure):
+    files.write(path, "old")
+    with pytest.raises(failure), files.writing(path) as file:
+        file.write(b"half of the new")
+        raise failure
+    assert files.read(path) == b"old"
+    files.write(path, "")
+    assert files.read(path) == b""
 
 
 def test_text_records_and_the_run_are_all_remote(inputs, one_device):

@@ -15,6 +15,7 @@ from mtf_bert.text import conll, glue
 from mtf_bert.text.labelled import read_texts
 from mtf_bert.text.labels import find_head, numbered
 from mtf_bert.text.tables import looks_like_table, parse_table
+from mtf_bert.text.tags import entities
 
 
 def read(content, name="t.csv", **flags):
@@ -170,7 +171,7 @@ def test_conll():
         conll.parse_conll("# id d domain=en\n1 a X _\n2 b X _\n", "f", True)
     assert conll.looks_tagged("EU NNP B-ORG\nrejects VBZ O\n") and not conll.looks_tagged("a plain line\n")
     tags = ["I-a", "I-a", "B-a", "I-b", "O", "S-a", "B-a", "E-a", "I-a"]
-    assert conll.entities(tags) == [("a", 0, 2), ("a", 2, 3), ("b", 3, 4), ("a", 5, 6), ("a", 6, 8), ("a", 8, 9)]
+    assert entities(tags) == [("a", 0, 2), ("a", 2, 3), ("b", 3, 4), ("a", 5, 6), ("a", 6, 8), ("a", 8, 9)]
 
 
 def test_a_benchmark_file_that_a_spreadsheet_saved_again():

@@ -29,6 +29,20 @@ def _head_of_data(kind: str, problem: Problem) -> Head | None:
     )
 
 
+def _order_asked(head: Head, asked: Sequence[str]) -> list[int]:
+    """Returns, for each output, the source's output of that name. A name never moves to another output's weights."""
+    places = {label.casefold(): place for place, label in enumerate(head.labels)}
+    found = [places.get(label.casefold()) for label in asked]
+    if len(asked) != len(head.labels) or all(place in (None, own) for own, place in enumerate(found)):
+        return []
+    if None in found or len(set(found)) < len(found):
+        raise UserError(
+            f"--labels moves some of the source's labels ({', '.join(head.labels[:20])}) and renames others. "
+            "Give its own names in any order, or new names in its order."
+        )
+    return [places[label.casefold()] for label in asked]
+
+
 def _with_real_names(head: Head, wanted: Head | None, settings: TaskSettings) -> Head:
     """Some formats only number a head's outputs."""
     count = len(head.labels)
@@ -42,6 +56,11 @@ def _with_real_names(head: Head, wanted: Head | None, settings: TaskSettings) ->
             raise UserError(f"the source does not name its {count} labels. Give them in its order, with --labels.")
         warn(f"the source does not name its labels. Taking them as {', '.join(wanted.labels)}; --labels changes that.")
     return replace(head, labels=wanted.labels)
+
+
+def _is_marked(wanted: Head, settings: TaskSettings) -> bool:
+    """Says whether the data marks its labels by position, and --labels names each."""
+    return wanted.labels == tuple(f"LABEL_{number}" for number in range(len(settings.labels)))
 
 
 def settle_head(kind: str, problem: Problem, source: Source | None, is_resumed: bool) -> None:
@@ -59,8 +78,9 @@ def settle_head(kind: str, problem: Problem, source: Source | None, is_resumed: 
     if head is None and not problem.train:
         raise UserError(f"there is no trained {kinds[0]} head to use. Train one, or give one with --init_checkpoint.")
     if head and not is_resumed:
+        problem.order_in_source = _order_asked(head, problem.settings.labels)
         head = _with_real_names(head, wanted, problem.settings)
-    if wanted and problem.settings.labels and not head:
+    if wanted and problem.settings.labels and (not head or _is_marked(wanted, problem.settings)):
         wanted = replace(wanted, labels=problem.settings.labels)
     if head and wanted and problem.train and not is_resumed:
         theirs, ours = ({label.casefold() for label in each.labels} for each in (head, wanted))
@@ -79,22 +99,30 @@ def settle_head(kind: str, problem: Problem, source: Source | None, is_resumed: 
     )
 
 
+def _reordered(stored: Stored, order: Sequence[int]) -> Stored:
+    return (
+        stored.changed(stored.shape, lambda x: x[..., order])
+        if order and stored.shape[-1:] == (len(order),)
+        else stored
+    )
+
+
 def with_heads_of(source: Source, problems: Sequence[Problem]) -> Source:
     """The source's heads under the names of the tasks that keep them. The others go unused."""
 
     def tensors() -> Mapping[str, Stored]:
         stored = source.tensors()
         kept = {
-            head_scope(problem.name) + name.removeprefix(head_scope(problem.head_in_source)): name
+            head_scope(problem.name) + name.removeprefix(head_scope(problem.head_in_source)): (name, problem)
             for problem in problems
             for name in stored
             if problem.head_in_source and name.startswith(f"{head_scope(problem.head_in_source)}/")
         }
         taken = tuple(f"{head_scope(problem.name)}/" for problem in problems if problem.head)
-        others = {name: each for name, each in stored.items() if name not in kept.values()}
+        others = {name: each for name, each in stored.items() if name not in {old for old, _ in kept.values()}}
         return {
             **{f"earlier_{name}" if name.startswith(taken) else name: each for name, each in others.items()},
-            **{new: stored[old] for new, old in kept.items()},
+            **{new: _reordered(stored[old], problem.order_in_source) for new, (old, problem) in kept.items()},
         }
 
     return replace(source, tensors=tensors)

@@ -18,4 +18,6 @@ class Problem:
     """Each set, by the prefix of its results."""
     tests: dict[str, Sequence[Any]] = field(default_factory=dict)
     head_in_source: str | None = None
+    order_in_source: Sequence[int] = ()
+    """Which output of that head each of ours is, where --labels gives another order."""
     own_task: Any = None

@@ -44,11 +44,9 @@ def kind_of_file(path: str, encoding: str | None) -> str:
         return "coreference"
     if re.match(r"\s*\{", start) and '"paragraphs"' in start:
         return "squad"
-    name = os.path.basename(path)
-    is_tagged = re.search(r"conll|\.(iob|bio)", name, re.I) or (
-        conll.looks_tagged(start) and ".csv" not in name.lower()
-    )
-    return "tagging" if is_tagged else "classification"
+    name = os.path.basename(path).lower()
+    is_named = re.search(r"conll|\.(iob|bio)", name) and conll.could_be_conll(start)
+    return "tagging" if is_named or (conll.looks_tagged(start) and ".csv" not in name) else "classification"
 
 
 def task_kind(settings: TaskSettings, encoding: str | None) -> str:
@@ -80,13 +78,18 @@ def _paths(kind: str, settings: TaskSettings) -> list[dict[str, str]]:
     return paths
 
 
+def _tag_column(settings: TaskSettings) -> int | None:
+    number = ",".join(settings.label_column)
+    return int(number) if re.fullmatch(r"[1-9]\d{0,5}", number, re.ASCII) else None
+
+
 def _reader(kind: str, settings: TaskSettings, encoding: str | None) -> Callable[[str, bool], Sequence[Any]]:
     if kind == "squad":
         return lambda path, _: squad.read_squad(path, encoding, has_encoding_flag=True)
     if kind == "coreference":
         return lambda path, _: read_documents(path, encoding)
     if kind == "tagging":
-        return lambda path, has_labels: conll.read_conll(path, encoding, has_labels)
+        return lambda path, has_labels: conll.read_conll(path, encoding, has_labels, _tag_column(settings))
     if kind == "classification":
         return lambda path, has_labels: labelled.read_texts(path, settings, encoding, has_labels)
     return lambda path, has_labels: glue.read_benchmark(kind, path, settings.language, encoding, has_labels)
@@ -100,7 +103,8 @@ def read_problem(
     name = settings.name or kind
     if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII):
         raise UserError(f"a task's name is made of letters, digits and underscores, unlike {quote(name)}.")
-    columns = (settings.text_column, settings.text_pair_column, settings.label_column, settings.label_type)
+    label_column = ("label",) if kind == "tagging" and _tag_column(settings) else settings.label_column
+    columns = (settings.text_column, settings.text_pair_column, label_column, settings.label_type)
     if kind != "classification" and columns != ("text", None, ("label",), None):
         warn(f"{kind} has columns and labels of its own, so the flags that name them do nothing.")
     if kind != "coreference" and any(

@@ -14,11 +14,12 @@ from mtf_bert.jobs.training import resuming
 from mtf_bert.jobs.training.first_source import first_source
 from mtf_bert.jobs.training.scorer import load_scorer
 from mtf_bert.jobs.training.starts import record_start
-from mtf_bert.layout.hardware import check_backend_flags, plan_for
+from mtf_bert.layout.hardware import backend_name, check_backend_flags, plan_for
 from mtf_bert.layout.plan import Plan
 from mtf_bert.messages import UserError, say, warn
 from mtf_bert.runtime.group import Group
 from mtf_bert.storage import checkpoints, files, run_folder
+from mtf_bert.storage.literal import require_literal
 from mtf_bert.storage.lock import locked
 from mtf_bert.storage.run_folder import RunFolder
 from mtf_bert.text.vocabulary import Vocabulary, read_tokens
@@ -82,6 +83,8 @@ class Run(Generic[S]):
         self.settings: S = cls(**self.remembered | chosen)
         plan_for(self.settings)  # refuses a wrong layout
         check_backend_flags(self.settings, chosen)
+        if backend_name(self.settings) == "cluster" or files.is_remote(folder.path):
+            require_literal(folder.path, "TensorFlow" if files.is_remote(folder.path) else "the workers")
         self._returns: list[Mapping[str, Any]] = self.description.get("went_back", [])
         self._asked_return = asked = resuming.asked_return(self.settings, folder, self._returns)
         if asked:

@@ -1,0 +1,53 @@
+"""Names for checkpoints that TensorFlow can't take for patterns.
+
+It looks a checkpoint up as a pattern and then opens it by the same name, so no escaping can serve both.
+"""
+
+import atexit
+import functools
+import os
+import re
+import shutil
+import tempfile
+
+from mtf_bert.messages import UserError
+from mtf_bert.storage import files
+
+_PATTERN_CHARACTER = re.compile(r"[*?\[\\]")
+
+
+def require_literal(path: str, who: str) -> None:
+    """Refuses a path for which no link on this machine can stand in."""
+    if found := _PATTERN_CHARACTER.search(path):
+        raise UserError(f"{who} would take the {found[0]} in {path} for a pattern. Use a path without * ? [ or \\.")
+
+
+@functools.cache
+def _links_for(path: str) -> str:
+    folder = tempfile.mkdtemp(prefix="mtf-bert-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
+
+
+def _link(target: str, link: str) -> str:
+    if not os.path.lexists(link):
+        os.symlink(os.path.abspath(target), link)
+    return link
+
+
+def literal_folder(path: str) -> str:
+    """Returns the path, or a link to it where it holds a character of a pattern."""
+    if files.is_remote(path):
+        require_literal(path, "TensorFlow")
+    return _link(path, os.path.join(_links_for(path), "folder")) if _PATTERN_CHARACTER.search(path) else path
+
+
+def literal_prefix(prefix: str) -> str:
+    """Does the same for the prefix of a checkpoint that exists."""
+    if files.is_remote(prefix) or not _PATTERN_CHARACTER.search(prefix):
+        return literal_folder(prefix)
+    (folder, stem), alias = os.path.split(prefix := os.path.abspath(prefix)), os.path.join(_links_for(prefix), "model")
+    for name in files.names_in(folder):
+        if name == stem or name.startswith(f"{stem}."):
+            _link(os.path.join(folder, name), alias + name.removeprefix(stem))
+    return alias
