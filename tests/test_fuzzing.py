@@ -27,6 +27,7 @@ from mtf_bert.config.bert import BertConfig, read_config
 from mtf_bert.config.declare import chosen_values, declared
 from mtf_bert.config.finetuning import FinetuneSettings, TableSettings
 from mtf_bert.config.text import CorpusSettings
+from mtf_bert.data.ratios import read_ratios
 from mtf_bert.data.tfrecord import encode_record, first_damage, read_examples
 from mtf_bert.layout.notation import MAX_PROCESSORS, parse_mesh, parse_rules, spell
 from mtf_bert.layout.plan import make_plan
@@ -37,9 +38,9 @@ from mtf_bert.text import conll, glue, labelled, labels, squad
 from mtf_bert.text.coref.reader import parse_coref, read_coref
 from mtf_bert.text.coref.writer import coref_text
 from mtf_bert.text.corpus import Corpus
-from mtf_bert.text.ratios import read_ratios
-from mtf_bert.text.vocabulary import SPECIAL_TOKENS, UNK, Vocabulary, read_tokens
-from mtf_bert.text.windows import Tokenizer
+from mtf_bert.tokenization.tokenizer import Tokenizer
+from mtf_bert.tokenization.vocabulary import SPECIAL_TOKENS, UNK, Vocabulary
+from mtf_bert.tokenization.vocabulary_files import read_tokens
 from mtf_bert.weights.finding import open_source
 
 pytestmark = pytest.mark.slow

@@ -20,7 +20,9 @@ from mtf_bert.data.records import Index, fingerprint
 from mtf_bert.messages import UserError, say, warn
 from mtf_bert.storage import files
 from mtf_bert.text.corpus import Corpus, Passage
-from mtf_bert.text.vocabulary import Vocabulary
+from mtf_bert.tokenization.tokenizer import warn_of_unknown_tokens
+from mtf_bert.tokenization.vocabulary import Vocabulary
+from mtf_bert.tokenization.vocabulary_files import stored_form
 
 _TEXT_BYTES_A_FILE = 256 << 20
 _JOB_CHARACTERS = 1 << 18
@@ -135,7 +137,7 @@ def build_records(
     """
     ignored = {"num_processes", *["pack"] * (not settings.pack)}  # so that records of format version 1 stay valid
     choices = {name: getattr(settings, name) for name in declared(RecordSettings) if name not in ignored}
-    tag = fingerprint(corpus.paths, vocabulary.tokens, vocabulary.casing, length, choices)
+    tag = fingerprint(corpus.paths, vocabulary.own or vocabulary.tokens, vocabulary.casing, length, choices)
     earlier = RecordFolder.find(folder)
     if earlier and earlier.manifest["fingerprint"] == tag and not earlier.first_damaged():
         say(f"The records in {folder} are up to date.")
@@ -145,9 +147,11 @@ def build_records(
 
     started, is_new_folder = time.monotonic(), not files.exists(folder)
     files.make_folder(folder)
-    written = {f"vocab-{tag}.txt"}
+    texts, keys = stored_form(vocabulary, f"-{tag}")
+    written = set(texts)
     try:
-        files.write(files.join(folder, f"vocab-{tag}.txt"), vocabulary.to_text())
+        for name, text in texts.items():
+            files.write(files.join(folder, name), text)
         parts = _write_parts(corpus, vocabulary, length, folder, settings, tag, written)
         if TRAIN not in parts:
             raise UserError("the corpus has no text left to train on. Check --text_field and --min_document_chars.")
@@ -162,20 +166,20 @@ def build_records(
         fingerprint=tag,
         max_seq_length=length,
         vocabulary=f"vocab-{tag}.txt",
-        casing=vocabulary.casing,
+        **keys,
         corpus={"files": len(corpus.paths), "bytes": corpus.total_bytes, **corpus.counts},
         parts=parts,
     )
     for name in earlier.own_names() - written if earlier else ():
         files.remove(files.join(folder, name))
-    _report(built, corpus, time.monotonic() - started)
+    _report(built, corpus, vocabulary, time.monotonic() - started)
     held = parts.get(HELD_OUT, {}).get("tokens", 0) / sum(part["tokens"] for part in parts.values())
     if held < (settings.held_out_fraction or 0) / 10:
         warn(f"only {held:.3%} of the text could be held out. For sound figures, give --input_eval_files.")
     return built
 
 
-def _report(built: RecordFolder, corpus: Corpus, seconds: float) -> None:
+def _report(built: RecordFolder, corpus: Corpus, vocabulary: Vocabulary, seconds: float) -> None:
     kinds = ", ".join(f"{count} read as {kind}" for kind, count in Counter(corpus.kinds.values()).items())
     counts = ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in corpus.counts.items())
     megabytes = corpus.total_bytes / 1e6
@@ -184,4 +188,4 @@ def _report(built: RecordFolder, corpus: Corpus, seconds: float) -> None:
         say(f"{name}: {part['examples']:,} rows, {part['tokens']:,} tokens, in {built.path}")
     unknown_share = built.parts[TRAIN]["unknown_tokens"] / built.parts[TRAIN]["tokens"]
     if unknown_share > 0.02:
-        warn(f"{unknown_share:.0%} of the tokens are [UNK]. Check the casing, or try `mtf-bert vocab`.")
+        warn_of_unknown_tokens(vocabulary, unknown_share, "of the corpus")

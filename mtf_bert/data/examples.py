@@ -13,10 +13,9 @@ from dataclasses import dataclass, field
 from mtf_bert.data.tfrecord import encode_record
 from mtf_bert.text.corpus import Passage
 from mtf_bert.text.sentences import split_sentences
-from mtf_bert.text.tokenizer import WordCache
-from mtf_bert.text.vocabulary import CLS, CONTINUATION, SEP, UNK, Vocabulary
+from mtf_bert.tokenization.corpus_encoder import sentence_encoder
+from mtf_bert.tokenization.vocabulary import Vocabulary
 
-SPECIALS_IN_A_PAIR = 3  # [CLS] a [SEP] b [SEP]
 GUEST_FEATURES = ("guest_ids", "guest_positions")
 _SPECIALS_IN_A_GUEST = 2
 _SHORTEST_PIECE = 4
@@ -35,18 +34,17 @@ class Encoded:
 
 class ExampleMaker:
     def __init__(self, vocabulary: Vocabulary, max_seq_length: int, pack: bool = False) -> None:
-        self._pack, self._cls, self._sep = pack, vocabulary.ids[CLS], vocabulary.ids[SEP]
-        self._words = WordCache(vocabulary)
-        self._continues = [token.startswith(CONTINUATION) for token in vocabulary.tokens]
-        self._unknown = vocabulary.ids[UNK]
-        self._room = max_seq_length - SPECIALS_IN_A_PAIR
+        self._pack, (self._cls, self._sep, separators, _) = pack, vocabulary.template
+        self._encode, self._starts_word = sentence_encoder(vocabulary), vocabulary.starts_word
+        self._unknown = -1 if vocabulary.unknown_id is None else vocabulary.unknown_id
+        self._room = max_seq_length - 2 - separators
 
     def examples(self, passage: Passage) -> Iterator[Example]:
         """Every token once, in order. Examples are as full as cutting between words allows."""
         ids: list[int] = []
         sentence_starts = []
         for sentence in split_sentences(passage.text, lines_are_sentences=not passage.is_wrapped):
-            if sentence_ids := self._words.encode(sentence):
+            if sentence_ids := self._encode(sentence):
                 sentence_starts.append(len(ids))
                 ids += sentence_ids
         chooser = random.Random(hash(tuple(ids[:64])))  # integers hash alike in every process
@@ -63,7 +61,7 @@ class ExampleMaker:
         limit = start + room
         if limit >= len(ids):
             return len(ids)
-        return next((end for end in range(limit, start, -1) if not self._continues[ids[end]]), limit)
+        return next((end for end in range(limit, start, -1) if self._starts_word[ids[end]]), limit)
 
     def _packed(self, examples: list[Example]) -> Iterator[tuple[Example, list[list[int]]]]:
         """Each row takes the longest example left, then the longest that fit. One is cut only to fill a wide gap."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from mtf_bert.data.tfrecord import read_examples
 from mtf_bert.messages import UserError
-from mtf_bert.text.windows import TOKEN_INPUTS
+from mtf_bert.tokenization.tokenizer import TOKEN_INPUTS
 
 PREDICTION_FEATURES = ("masked_lm_positions", "masked_lm_ids", "masked_lm_weights")
 LABEL_FEATURE = "next_sentence_labels"

@@ -7,10 +7,11 @@ from mtf_bert.messages import UserError
 from mtf_bert.storage import files
 from mtf_bert.storage.structured import read_versioned, write_json
 from mtf_bert.text.corpus import MANIFEST
-from mtf_bert.text.vocabulary import Vocabulary, read_tokens
+from mtf_bert.tokenization.vocabulary import Vocabulary
+from mtf_bert.tokenization.vocabulary_files import open_vocabulary
 
 FORMAT = "mtf-bert records"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 class RecordFolder:
@@ -29,15 +30,19 @@ class RecordFolder:
     @classmethod
     def finish(cls, path: str, **manifest: Any) -> "RecordFolder":
         """Written last: a folder without it is not finished."""
-        write_json(files.join(path, MANIFEST), {"format": FORMAT, "format_version": FORMAT_VERSION, **manifest})
+        version = FORMAT_VERSION if "tokenizer" in manifest else 2
+        write_json(files.join(path, MANIFEST), {"format": FORMAT, "format_version": version, **manifest})
         return cls(path)
 
     def vocabulary(self) -> Vocabulary:
-        return Vocabulary.of(read_tokens(files.join(self.path, self.manifest["vocabulary"])), **self.manifest["casing"])
+        if vocabulary := open_vocabulary(self.path, self.manifest):
+            return vocabulary
+        raise UserError(f"{files.join(self.path, self.manifest['vocabulary'])} is missing. Copy or build it again.")
 
     def own_names(self) -> set[str]:
         listed = (name for part in self.parts.values() for name in (part["index"], *part["files"]))
-        return {name for name in (self.manifest["vocabulary"], *listed) if "/" not in name and "\\" not in name}
+        own = [self.manifest["tokenizer"]["file"]] if "tokenizer" in self.manifest else []
+        return {name for name in (self.manifest["vocabulary"], *own, *listed) if "/" not in name and "\\" not in name}
 
     def first_damaged(self) -> str | None:
         sizes = {name: size for part in self.parts.values() for name, size in part["files"].items()}

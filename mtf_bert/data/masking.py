@@ -7,7 +7,7 @@ import numpy as np
 
 from mtf_bert.compat import tf
 from mtf_bert.data.stream import Features, random_key
-from mtf_bert.text.vocabulary import CONTINUATION, MASK, Vocabulary
+from mtf_bert.tokenization.vocabulary import Vocabulary
 
 SAMPLE_SEEDS = "sample_seeds"
 TEACHER_FEATURES = {
@@ -40,11 +40,11 @@ class Masking:
             return tf.random.stateless_uniform(tf.shape(like), random_key(seed, purpose, step), dtype=tf.float64)
 
         def shown_for(ids: tf.Tensor) -> tf.Tensor:
-            ordinary = tf.constant(self.vocabulary.ordinary_ids or [self.vocabulary.ids[MASK]])
+            ordinary = tf.constant(self.vocabulary.ordinary_ids or [self.vocabulary.mask_id])
             drawn = tf.gather(ordinary, tf.cast(uniform("tokens", ids) * ordinary.shape.num_elements(), tf.int32))
             fate = uniform("fates", ids)
             shown = tf.where_v2(fate < _SHARE_HIDDEN + _SHARE_REPLACED, drawn, ids)
-            return tf.where_v2(fate < _SHARE_HIDDEN, self.vocabulary.ids[MASK], shown)
+            return tf.where_v2(fate < _SHARE_HIDDEN, self.vocabulary.mask_id, shown)
 
         is_special = tf.reduce_any(tf.equal(input_ids[..., None], self.vocabulary.special_ids), -1)
         is_candidate = (input_mask > 0) & ~is_special
@@ -80,7 +80,7 @@ class Masking:
         return features
 
     def _word_numbers(self, input_ids: tf.Tensor) -> tf.Tensor:
-        starts_word = tf.constant([int(not token.startswith(CONTINUATION)) for token in self.vocabulary.tokens])
+        starts_word = tf.constant(list(map(int, self.vocabulary.starts_word)))
         return tf.maximum(tf.cumsum(tf.gather(starts_word, input_ids), 1) - 1, 0)
 
     def _choose(self, scores: tf.Tensor, wanted: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

@@ -3,13 +3,13 @@
 from mtf_bert.compat import tf
 from mtf_bert.config.bert import BertConfig
 from mtf_bert.data import google_records
-from mtf_bert.data.examples import GUEST_FEATURES, SPECIALS_IN_A_PAIR
+from mtf_bert.data.examples import GUEST_FEATURES
 from mtf_bert.data.masking import SAMPLE_SEEDS, Masking, sample_seeds
 from mtf_bert.data.records import RecordSet
 from mtf_bert.data.stream import Features, Order, batches, random_key
 from mtf_bert.ops.lookup import require_below
-from mtf_bert.text.vocabulary import CLS, SEP, Vocabulary
-from mtf_bert.text.windows import TOKEN_INPUTS
+from mtf_bert.tokenization.tokenizer import TOKEN_INPUTS
+from mtf_bert.tokenization.vocabulary import Vocabulary
 
 
 def _parse(records: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
@@ -40,7 +40,8 @@ def _pair_up(window: tf.Tensor, key: tf.Tensor) -> Features:
 
 
 def _assemble(rows: Features, vocabulary: Vocabulary, length: int, is_packed: bool) -> Features:
-    """`[CLS] first [SEP] second [SEP]`, or `[CLS] first [SEP]` if it is not paired; then the record's guests."""
+    """Returns rows of one segment or two, in the vocabulary's template, each followed by its record's guests."""
+    cls, sep, separators, second_type = vocabulary.template
     guests = tf.io.parse_example(rows["record"], dict.fromkeys(GUEST_FEATURES, tf.io.RaggedFeature(tf.int64)))
     guest_ids, guest_positions = (guests[name] for name in GUEST_FEATURES)
     guest_length = tf.cast(guest_ids.row_lengths(), tf.int32)[:, None]
@@ -49,25 +50,25 @@ def _assemble(rows: Features, vocabulary: Vocabulary, length: int, is_packed: bo
     first = tf.where_v2(is_pair, split, edges[1:] - edges[:-1])[:, None]
     second_tokens, second_edges, second_split = _parse(rows.get("second", rows["record"]))
     second = tf.where_v2(is_pair, second_edges[1:] - second_edges[:-1] - second_split, 0)[:, None]
-    second = tf.minimum(second, length - SPECIALS_IN_A_PAIR - first - guest_length)
+    second = tf.minimum(second, length - 2 - separators - first - guest_length)
 
     def take(values: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
         return tf.gather(values, tf.clip_by_value(places, 0, tf.size(values) - 1))
 
     place = tf.range(length)[None, :]
-    end = first + 2 + tf.where_v2(is_pair[:, None], second + 1, 0)
-    in_second = place > first + 1
+    end = first + 2 + tf.where_v2(is_pair[:, None], second + separators, 0)
+    in_second = place > first + separators
     ids = tf.where_v2(
         in_second,
-        take(second_tokens, (second_edges[:-1] + second_split)[:, None] + place - first - 2),
+        take(second_tokens, (second_edges[:-1] + second_split)[:, None] + place - first - 1 - separators),
         take(tokens, edges[:-1, None] + place - 1),
     )
-    ids = tf.where_v2(tf.equal(place, first + 1) | tf.equal(place, end - 1), vocabulary.ids[SEP], ids)
-    ids = tf.where_v2(tf.equal(place, 0), vocabulary.ids[CLS], ids)
+    ids = tf.where_v2(((place > first) & ~in_second) | tf.equal(place, end - 1), sep, ids)
+    ids = tf.where_v2(tf.equal(place, 0), cls, ids)
     features = {
         "input_ids": tf.where_v2(place < end, ids, vocabulary.pad_id),
         "input_mask": tf.cast(place < end, tf.int32),
-        "segment_ids": tf.cast(in_second & (place < end), tf.int32),
+        "segment_ids": tf.cast(in_second & (place < end), tf.int32) * second_type,
     }
     if is_packed:
         is_guest = (place >= end) & (place < end + guest_length)

@@ -11,7 +11,7 @@ from mtf_bert.data.stream import Features, Order, as_written, batches, random_ke
 from mtf_bert.data.tfrecord import encode_record
 from mtf_bert.messages import UserError
 from mtf_bert.storage import files
-from mtf_bert.text.windows import TOKEN_INPUTS, Row
+from mtf_bert.tokenization.tokenizer import TOKEN_INPUTS, Row
 
 FeatureDims = Mapping[str, tuple[str, ...]]
 _LENGTH_MULTIPLE = 8

@@ -48,7 +48,10 @@ def _checked_source(name: str | os.PathLike[str], settings: LoadSettings) -> Sou
     source = find_source(name, settings)
     source.required_vocabulary()
     check_length(source.config, settings.max_seq_length or 0, "Use a shorter --max_seq_length")
-    plan.check_model(source.config)
+    plan.check_model(
+        source.config,
+        settings.max_seq_length or min(source.max_seq_length or 512, source.config.max_position_embeddings),
+    )
     return source
 
 

@@ -10,8 +10,9 @@ from mtf_bert.data.manifest import RecordFolder
 from mtf_bert.messages import UserError, say, warn
 from mtf_bert.storage import files
 from mtf_bert.text.corpus import Corpus
-from mtf_bert.text.train_vocabulary import train_vocabulary
-from mtf_bert.text.vocabulary import Vocabulary, read_vocabulary
+from mtf_bert.tokenization.train_vocabulary import train_vocabulary
+from mtf_bert.tokenization.vocabulary import Vocabulary
+from mtf_bert.tokenization.vocabulary_files import read_vocabulary
 
 
 def _require(settings: Any, *names: str) -> None:

@@ -62,12 +62,12 @@ class Plan:
                 f"'{self.rules[dimension]}'. Use {_nearest_multiples(size, parts)}."
             )
 
-    def check_model(self, config: BertConfig, length: int | None = None) -> None:
+    def check_model(self, config: BertConfig, length: int | None = None, whose: str = "the") -> None:
         """The dimensions that are never padded must divide."""
         if length:
             self.check_divides("seq", length, "--max_seq_length")
             self.check_divides("memory_seq", length, "--max_seq_length")
-        self.check_divides("hidden", config.d_model, "the hidden size")
+        self.check_divides("hidden", config.d_model, f"{whose} hidden size")
         self.check_divides("attention_head", config.head_size, "the size of a head")
 
     def check_train_batch(self, size: int, micro_batches: int) -> None:

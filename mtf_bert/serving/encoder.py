@@ -11,18 +11,16 @@ from mtf_bert.config.declare import make_settings
 from mtf_bert.config.finetuning import SQUAD_LENGTH
 from mtf_bert.config.shapes import POOLER
 from mtf_bert.config.using import LoadSettings, PredictionOptions
-from mtf_bert.messages import UserError, quote
 from mtf_bert.serving.engine import Engine
 from mtf_bert.serving.inputs import as_example, as_list, as_texts
 from mtf_bert.serving.rows import joined, share_rows
 from mtf_bert.tasks.classification import probabilities
-from mtf_bert.tasks.heads import task_for
+from mtf_bert.tasks.heads import extras_of, task_for
 from mtf_bert.tasks.inspection import MOST_TEXTS, MaskLogits, States
 from mtf_bert.text.labelled import LabelledText
 from mtf_bert.text.labels import check_pairs
-from mtf_bert.text.vocabulary import MASK
-from mtf_bert.text.windows import Tokenizer, warn_of_cuts
-from mtf_bert.training.task import Task
+from mtf_bert.tokenization.tokenizer import Tokenizer, warn_of_lost_text
+from mtf_bert.training.task import Task, decoded, in_order
 from mtf_bert.weights.source import Source
 
 _LONGEST_BY_DEFAULT = 512
@@ -44,8 +42,10 @@ class Encoder:
 
     def __init__(self, source: Source, settings: LoadSettings) -> None:
         tensors = source.tensors()
-        self._source, self._max_seq_length = replace(source, tensors=lambda: tensors), settings.max_seq_length
-        self._engine = Engine(self._source, settings)
+        source = replace(source, tensors=lambda: tensors)
+        self._engine, self._has_pooler = Engine(source, settings), f"{POOLER}/kernel" in tensors
+        self._extras = {name: extras_of(source, name, head) for name, head in source.heads.items()}
+        self._source, self._max_seq_length = replace(source, tensors=dict), settings.max_seq_length
         self._tokenizers: dict[int, Tokenizer] = {}
         self.config = source.config
 
@@ -59,7 +59,7 @@ class Encoder:
         """Hidden states of texts, or of (text, text) pairs."""
         tokenizer = self._tokenizer(_LONGEST_BY_DEFAULT)
         rows = [tokenizer.row(*as_texts(each)) for each in as_list(texts)]
-        warn_of_cuts([[row] for row in rows], tokenizer.max_seq_length, "to encode")
+        warn_of_lost_text([[row] for row in rows], tokenizer, "to encode")
         shape = (len(rows), max((len(row["input_ids"]) for row in rows), default=0))
         result = Encoded(
             np.zeros((*shape, self.config.d_model), np.float32),
@@ -67,13 +67,12 @@ class Encoder:
             np.full(shape, tokenizer.vocabulary.pad_id, np.int32),
             np.zeros(shape, np.int32),
         )
-        task = States(f"{POOLER}/kernel" in self._source.tensors())
+        task = States(self._has_pooler)
         lengths, most = [len(row["input_ids"]) for row in rows], 1 if self.config.has_experts else MOST_TEXTS
         groups = share_rows(lengths, tokenizer.max_seq_length, most)
         shared = [joined([rows[number] for number in group]) for group in groups]
-        computed = self._engine.outputs(task, shared, tokenizer.max_seq_length)
-        for group, row, outputs in zip(groups, shared, computed, strict=True):
-            for number, first, pooled in zip(group, row["firsts"], outputs["pooled"], strict=False):
+        for row, outputs in self._engine.outputs(task, shared, tokenizer.max_seq_length):
+            for number, first, pooled in zip(groups[row], shared[row]["firsts"], outputs["pooled"], strict=False):
                 length, result.pooled_output[number] = lengths[number], pooled
                 result.sequence_output[number, :length] = outputs["sequence"][first : first + length]
                 result.input_ids[number, :length], result.input_mask[number, :length] = rows[number]["input_ids"], 1
@@ -90,7 +89,7 @@ class Encoder:
         usual = SQUAD_LENGTH if stored.kind == "squad" else _LONGEST_BY_DEFAULT
         tokenizer = self._tokenizer(self._source.max_seq_length or usual)
         used = stored.as_asked(asked.long_texts, asked.version_2_with_negative, asked.null_score_diff_threshold)
-        task = task_for(name, used, asked, tokenizer.max_seq_length, self._source)
+        task = task_for(name, used, asked, tokenizer.max_seq_length, self._extras[name])
         examples = [as_example(stored.kind, value, number) for number, value in enumerate(as_list(inputs))]
         check_pairs([example for example in examples if isinstance(example, LabelledText)], stored)
         return self._predict(task, examples, tokenizer)
@@ -98,35 +97,23 @@ class Encoder:
     def _predict(self, task: Task, examples: Sequence[Any], tokenizer: Tokenizer) -> list[Any]:
         examples = task.after_first_pass(examples, functools.partial(self._predict, tokenizer=tokenizer))
         rows = [task.encode(example, tokenizer) for example in examples]
-        warn_of_cuts(rows, tokenizer.max_seq_length, "to predict")
-        computed = iter(self._engine.outputs(task, [row for own in rows for row in own], tokenizer.max_seq_length))
-        return [
-            task.decode(example, own, _stacked([next(computed) for _ in own]))
-            for example, own in zip(examples, rows, strict=True)
-        ]
+        warn_of_lost_text(rows, tokenizer, "to predict")
+        computed = self._engine.outputs(task, [row for own in rows for row in own], tokenizer.max_seq_length)
+        return in_order(decoded(task, examples, rows, computed))
 
     def fill_mask(self, texts: Any, top_k: int = 5) -> list[list[list[dict[str, Any]]]]:
         """For each text, for each [MASK] in it, the likeliest tokens."""
         tokenizer = self._tokenizer(_LONGEST_BY_DEFAULT)
-        vocabulary, rows = tokenizer.vocabulary, []
-        for text in as_list(texts):
-            row = tokenizer.row(*as_texts(text))
-            rows.append(
-                [row | {"position": [at]} for at, n in enumerate(row["input_ids"]) if n == vocabulary.ids[MASK]]
-            )
-            if not rows[-1]:
-                raise UserError(
-                    f"{quote(text)} has no {MASK} in its first {tokenizer.max_seq_length} tokens. Write one in."
-                )
-        computed = iter(
-            self._engine.outputs(MaskLogits(), [row for own in rows for row in own], tokenizer.max_seq_length)
-        )
+        vocabulary, masked = tokenizer.vocabulary, [tokenizer.masked_row(*as_texts(text)) for text in as_list(texts)]
+        rows = [row | {"position": [place]} for row, places in masked for place in places]
 
-        def likeliest() -> list[dict[str, Any]]:
-            chances = probabilities(next(computed)["logits"][0])[: len(vocabulary)]
-            return [{"token": vocabulary.tokens[n], "score": float(chances[n])} for n in np.argsort(-chances)[:top_k]]
+        def likeliest(logits: np.ndarray) -> list[dict[str, Any]]:
+            chances = probabilities(logits)[: len(vocabulary)]
+            return [{"token": vocabulary.text_of(n), "score": float(chances[n])} for n in np.argsort(-chances)[:top_k]]
 
-        return [[likeliest() for _ in own] for own in rows]
+        computed = self._engine.outputs(MaskLogits(), rows, tokenizer.max_seq_length)
+        found = iter(in_order((row, likeliest(outputs["logits"][0])) for row, outputs in computed))
+        return [[next(found) for _ in places] for _, places in masked]
 
     def close(self) -> None:
         self._engine.close()
@@ -136,13 +123,3 @@ class Encoder:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def _stacked(outputs: list[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
-    """An example's windows may have run at different lengths."""
-    stacked = {}
-    for name in outputs[0]:
-        shape = np.max([each[name].shape for each in outputs], 0)
-        values = [each[name] for each in outputs]
-        stacked[name] = np.stack([np.pad(x, [(0, n) for n in shape - x.shape]) if x.ndim else x for x in values])
-    return stacked

@@ -1,5 +1,6 @@
 """Runs tasks over rows on this machine, in batches of a few sizes."""
 
+import functools
 import math
 import threading
 from collections import deque
@@ -16,10 +17,11 @@ from mtf_bert.data.stream import IS_REAL
 from mtf_bert.messages import UserError
 from mtf_bert.serving.programs import PjrtPrograms, Predictor, SessionPrograms
 from mtf_bert.serving.rows import power_of_two, row_length
-from mtf_bert.text.windows import Row
-from mtf_bert.training.task import Task, all_features
-from mtf_bert.weights.source import Source
+from mtf_bert.tokenization.tokenizer import Row
+from mtf_bert.training.task import Outputs, Task, all_features
+from mtf_bert.weights.source import Source, Stored
 
+_SERVED_SCOPES = ("bert/", "cls/", "heads/")
 _TOKENS_A_BATCH = 2048
 _BATCHES_AT_ONCE = 2  # one leaves cores idle between its matrix products
 
@@ -35,6 +37,13 @@ class Engine:
     """Dimensions are static, so it lowers a graph for each size of batch that it meets. Sizes are few."""
 
     def __init__(self, source: Source, settings: LayoutSettings) -> None:
+        """The weights are read now, so that the model stands alone whatever happens to its files."""
+        stored = source.tensors()
+        self._unplaced = {name: each.read() for name, each in stored.items() if name.startswith(_SERVED_SCOPES)}
+        held = {
+            name: Stored(x.shape, functools.partial(self._unplaced.__getitem__, name)) for name, x in stored.items()
+        }
+        source = replace(source, tensors=lambda: held)
         self._programs = (PjrtPrograms if settings.platform else SessionPrograms)(source, settings)
         self._lowered: dict[Any, Predictor] = {}
         self._building = threading.Lock()
@@ -64,18 +73,17 @@ class Engine:
             batch = _row_format(task, taken, length).arrays(taken, size)
             yield numbers, batch | {IS_REAL: np.ones(size, np.float32)}
 
-    def outputs(self, task: Task, rows: Sequence[Row], max_length: int) -> list[dict[str, np.ndarray]]:
-        """Each row's, in order."""
+    def outputs(self, task: Task, rows: Sequence[Row], max_length: int) -> Iterator[tuple[int, Outputs]]:
+        """Yields each row's number and its outputs, as they are computed."""
         if self._is_closed:
             raise UserError("this model has been closed. Load it again.")
-        results: dict[int, dict[str, np.ndarray]] = {}
         running: deque[tuple[list[int], Future[dict[str, np.ndarray]]]] = deque()
 
-        def collect(leaving: int) -> None:
+        def collect(leaving: int) -> Iterator[tuple[int, Outputs]]:
             while len(running) > leaving:
                 numbers, computing = running.popleft()
                 computed = computing.result()
-                results.update({n: {name: x[at] for name, x in computed.items()} for at, n in enumerate(numbers)})
+                yield from ((n, {name: x[at] for name, x in computed.items()}) for at, n in enumerate(numbers))
 
         with ThreadPoolExecutor(_BATCHES_AT_ONCE) as pool:
             for numbers, batch in self._batches(task, rows, max_length):
@@ -85,14 +93,16 @@ class Engine:
                     task.graph_variant(),
                     *(x.shape for x in batch.values()),
                 )
-                collect(_BATCHES_AT_ONCE if key in self._lowered else 0)  # lowering may write variables
+                yield from collect(_BATCHES_AT_ONCE if key in self._lowered else 0)  # lowering may write variables
                 with self._building:
                     if key not in self._lowered:
                         self._lowered[key] = self._programs.make(task, batch)
+                        for name in self._programs.loaded:
+                            self._unplaced.pop(name, None)
                 running.append((numbers, pool.submit(self._lowered[key], batch)))
-            collect(0)
-        return [results[number] for number in range(len(rows))]
+            yield from collect(0)
 
     def close(self) -> None:
         self._is_closed = True
+        self._unplaced.clear()
         self._programs.close()

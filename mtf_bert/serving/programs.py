@@ -35,7 +35,7 @@ class SessionPrograms:
         self._session = tf.Session(graph=self._graph, config=backend.session_config())
         self._mesh_impl = backend.mesh_impl({})
         self._mesh_impl.restores_all_at_once = False
-        self._loaded: set[str] = set()
+        self.loaded: set[str] = set()
 
     def make(self, task: Task, batch: Arrays) -> Predictor:
         with self._graph.as_default(), tf.variable_scope(tf.get_variable_scope(), reuse=tf.AUTO_REUSE):
@@ -49,14 +49,14 @@ class SessionPrograms:
 
     def _load(self, start: WarmStart, slices: Mapping[str, Any]) -> None:
         """In portions, so that only a few variables are ever held both whole and in slices."""
-        for names in start.portions(name for name in start.variables if name not in self._loaded):
+        for names in start.portions(name for name in start.variables if name not in self.loaded):
             if absent := [start.variables[name].initializer for name in names if name not in start.stored]:
                 self._session.run(absent)
             start.load(self._session, names)
             if split := [slices[name] for name in names if name in slices and slices[name].spare_master is not None]:
                 self._session.run([each.copy_master_to_slices for each in split])
                 self._session.run([each.release_master() for each in split])
-            self._loaded.update(names)
+            self.loaded.update(names)
 
     def close(self) -> None:
         self._session.close()
@@ -71,7 +71,7 @@ class PjrtPrograms:
         self._backend = open_pjrt(settings, group, functools.partial(make_plan, settings.mesh_shape, settings.layout))
         self._backend.arrange()
         self._source, self.plan, self._precision = source, self._backend.plan, settings.precision
-        self._loaded: set[str] = set()
+        self.loaded: set[str] = set()
         self._using_devices = threading.Lock()
 
     def make(self, task: Task, batch: Arrays) -> Predictor:
@@ -85,10 +85,10 @@ class PjrtPrograms:
         with self._using_devices:
             compiled = processors.compile(written.program, written.inputs)
             for name, variable in written.variables.items():
-                if name not in self._loaded:
+                if name not in self.loaded:
                     read = stored[name].read if name in stored else variable.initial_value
                     processors.put(name, variable.slicing, read())
-                    self._loaded.add(name)
+                    self.loaded.add(name)
 
         def predict(values: Arrays) -> Arrays:
             with self._using_devices:

@@ -4,7 +4,7 @@ import bisect
 import itertools
 from collections.abc import Sequence
 
-from mtf_bert.text.windows import Row
+from mtf_bert.tokenization.tokenizer import Row
 
 _SHORTEST, _SHORTEST_SHARED = 32, 64
 

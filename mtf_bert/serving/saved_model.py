@@ -15,7 +15,8 @@ from mtf_bert.model.experts import EVALUATION_CAPACITY_FACTOR, route
 from mtf_bert.ops import MASKED
 from mtf_bert.storage import files
 from mtf_bert.storage.structured import write_json
-from mtf_bert.text.windows import TOKEN_INPUTS
+from mtf_bert.tokenization.tokenizer import TOKEN_INPUTS
+from mtf_bert.tokenization.vocabulary_files import save_vocabulary
 from mtf_bert.weights.source import Source, summarise
 
 FORMAT, FORMAT_VERSION = "mtf-bert export", 1
@@ -130,14 +131,12 @@ def write_saved_model(source: Source, folder: str) -> list[str]:
         signatures = {"encode": signature(None), **{name: signature(name) for name in source.heads}}
         signatures["serving_default"] = signatures[next(iter(source.heads), "encode")]
         tf2.saved_model.save(module, folder, signatures)
-    if source.vocabulary:
-        files.write(files.join(folder, "vocab.txt"), source.vocabulary.to_text())
     described = {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
         "mtf_bert_version": __version__,
         "model": source.config.to_dict(),
-        "casing": source.vocabulary.casing if source.vocabulary else None,
+        **save_vocabulary(source.vocabulary, folder),
         "max_seq_length": source.max_seq_length,
         "heads": heads_to_json(source.heads),
     }

@@ -10,7 +10,7 @@ from mtf_bert.storage import files
 from mtf_bert.storage.structured import read_json, read_versioned, write_json
 
 FORMAT = "mtf-bert run"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 DESCRIPTION = "run.json"
 CONFIG = "bert_config.json"
 VOCABULARY = "vocab.txt"
@@ -66,7 +66,8 @@ class RunFolder:
 
     def describe(self, **description: Any) -> None:
         files.make_folder(self.path)
-        write_json(self.file(DESCRIPTION), {**description, "format": FORMAT, "format_version": FORMAT_VERSION})
+        version = FORMAT_VERSION if "tokenizer" in description else 2  # which earlier releases read rightly
+        write_json(self.file(DESCRIPTION), {**description, "format": FORMAT, "format_version": version})
 
     def check_is_ours(self, inputs: Collection[str]) -> None:
         """Refuse a folder where a run would replace someone else's files, other than its own `inputs`."""

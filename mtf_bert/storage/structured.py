@@ -3,7 +3,7 @@
 import json
 import re
 import tomllib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import yaml
@@ -90,6 +90,13 @@ def read_json(
     except ValueError as error:
         raise UserError(f"{path} is not valid JSON: {error}.") from None
     return _require_mapping(value, path, '{"name": 1}')
+
+
+def typed(keys: Mapping[str, Any], key: str, kind: Any, file: str) -> Any:
+    """Returns a value that another library wrote in a file, or None if it is absent."""
+    if not isinstance(keys.get(key), kind | None):
+        raise UserError(f"{file} has {quote(keys[key])} for {key}, which `transformers` does not write. Correct it.")
+    return keys.get(key)
 
 
 def write_json(path: str, value: Any) -> None:

@@ -1,5 +1,6 @@
 """A text or a pair, to one label, several labels or a number."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,8 +11,8 @@ from mtf_bert import ops
 from mtf_bert.compat import mtf
 from mtf_bert.config.heads import Head
 from mtf_bert.text.labelled import LabelledText
-from mtf_bert.text.scores import label_scores, number_scores
-from mtf_bert.text.windows import Row, Tokenizer
+from mtf_bert.text.scores import label_scores, multilabel_scores, number_scores
+from mtf_bert.tokenization.tokenizer import Row, Tokenizer
 from mtf_bert.training.context import Context, Inputs
 from mtf_bert.training.task import Loss, Outputs, Task, TaskOutput
 
@@ -27,11 +28,15 @@ class Classification(Task):
     head: Head
     stride: int | None = None
 
+    metric_outputs = ("loss",)
+
     def features(self) -> Mapping[str, tuple[str, ...]]:
-        return {"label": () if self.head.kind == "classification" else (f"{self.name}_labels",)}
+        dims = {"classification": (), "multilabel": (f"{self.name}_present",), "regression": (f"{self.name}_labels",)}
+        return {"label": dims[self.head.kind]}
 
     def feature_examples(self) -> Row:
-        return {"label": 0 if self.head.kind == "classification" else [0.0] * len(self.head.labels)}
+        values = {"classification": 0, "multilabel": [0], "regression": [0.0] * len(self.head.labels)}
+        return {"label": values[self.head.kind]}
 
     def build(self, inputs: Inputs, context: Context) -> TaskOutput:
         model, truth = context.encoder(inputs), inputs["label"]
@@ -40,6 +45,7 @@ class Classification(Task):
         if self.head.kind == "classification":
             losses = ops.cross_entropy(logits, truth, labels)
         elif self.head.kind == "multilabel":
+            truth = mtf.reduce_sum(mtf.one_hot(truth - 1, labels), output_shape=logits.shape)
             losses = mtf.reduce_mean(ops.binary_cross_entropy(logits, truth), reduced_dim=labels)
         else:
             losses = mtf.reduce_mean(mtf.square(logits - truth), reduced_dim=labels)
@@ -63,10 +69,21 @@ class Classification(Task):
         chances = dict(zip(names, np.exp(-np.logaddexp(0, -logits.astype(np.float64))).tolist(), strict=True))
         return {"labels": [name for name in names if chances[name] > 0.5], "probabilities": chances}
 
+    @functools.cached_property
+    def _numbers(self) -> dict[str, int]:
+        return {name: number for number, name in enumerate(self.head.labels)}
+
+    def verdict(self, example: LabelledText, prediction: Any) -> Any:
+        if self.head.kind == "multilabel":
+            found = {self._numbers[name] + 1 for name in prediction["labels"]}
+            return len(example.label), len(found), len(found.intersection(example.label))
+        return prediction["score"] if self.head.kind == "regression" else self._numbers[prediction["label"]]
+
     def score(self, examples: Sequence[LabelledText], predictions: Sequence[Any]) -> Mapping[str, float]:
+        verdicts = np.array(predictions)
+        if self.head.kind == "multilabel":
+            return multilabel_scores(*verdicts.T)
         truth = np.array([example.label for example in examples])
         if self.head.kind == "regression":
-            return number_scores(truth[:, 0], np.array([each["score"] for each in predictions]))
-        chances = np.array([list(each["probabilities"].values()) for each in predictions])
-        predicted = chances.argmax(1) if self.head.kind == "classification" else (chances > 0.5).astype(float)
-        return label_scores(truth, predicted, len(self.head.labels))
+            return number_scores(truth[:, 0], verdicts)
+        return label_scores(truth, verdicts, len(self.head.labels))

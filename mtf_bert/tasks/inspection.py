@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from mtf_bert import ops
 from mtf_bert.compat import mtf
-from mtf_bert.text.windows import Row
+from mtf_bert.tokenization.tokenizer import Row
 from mtf_bert.training.context import PACKED_FEATURES, Context, Inputs
 from mtf_bert.training.task import Task, TaskOutput
 

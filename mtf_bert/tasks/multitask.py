@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from mtf_bert.compat import mtf
-from mtf_bert.text.windows import Row
+from mtf_bert.tokenization.tokenizer import Row
 from mtf_bert.training.context import Context, Inputs
 from mtf_bert.training.task import Task, TaskOutput
 

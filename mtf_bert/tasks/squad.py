@@ -14,7 +14,7 @@ from mtf_bert.config.heads import Head
 from mtf_bert.tasks.classification import probabilities
 from mtf_bert.text.squad import Question
 from mtf_bert.text.squad_scores import best_thresholds, score_answers
-from mtf_bert.text.windows import Row, Tokenizer, windows
+from mtf_bert.tokenization.tokenizer import Row, Tokenizer, windows
 from mtf_bert.training.context import Context, Inputs
 from mtf_bert.training.task import Loss, Outputs, Task, TaskOutput
 
@@ -27,6 +27,7 @@ class Squad(Task):
     name: str
     head: Head
     settings: AnswerSettings
+    metric_outputs = ("loss",)
 
     def features(self) -> Mapping[str, tuple[str, ...]]:
         return {"span": ("ends",)}
@@ -42,7 +43,7 @@ class Squad(Task):
         return TaskOutput({f"{self.name}_loss": Loss.of(losses, inputs["is_real"])}, {"logits": logits, "loss": losses})
 
     def encode(self, example: Question, tokenizer: Tokenizer) -> list[Row]:
-        """A window that does not hold the whole answer points at [CLS]."""
+        """A window that does not hold the whole answer points at the first token."""
         asked = tokenizer.tokenize(example.question).ids
         room = tokenizer.room(2)
         question = asked[: min(self.settings.max_query_length, room - max(room // 4, 1))]
@@ -53,7 +54,7 @@ class Squad(Task):
             answer = range(first, bisect.bisect_left(passage.offsets, span[1], key=lambda offsets: offsets[0]))
         rows = []
         for window in windows(len(passage.ids), room - len(question), self.settings.doc_stride or _STRIDE):
-            shift = len(question) + 2 - window.start
+            shift = tokenizer.max_seq_length - room - 1 + len(question) - window.start
             has_answer = answer and answer[0] in window and answer[-1] in window
             rows.append(
                 tokenizer.join(question, passage.ids[window.start : window.stop])

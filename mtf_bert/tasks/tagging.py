@@ -11,8 +11,7 @@ from mtf_bert.config.heads import Head
 from mtf_bert.text.conll import Sentence
 from mtf_bert.text.scores import entity_scores
 from mtf_bert.text.tags import entities
-from mtf_bert.text.vocabulary import UNK
-from mtf_bert.text.windows import Row, Tokenizer, windows
+from mtf_bert.tokenization.tokenizer import Row, Tokenizer, windows
 from mtf_bert.training.context import Context, Inputs
 from mtf_bert.training.task import Loss, Outputs, Task, TaskOutput
 
@@ -24,6 +23,7 @@ class Tagging(Task):
     name: str
     head: Head
     stride: int | None = None
+    metric_outputs = ("loss", "weight")
 
     def features(self) -> Mapping[str, tuple[str, ...]]:
         return {"tags": ("seq",), "tag_weights": ("seq",)}
@@ -51,7 +51,7 @@ class Tagging(Task):
             words = [list(group) for _, group in itertools.groupby(tokens, lambda token: token[0])]
             pieces, spans = [[token[1] for token in word] for word in words], [(w[0][2][0], w[-1][2][1]) for w in words]
         else:
-            pieces = [tokenizer.tokenize(word).ids or [tokenizer.vocabulary.ids[UNK]] for word in example.words]
+            pieces = list(map(tokenizer.word, example.words))
         ids = [piece for word in pieces for piece in word]
         word_at = dict(zip(itertools.accumulate(map(len, pieces), initial=0), range(len(pieces)), strict=False))
         tags = [] if isinstance(example, str) else list(map(self.head.labels.index, example.tags))

@@ -24,7 +24,7 @@ class LabelledText:
     text: str
     pair: str | None = None
     label: Any = None
-    """As read: a name, or a tuple of names. After `numbered`: a class, or a list of values, one for each output."""
+    """As read: a name, or a tuple of names. After `numbered`: a class, a `MultiHot`, or a list of one number."""
     place: str = ""
 
 

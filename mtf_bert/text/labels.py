@@ -16,6 +16,29 @@ _ROWS_OF_A_USUAL_LABEL = 10
 _MARKS = frozenset(("0", "1", "true", "false"))
 
 
+class MultiHot(Sequence[int]):
+    """Which of many labels an example has. As a sequence it holds their numbers, from 1, so that 0 can pad it."""
+
+    __slots__ = ("_count", "_numbers")
+
+    def __init__(self, present: Iterable[int], count: int) -> None:
+        self._numbers, self._count = tuple(number + 1 for number in sorted(present)), count
+
+    def __getitem__(self, place: Any) -> Any:
+        return self._numbers[place]
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def __repr__(self) -> str:
+        return f"{self._numbers} of {self._count}"
+
+    def tolist(self) -> list[float]:
+        """Returns a 0 or a 1 for every label."""
+        present = set(self._numbers)
+        return [float(number in present) for number in range(1, self._count + 1)]
+
+
 def _find_kind(labels: set[Any]) -> str:
     if any(isinstance(label, tuple) for label in labels):
         return "multilabel"
@@ -112,6 +135,10 @@ def find_head(examples: Sequence[LabelledText], kind: str | None) -> Head:
     """What to predict, from the training labels."""
     labels = {example.label for example in examples}
     kind = kind or _find_kind(labels)
+    if kind != "classification" and len(labels) == 1 < len(examples):
+        warn(
+            f"every row of {examples[0].place.partition(', line')[0]} has the same label, so there is nothing to learn."
+        )
     if kind == "multilabel" and (count := _marks_a_row(examples)):
         return Head(kind, tuple(f"LABEL_{number}" for number in range(count)))
     joined = sorted(label for label in labels if isinstance(label, str) and re.search("[|;,]", label))
@@ -182,7 +209,7 @@ def numbered(examples: Sequence[LabelledText], head: Head) -> list[LabelledText]
     def value_of(label: Any, place: str) -> Any:
         if head.kind == "multilabel":
             present = {number_of(name, place) for name in (label if isinstance(label, tuple) else [label])}
-            return [float(number in present) for number in range(len(head.labels))]
+            return MultiHot(present, len(head.labels))
         if isinstance(label, tuple):
             raise UserError(
                 f"{place} has a list of labels, and this is {head.kind}. Give one, or --label_type multilabel."

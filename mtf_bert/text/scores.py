@@ -1,6 +1,5 @@
 """Metrics of classification, regression and tagging, as fractions of 1."""
 
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,17 +8,25 @@ from mtf_bert.text.tags import entities
 
 
 def label_scores(truth: np.ndarray, predicted: np.ndarray, classes: int) -> dict[str, float]:
-    """F1 is that of the second of two classes; the mean over more; or pooled over several labels an example."""
-    from sklearn import metrics
+    """F1 is that of the second of two classes, or the mean over more. No table of classes by classes is made."""
+    real, found, right = (
+        np.bincount(each, minlength=classes).astype(float) for each in (truth, predicted, truth[truth == predicted])
+    )
+    f1, count = 2 * right / np.maximum(real + found, 1), len(truth)
+    spread = np.sqrt((count**2 - real @ real) * (count**2 - found @ found))
+    return {
+        "eval_accuracy": right.sum() / count,
+        "eval_f1": f1[1] if classes == 2 else f1[real + found > 0].mean(),
+        "eval_mcc": (right.sum() * count - real @ found) / spread if spread else 0.0,
+    }
 
-    is_multilabel = truth.ndim > 1
-    results = {"eval_accuracy": float((truth == predicted).reshape(len(truth), -1).all(1).mean())}
-    with warnings.catch_warnings(action="ignore"):  # about classes that a small set lacks
-        average = "binary" if is_multilabel or classes == 2 else "macro"
-        results["eval_f1"] = metrics.f1_score(truth.ravel(), predicted.ravel(), average=average, zero_division=0)
-        if not is_multilabel:
-            results["eval_mcc"] = metrics.matthews_corrcoef(truth, predicted)
-    return results
+
+def multilabel_scores(real: np.ndarray, found: np.ndarray, right: np.ndarray) -> dict[str, float]:
+    """Each argument counts every example's labels. F1 is pooled, and an example is accurate if all are right."""
+    return {
+        "eval_accuracy": ((real == right) & (found == right)).mean(),
+        "eval_f1": 2 * right.sum() / max(real.sum() + found.sum(), 1),
+    }
 
 
 def number_scores(truth: np.ndarray, predicted: np.ndarray) -> dict[str, float]:

@@ -111,12 +111,16 @@ class Runner:
             except tf.errors.OutOfRangeError:
                 return
 
-    def all_outputs(self, feed: Feed, batch_count: int | None = None, checkpoint: str | None = None) -> Outputs:
-        """Those of every example, once each."""
+    def real_outputs(self, feed: Feed, batch_count: int | None, checkpoint: str | None) -> Iterator[Outputs]:
+        """Yields each batch's outputs, without the rows that only fill it."""
         computed = self.outputs(feed, checkpoint)
-        shown = tqdm(computed, "predicting", batch_count, leave=False, unit="batch", delay=5, disable=None)
-        batches = [{name: rows[batch[IS_REAL] > 0] for name, rows in batch.items()} for batch in shown]
-        return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0] if name != IS_REAL}
+        for batch in tqdm(computed, "predicting", batch_count, leave=False, unit="batch", delay=5, disable=None):
+            yield {name: rows[batch[IS_REAL] > 0] for name, rows in batch.items() if name != IS_REAL}
+
+    def all_outputs(self, feed: Feed) -> Outputs:
+        """Returns the outputs of every example, once each."""
+        batches = list(self.real_outputs(feed, None, None))
+        return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
 
     def close(self, but: Feed | None = None) -> None:
         """Free all graphs. It skips the hooks' `end`: after a failure, what is in memory must not be saved."""

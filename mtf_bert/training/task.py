@@ -1,7 +1,7 @@
 """What a task gives the trainer. A task knows nothing of meshes or hooks, and saves no weights of the graph."""
 
 import abc
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from mtf_bert.compat import mtf
 from mtf_bert.messages import UserError
-from mtf_bert.text.windows import TOKEN_INPUTS, Row, Tokenizer
+from mtf_bert.tokenization.tokenizer import TOKEN_INPUTS, Row, Tokenizer
 from mtf_bert.training.context import Context, Inputs
 from mtf_bert.weights.source import Source
 
@@ -57,6 +57,8 @@ class Task(abc.ABC):
 
     padded_dims: tuple[str, ...] = ()
     """Dimensions of its features that vary by example. Serving pads them to powers of two, to need few graphs."""
+    metric_outputs: tuple[str, ...] | None = None
+    """The outputs that `metrics` reads. Others are dropped once they are decoded. By default, all are kept."""
 
     @abc.abstractmethod
     def features(self) -> Mapping[str, tuple[str, ...]]:
@@ -102,8 +104,12 @@ class Task(abc.ABC):
         weights = outputs.get("weight", np.ones(len(outputs["loss"])))
         return {"eval_loss": outputs["loss"].sum(dtype=np.float64) / max(weights.sum(), 1)}
 
+    def verdict(self, example: Any, prediction: Any) -> Any:
+        """Returns what `score` needs of a prediction, where that is much smaller. By default, it is the prediction."""
+        return prediction
+
     def score(self, examples: Sequence[Any], predictions: Sequence[Any]) -> Mapping[str, float]:
-        """More scores, from whole predictions."""
+        """Returns more scores, from the `verdict` of each example's prediction."""
         return {}
 
 
@@ -111,10 +117,36 @@ def all_features(task: Task) -> dict[str, tuple[str, ...]]:
     return {**TOKEN_FEATURES, **task.features()}
 
 
-def decode_all(task: Task, examples: Sequence[Any], rows: Sequence[Sequence[Row]], outputs: Outputs) -> list[Any]:
-    """`outputs` has one entry for each of each example's `rows`, in order."""
-    ends = np.cumsum([len(own) for own in rows])
-    return [
-        task.decode(example, own, {name: values[end - len(own) : end] for name, values in outputs.items()})
-        for example, own, end in zip(examples, rows, ends, strict=True)
-    ]
+def decoded(
+    task: Task, examples: Sequence[Any], rows: Sequence[Sequence[Row]], computed: Iterable[tuple[int, Outputs]]
+) -> Iterator[tuple[int, Any]]:
+    """Yields each example's number and prediction as soon as its rows are done, so that their outputs can go.
+
+    `computed` has each row's number and outputs, in any order. Rows are numbered through all the examples.
+    """
+    owners = [number for number, own in enumerate(rows) for _ in own]
+    waiting: dict[int, dict[int, Outputs]] = {}
+    outputs: Outputs = {}
+    for row, outputs in computed:
+        number = owners[row]
+        waiting.setdefault(number, {})[row] = outputs
+        if len(waiting[number]) == len(rows[number]):
+            yield number, task.decode(examples[number], rows[number], _stacked(in_order(waiting.pop(number).items())))
+    for number in (number for number, own in enumerate(rows) if not own):
+        yield number, task.decode(examples[number], [], {name: x[None][:0] for name, x in outputs.items()})
+
+
+def in_order(numbered: Iterable[tuple[int, Any]]) -> list[Any]:
+    return [value for _, value in sorted(numbered, key=lambda each: each[0])]
+
+
+def _stacked(outputs: Sequence[Outputs]) -> Outputs:
+    """An example's windows may have run at different lengths."""
+    if len(outputs) == 1:
+        return {name: np.array(x)[None] for name, x in outputs[0].items()}
+    stacked = {}
+    for name in outputs[0]:
+        shape = np.max([each[name].shape for each in outputs], 0)
+        values = [each[name] for each in outputs]
+        stacked[name] = np.stack([np.pad(x, [(0, n) for n in shape - x.shape]) if x.ndim else x for x in values])
+    return stacked

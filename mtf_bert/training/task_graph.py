@@ -30,6 +30,7 @@ class TaskGraph:
         self, task: Task, features: Features, context: Context, mesh_impl: Any, batching: Batching, placer: Any = None
     ) -> None:
         self._mesh, self._mesh_impl = mtf.Mesh(mtf.Graph(), "mesh", placer), mesh_impl
+        self._plan = context._plan
         self._is_training, self._micro = context.is_training, MicroBatches(self._mesh, batching.micro_batches)
         declared = {**all_features(task), IS_REAL: ()}
         declared |= {name: dims for name, dims in PACKED_FEATURES.items() if name in features}
@@ -51,6 +52,8 @@ class TaskGraph:
         graph = self._mesh.graph
         roots = [*graph.all_variables, *operations, *(x.operation for x in whole.values())]
         graph.operations[:] = upstream(graph.operations, roots)
+        for dim in dict.fromkeys(dim for each in graph.operations for x in each.outputs for dim in x.shape.dims):
+            self._plan.check_divides(dim.name, dim.size, f"the size of dimension '{dim.name}'")
         # Only the step: XLA has other random numbers, which must not reach the first weights or the batches.
         is_compiled = isinstance(self._mesh_impl, SharedMeshImpl) and self._mesh_impl.compiles_whole_step
         with environment.no_collection(), tf.xla.experimental.jit_scope() if is_compiled else contextlib.nullcontext():

@@ -11,7 +11,7 @@ from mtf_bert.config.bert import BertConfig
 from mtf_bert.messages import UserError, warn
 from mtf_bert.storage import files, run_folder
 from mtf_bert.storage.run_folder import RunFolder
-from mtf_bert.text.vocabulary import read_vocabulary
+from mtf_bert.tokenization.vocabulary_files import read_vocabulary
 from mtf_bert.weights.hugging_face.finder import WEIGHTS, WEIGHTS_INDEX, Hub, in_folder
 from mtf_bert.weights.hugging_face.reader import hugging_face_source
 from mtf_bert.weights.source import Source, Stored
@@ -87,14 +87,12 @@ def _find(name: str, config: BertConfig | None) -> Source:
 
 def with_vocabulary(source: Source, path: str | None, lower_case: bool | None, strip_accents: bool | None) -> Source:
     """A vocabulary or a casing that the user gives replaces the source's."""
-    vocabulary = source.vocabulary
-    if vocabulary and lower_case is None:
-        lower_case = vocabulary.lower_case
-        strip_accents = vocabulary.strip_accents if strip_accents is None else strip_accents
+    vocabulary = source.vocabulary and source.vocabulary.with_casing(lower_case, strip_accents)
     if path:
-        vocabulary = read_vocabulary(path, lower_case, strip_accents)
-    elif vocabulary:
-        vocabulary = vocabulary.of(vocabulary.tokens, lower_case, strip_accents)
+        if vocabulary and lower_case is None:
+            lower_case, strip_accents = vocabulary.casing.values()
+        given = read_vocabulary(path, lower_case, strip_accents, has_weights=True)
+        vocabulary = vocabulary if vocabulary and vocabulary.is_listed_by(given) else given
     if vocabulary and source.vocabulary and not path and vocabulary.casing != source.vocabulary.casing:
         warn(f"{source.name} seems to expect {source.vocabulary.casing}, and the flags give {vocabulary.casing}.")
     if vocabulary and len(vocabulary) > source.config.vocab_size:

@@ -4,11 +4,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import numpy as np
-from tokenizers import models
 
 from mtf_bert.config.shapes import POSITIONS, WORD_BIAS, WORDS
 from mtf_bert.messages import say
-from mtf_bert.text.vocabulary import CONTINUATION, UNK, Vocabulary
+from mtf_bert.tokenization.vocabulary import Vocabulary
 from mtf_bert.weights.source import Source, Stored
 
 _STATE_BY_ROW = ("", "/adam_m", "/adam_v", "/adafactor_v", "/adafactor_rows")
@@ -30,16 +29,9 @@ def _with_rows(source: Source, names: set[str], count: int, change: Callable[[np
 def with_new_vocabulary(source: Source, new: Vocabulary) -> Source:
     """A token keeps its row. A new one starts as the mean of the pieces that the old vocabulary spells it with."""
     old = source.required_vocabulary()
-    word_piece = models.WordPiece(old.ids, unk_token=UNK)
-
-    def old_rows(token: str) -> list[int]:
-        if token in old.ids:
-            return [old.ids[token]]
-        word = token.removeprefix(CONTINUATION)
-        return [piece.id for piece in word_piece.tokenize(word.lower() if old.lower_case else word)] or [old.ids[UNK]]
 
     def change(table: np.ndarray) -> np.ndarray:
-        return np.stack([table[old_rows(token)].mean(0) for token in new.tokens])
+        return np.stack([table[old.spell(new, number)].mean(0) for number in range(len(new))])
 
     kept = sum(token in old.ids for token in new.tokens)
     say(f"Of the new vocabulary's {len(new):,} tokens, {kept:,} keep their weights; the rest start from their pieces'.")

@@ -11,7 +11,7 @@ import numpy as np
 from mtf_bert.config.bert import BertConfig
 from mtf_bert.config.heads import Head
 from mtf_bert.messages import UserError
-from mtf_bert.text.vocabulary import Vocabulary
+from mtf_bert.tokenization.vocabulary import Vocabulary
 
 SHARD_BYTES = 1_500_000_000
 

@@ -12,13 +12,14 @@ from mtf_bert.messages import UserError, warn
 from mtf_bert.storage import files, run_folder
 from mtf_bert.storage.run_folder import RunFolder
 from mtf_bert.storage.structured import read_versioned, write_json
-from mtf_bert.text.vocabulary import Vocabulary, read_tokens
+from mtf_bert.tokenization.vocabulary import Vocabulary
+from mtf_bert.tokenization.vocabulary_files import open_vocabulary, save_vocabulary
 from mtf_bert.weights.source import Source, Stored
 from mtf_bert.weights.tables import google_naming, upstream_naming
 
 NOTES = "mtf_bert.json"
 """Beside a checkpoint in Google's format: what that format has no place for."""
-_NOTES_FORMAT, _NOTES_VERSION = "mtf-bert google", 1
+_NOTES_FORMAT, _NOTES_VERSION = "mtf-bert google", 2
 _UPSTREAM_VOCABULARY_MULTIPLE = 128
 
 
@@ -28,19 +29,14 @@ def _weights(prefix: str, with_state: bool = False) -> dict[str, Stored]:
     return checkpoint_weights(prefix, with_state)
 
 
-def _vocabulary(folder: str, casing: Mapping[str, bool]) -> Vocabulary | None:
-    path = files.join(folder, run_folder.VOCABULARY)
-    return Vocabulary.of(read_tokens(path), **casing) if files.exists(path) else None
-
-
 def is_other_vocabulary(vocabulary: Vocabulary | None, described: Mapping[str, Any]) -> bool:
-    """Than the one that a run trained with, where its description has the digest."""
+    """Says whether vocab.txt differs from the vocabulary that the run was trained with."""
     return vocabulary is not None and described.get("vocabulary_digest") not in (None, vocabulary.digest())
 
 
 def run_source(folder: RunFolder, prefix: str, with_state: bool = False) -> Source:
     described = folder.description() or {}
-    vocabulary = _vocabulary(folder.path, described["casing"]) if described["casing"] else None
+    vocabulary = open_vocabulary(folder.path, described) if described["casing"] else None
     if is_other_vocabulary(vocabulary, described):
         path = folder.file(run_folder.VOCABULARY)  # no error, since people do rename [unused] tokens
         warn(f"{path} has changed since the run trained with it. Tokens that have moved get others' weights.")
@@ -65,16 +61,16 @@ def foreign_source(folder: str, prefix: str, config: BertConfig | None) -> Sourc
     if b"block_0/" not in index:
         return _google_source(folder, prefix, config, index)
     if b"dense_1/" not in index:  # one of ours, away from its run folder
-        return Source(prefix, config, _vocabulary(folder, {}), lambda: _weights(prefix))
+        return Source(prefix, config, open_vocabulary(folder, {}), lambda: _weights(prefix))
     return _upstream_source(folder, prefix, config)
 
 
 def _google_source(folder: str, prefix: str, config: BertConfig, index: bytes) -> Source:
     heads: dict[str, Head] = {}
-    casing = {}
+    notes = {}
     if files.exists(files.join(folder, NOTES)):
         notes = read_versioned(files.join(folder, NOTES), _NOTES_FORMAT, _NOTES_VERSION)
-        config, heads, casing = config.replace(**notes["model"]), heads_from_json(notes["heads"]), notes["casing"]
+        config, heads = config.replace(**notes["model"]), heads_from_json(notes["heads"])
     elif b"squad/output_" in index:
         heads = {"squad": Head.squad()}
     elif re.search(rb"\x00\x0b.output_bias", index, re.S):  # a name of 11 letters that shares none with the last
@@ -86,7 +82,7 @@ def _google_source(folder: str, prefix: str, config: BertConfig, index: bytes) -
     def tensors() -> Mapping[str, Stored]:
         return google_naming(heads).to_ours(_weights(prefix), weight_shapes(config, heads), prefix)
 
-    return Source(prefix, config, _vocabulary(folder, casing), tensors, heads)
+    return Source(prefix, config, open_vocabulary(folder, notes), tensors, heads, notes.get("max_seq_length"))
 
 
 def _upstream_source(folder: str, prefix: str, config: BertConfig) -> Source:
@@ -102,7 +98,7 @@ def _upstream_source(folder: str, prefix: str, config: BertConfig) -> Source:
                 stored[name] = stored[name].changed((size, *rest), lambda values: values[:size])
         return upstream_naming(config).to_ours(stored, weight_shapes(config, {}), prefix)
 
-    return Source(prefix, config, _vocabulary(folder, {}), tensors)
+    return Source(prefix, config, open_vocabulary(folder, {}), tensors)
 
 
 def write_google(source: Source, folder: str) -> list[str]:
@@ -115,13 +111,14 @@ def write_google(source: Source, folder: str) -> list[str]:
     )
     keys = config.in_googles_spelling()
     write_json(files.join(folder, run_folder.CONFIG), keys | {"hidden_act": keys["hidden_act"].removesuffix("_tanh")})
-    if source.vocabulary:
-        files.write(files.join(folder, run_folder.VOCABULARY), source.vocabulary.to_text())
+    stored = save_vocabulary(source.vocabulary, folder)
     notes = {
         "format": _NOTES_FORMAT,
-        "format_version": _NOTES_VERSION,
+        "format_version": _NOTES_VERSION if "tokenizer" in stored else 1,
         "model": {name: getattr(config, name) for name in ("hidden_act", "layer_norm_eps")},
-        "casing": source.vocabulary.casing if source.vocabulary else {},
+        **stored,
+        "casing": stored["casing"] or {},
+        "max_seq_length": source.max_seq_length,
         "heads": heads_to_json(source.heads),
     }
     write_json(files.join(folder, NOTES), notes)

@@ -8,7 +8,7 @@ from mtf_bert.compat import tf
 from mtf_bert.data.tfrecord import encode_record, read_examples
 from mtf_bert.jobs.text import build_dataset
 from mtf_bert.storage.run_folder import RunFolder
-from mtf_bert.text.tokenizer import word_piece_tokenizer
+from mtf_bert.tokenization.corpus_encoder import corpus_tokenizer
 from tests.support.samples import make_corpus, make_vocabulary
 
 VOCABULARY = make_vocabulary()
@@ -48,7 +48,7 @@ def test_every_token_once_however_many_processes():
     text = make_corpus(4000)
     one, two = (build(text, f"out{n}", num_processes=n, num_out_files=5) for n in (1, 2))
     assert examples(one) == examples(two)
-    assert tokens(one) == word_piece_tokenizer(VOCABULARY).encode(text).ids
+    assert tokens(one) == corpus_tokenizer(VOCABULARY).encode(text, add_special_tokens=False).ids
     sizes = list(two.parts["train"]["files"].values())
     assert len(sizes) == 5 and max(sizes) < 1.2 * min(sizes)
     for example in examples(one):
@@ -103,7 +103,7 @@ def test_a_novel_gives_the_tokens_of_its_clean_text(shared):
     novel = shared / "novels" / "alices_adventures_in_wonderland.txt"
     folder = build_dataset(corpus=novel, vocab_file=shared / "tfrecord" / "vocab.txt", output_dir="out", pack=False)
     clean = " ".join(novel.read_text("utf-8-sig").split())
-    assert tokens(folder) == word_piece_tokenizer(folder.vocabulary()).encode(clean).ids
+    assert tokens(folder) == corpus_tokenizer(folder.vocabulary()).encode(clean, add_special_tokens=False).ids
     assert folder.manifest["corpus"]["documents"] == 1
 
 

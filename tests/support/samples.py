@@ -5,7 +5,7 @@ import random
 import shutil
 from pathlib import Path
 
-from mtf_bert.text.vocabulary import SPECIAL_TOKENS, Vocabulary
+from mtf_bert.tokenization.vocabulary import SPECIAL_TOKENS, Vocabulary
 
 ROOT = Path(__file__).parents[2]
 SHARED = ROOT.parent / "shared" / "data"

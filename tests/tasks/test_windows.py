@@ -9,9 +9,8 @@ from mtf_bert.tasks.squad import Squad
 from mtf_bert.tasks.tagging import Tagging
 from mtf_bert.text.conll import Sentence
 from mtf_bert.text.squad import Question, usable_for_training
-from mtf_bert.text.tokenizer import model_tokenizer
-from mtf_bert.text.vocabulary import SPECIAL_TOKENS, Vocabulary
-from mtf_bert.text.windows import Tokenizer, windows
+from mtf_bert.tokenization.tokenizer import Tokenizer, windows
+from mtf_bert.tokenization.vocabulary import SPECIAL_TOKENS, Vocabulary
 
 VOCABULARY = Vocabulary.of([*SPECIAL_TOKENS, *"abc北京大学.", "##a", "##b"])
 
@@ -65,7 +64,7 @@ def test_every_word_gets_its_own_tag_back(tagged):
 
 @pytest.mark.parametrize("length", [10, 11])
 def test_pairs_are_cut_as_the_library_cuts_them(length):
-    library = model_tokenizer(VOCABULARY)
+    library = VOCABULARY.tokenizer()
     library.enable_truncation(length)
     for first in range(11):
         for second in range(1, 11):

@@ -52,24 +52,26 @@ def test_new_names_go_by_position_and_a_mix_is_refused():
 def test_marks_of_0_and_1_are_a_label_each(rows):
     inverted = [[not mark for mark in row] for row in rows]
     problem, _ = read(rows, inverted)
-    assert [each.label for each in problem.train] == rows and [x.label for x in problem.evaluations[""]] == inverted
+    assert [each.label.tolist() for each in problem.train] == rows and [
+        x.label.tolist() for x in problem.evaluations[""]
+    ] == inverted
 
 
 @pytest.mark.parametrize("head", [None, Head("multilabel", ("LABEL_0", "LABEL_1", "LABEL_2"))])
 def test_marks_take_names_from_the_flag(head):
     problem, bias = read([[0, 0, 1], [1, 1, 0]], [["b"]], head, labels="a,b,c")
-    assert problem.head.labels == ("a", "b", "c") and problem.evaluations[""][0].label == [0, 1, 0]
+    assert problem.head.labels == ("a", "b", "c") and problem.evaluations[""][0].label.tolist() == [0, 1, 0]
     assert bias == (head and [0, 1, 2])
 
 
 @pytest.mark.parametrize(("train", "expected"), [([[0], [0, 1]], [1, 1]), ([[0], [1, 2]], [1, 1, 0])])
 def test_lists_of_numbered_labels_stay_lists(train, expected):
-    assert read(train, [[0, 1]])[0].evaluations[""][0].label == expected
+    assert read(train, [[0, 1]])[0].evaluations[""][0].label.tolist() == expected
 
 
 def test_a_run_that_learnt_marks_as_two_labels_keeps_them_with_a_warning(capsys):
     problem, _ = read(dev=[[0, 0, 1]], head=Head("multilabel", ("0", "1")), is_resumed=True)
-    assert problem.evaluations[""][0].label == [1, 1] and "Train a new head" in capsys.readouterr().err
+    assert problem.evaluations[""][0].label.tolist() == [1, 1] and "Train a new head" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("train", "dev"), [([[0, 0, 1], [1, 0]], []), ([[0, 0, 1]], [[1, 0, 0, 0]])])

@@ -28,8 +28,9 @@ from mtf_bert.text.corpus import Corpus
 from mtf_bert.text.labelled import read_texts
 from mtf_bert.text.labels import find_head
 from mtf_bert.text.squad import read_squad
-from mtf_bert.text.vocabulary import SPECIAL_TOKENS, Vocabulary, read_tokens
-from mtf_bert.text.windows import Tokenizer
+from mtf_bert.tokenization.tokenizer import Tokenizer
+from mtf_bert.tokenization.vocabulary import SPECIAL_TOKENS, Vocabulary
+from mtf_bert.tokenization.vocabulary_files import read_tokens
 
 WORDS = st.text('abé中,"#', min_size=1, max_size=5)
 ROWS = "text,label\n" + "good,pos\nbad,neg\n" * 10

@@ -2,9 +2,12 @@ import json
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn import metrics
 
 from mtf_bert.cli.main import mtf_bert
-from mtf_bert.text.scores import entity_scores, label_scores, number_scores
+from mtf_bert.text.scores import entity_scores, label_scores, multilabel_scores, number_scores
 from mtf_bert.text.squad import Question
 from mtf_bert.text.squad_scores import best_thresholds
 
@@ -42,4 +45,28 @@ def test_worked_examples():
     found = entity_scores([["B-a", "I-a", "O", "B-b"]], [["B-a", "B-a", "O", "B-b"]])
     assert found == pytest.approx(
         {"eval_precision": 1 / 3, "eval_recall": 1 / 2, "eval_f1": 0.4, "eval_accuracy": 3 / 4}
+    )
+
+
+@given(st.integers(2, 6), st.lists(st.tuples(st.integers(0, 5), st.integers(0, 5)), min_size=1))
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_scores_of_classes_are_scikit_learns(classes, pairs):
+    truth, found = np.array(pairs).T % classes
+    assert label_scores(truth, found, classes) == pytest.approx(
+        {
+            "eval_accuracy": metrics.accuracy_score(truth, found),
+            "eval_f1": metrics.f1_score(truth, found, average="binary" if classes == 2 else "macro", zero_division=0),
+            "eval_mcc": metrics.matthews_corrcoef(truth, found),
+        }
+    )
+
+
+@given(st.lists(st.lists(st.booleans(), min_size=6, max_size=6), min_size=1))
+def test_scores_of_several_labels_are_scikit_learns(marks):
+    truth, found = np.hsplit(np.array(marks), 2)
+    assert multilabel_scores(truth.sum(1), found.sum(1), (truth & found).sum(1)) == pytest.approx(
+        {
+            "eval_accuracy": metrics.accuracy_score(truth, found),
+            "eval_f1": metrics.f1_score(truth, found, average="micro", zero_division=0),
+        }
     )

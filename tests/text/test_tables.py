@@ -23,7 +23,11 @@ def read(content, name="t.csv", **flags):
     settings = make_settings(TableSettings, flags)
     examples = read_texts(name, settings, None, True)
     head = find_head(examples, settings.label_type)
-    return head.kind, head.labels, [(each.text, each.label) for each in numbered(examples, head)]
+    return (
+        head.kind,
+        head.labels,
+        [(x.text, getattr(x.label, "tolist", lambda x=x: x.label)()) for x in numbered(examples, head)],
+    )
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from safetensors.numpy import save_file
 
 from mtf_bert import UserError
 from mtf_bert.config.shapes import WORDS
-from mtf_bert.text.vocabulary import SPECIAL_TOKENS
+from mtf_bert.tokenization.vocabulary import SPECIAL_TOKENS
 from mtf_bert.weights.finding import open_source
 from mtf_bert.weights.hugging_face.reader import WEIGHTS_INDEX
 
@@ -65,7 +65,7 @@ def test_each_tensor_comes_from_the_file_that_the_index_names(name):
         (lambda: write("tokenizer_config.json", {"do_lower_case": "false"}), "do_lower_case"),
         (lambda: write("tokenizer.json", {"model": {"type": "WordPiece", "vocab": IDS | {"a": 10**12}}}), "the id"),
         (lambda: write("tokenizer.json", {"model": {"type": "WordPiece", "vocab": IDS | {"a": 0}}}), "one id"),
-        (lambda: write("tokenizer.json", {"model": {"type": "Unigram", "vocab": []}}), "Unigram"),
+        (lambda: write("tokenizer.json", {"model": {"type": "Unigram", "vocab": []}}), "is damaged"),
     ],
     ids=lambda _: "",
 )
@@ -161,12 +161,16 @@ def test_the_librarys_offline_mode_uses_the_cache(hub):
         ("tokenizer.json", {"added_tokens": [{"id": 0, "content": "[PAD]"}]}, False),
     ],
 )
-def test_added_tokens_are_pointed_out_wherever_they_are_listed(capsys, file, keys, has_added):
+def test_added_tokens_are_found_wherever_they_are_listed(file, keys, has_added):
     write(file, (json.loads(Path("model", file).read_text()) if Path("model", file).exists() else {}) | keys)
     write("config.json", CONFIG | {"vocab_size": 7})
     save_file({TABLE: np.zeros((7, 4), np.float32)}, "model/1.safetensors")
-    open_source("model")
-    assert ("added tokens" in capsys.readouterr().err) == has_added
+    assert open_source("model").vocabulary.tokenizer().encode("a covid").ids == [2, 5, 6 if has_added else 1, 3]
+
+
+def test_an_added_token_without_weights_is_read_as_text(capsys):
+    write("added_tokens.json", {"covid": 6})
+    assert reads_whole("model").vocabulary.own is None and "'covid'" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("listed", [list(IDS), [*SPECIAL_TOKENS, "b"], ["a", *SPECIAL_TOKENS]])

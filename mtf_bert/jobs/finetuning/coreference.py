@@ -59,5 +59,4 @@ def settle(run: Run[FinetuneSettings], problem: Problem) -> None:
         run,
         num_train_epochs=_EPOCHS,
         best_metric="eval_conll_f1" if problem.train and problem.evaluations else None,
-        max_seq_length=run.source.max_seq_length if run.source and problem.head_in_source else None,
     )

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from mtf_bert.jobs.training.run import Run
 from mtf_bert.layout.packing import deal
 from mtf_bert.layout.plan import Plan
 from mtf_bert.storage import files
-from mtf_bert.text.windows import Row
+from mtf_bert.tokenization.tokenizer import Row
 from mtf_bert.training.runner import Feed, Runner
 from mtf_bert.training.task import Outputs, Task, all_features
 
@@ -26,11 +27,11 @@ class Batches(NamedTuple):
     row_numbers: np.ndarray
     """In the order in which one pass, unshuffled, meets them."""
 
-    def outputs(self, runner: Runner, checkpoint: str | None) -> Outputs:
-        """In the rows' own order."""
-        computed = runner.all_outputs(self.feed, math.ceil(len(self.row_numbers) / self.feed.batch_size), checkpoint)
-        places = np.argsort(self.row_numbers)
-        return {name: values[places] for name, values in computed.items()}
+    def outputs(self, runner: Runner, checkpoint: str | None) -> Iterator[tuple[int, Outputs]]:
+        """Yields each row's number and its outputs."""
+        batches = runner.real_outputs(self.feed, math.ceil(len(self.row_numbers) / self.feed.batch_size), checkpoint)
+        rows = (dict(zip(batch, row, strict=True)) for batch in batches for row in zip(*batch.values(), strict=True))
+        return ((int(self.row_numbers[place]), row) for place, row in enumerate(rows))
 
 
 @dataclass(frozen=True)

@@ -89,6 +89,8 @@ def _finetune(
         warn("there is no --init_checkpoint, so this model starts from random weights.")
     config = settle_config(run, len(vocabulary))
     rate = next((rate for width, rate in _RATES_BY_WIDTH if config.d_model <= width), 2e-5)
+    if run.source and all(problem.head_in_source for problem in problems):
+        run.settle(max_seq_length=run.source.max_seq_length)
     run.settle(
         max_seq_length=min(SQUAD_LENGTH if "squad" in kinds else _LENGTH, config.max_position_embeddings),
         learning_rate=rate * run.settings.rate_factor * (coreference.RATE_FACTOR if "coreference" in kinds else 1),

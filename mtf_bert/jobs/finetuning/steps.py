@@ -5,8 +5,10 @@ import hashlib
 import json
 import math
 import uuid
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from mtf_bert.compat.environment import no_collection
 from mtf_bert.config.bert import BertConfig
@@ -20,14 +22,28 @@ from mtf_bert.jobs.training.execution import execute
 from mtf_bert.jobs.training.run import Run, RunResult
 from mtf_bert.messages import UserError, say
 from mtf_bert.storage import files
-from mtf_bert.tasks.heads import task_for
+from mtf_bert.tasks.heads import extras_of, task_for
 from mtf_bert.tasks.multitask import MultiTask
-from mtf_bert.text.vocabulary import Vocabulary
-from mtf_bert.text.windows import Row, Tokenizer, warn_of_cuts
+from mtf_bert.text.labels import MultiHot
+from mtf_bert.tokenization.tokenizer import Row, Tokenizer, warn_of_lost_text
+from mtf_bert.tokenization.vocabulary import Vocabulary
 from mtf_bert.training.runner import Feed, Runner
-from mtf_bert.training.task import Outputs, Task, Trained, all_features, decode_all
+from mtf_bert.training.task import Outputs, Task, Trained, all_features, decoded, in_order
 from mtf_bert.weights.source import Source
 from mtf_bert.weights.tensorflow_formats import run_source
+
+
+class _Predicted(NamedTuple):
+    outputs: Outputs
+    """Those that the task's metrics read, for all rows."""
+    verdicts: list[Any]
+    predictions: list[Any]
+    """These are kept only where someone will read them."""
+
+
+def _in_full(value: Any) -> Any:
+    """Release 0.3.0 took its digest over a mark for every label."""
+    return value.tolist() if isinstance(value, MultiHot) else str(value)
 
 
 class FineTuning:
@@ -51,14 +67,19 @@ class FineTuning:
 
     def _make_tasks(self, trained: Source | None) -> list[Task]:
         length = self._tokenizer.max_seq_length
-        return [task_for(p.name, p.head, p.settings, length, trained) if p.head else p.own_task for p in self._problems]
+        return [
+            task_for(p.name, p.head, p.settings, length, trained and extras_of(trained, p.name, p.head))
+            if p.head
+            else p.own_task
+            for p in self._problems
+        ]
 
     def _encode(self, task: Task, examples: Sequence[Any], where: str) -> list[list[Row]]:
         with no_collection():
             rows = [task.encode(example, self._tokenizer) for example in examples]
         can_window = hasattr(task, "head") and task.head.kind != "squad"
         fix = "Raise --max_seq_length" + (", or pass --long_texts windows," if can_window else " or --max_query_length")
-        warn_of_cuts(rows, self._tokenizer.max_seq_length, where, fix)
+        warn_of_lost_text(rows, self._tokenizer, where, fix)
         return rows
 
     def _training_rows(self) -> tuple[list[Row], list[Row]]:
@@ -73,12 +94,16 @@ class FineTuning:
     def _feeds(self, runner: Runner) -> Feeds:
         return Feeds(self._run, runner.program.backend.plan, self._records)
 
-    def execute(self) -> RunResult:
-        run, rows = self._run, len(self._train_rows)
-        digest = hashlib.sha256()
+    def _digest(self, as_json: Any) -> str:
+        digest, names = hashlib.sha256(), all_features(self._whole)
         for row in self._train_rows:
-            digest.update(json.dumps([row.get(name) for name in all_features(self._whole)], default=str).encode())
-        if rows and run.description.get("train_digest", digest.hexdigest()) != digest.hexdigest():
+            digest.update(json.dumps([row.get(name) for name in names], default=as_json).encode())
+        return digest.hexdigest()
+
+    def execute(self) -> RunResult:
+        run, rows, digest = self._run, len(self._train_rows), self._digest(str)
+        trained_on = run.description.get("train_digest", digest)
+        if rows and trained_on != digest and trained_on != self._digest(_in_full):
             raise UserError(
                 f"the run in {run.folder.path} was trained on other examples, or at another length.\n"
                 "Choose another --output_dir; to go on from this run, pass it as --init_checkpoint."
@@ -91,7 +116,7 @@ class FineTuning:
             run.remember("cluster_epochs")  # a stage that may be added to a finished run
         elif rows:
             heads = heads_to_json({problem.name: problem.head for problem in self._problems if problem.head})
-            run.write_folder(self._config, self._tokenizer.vocabulary, heads=heads, train_digest=digest.hexdigest())
+            run.write_folder(self._config, self._tokenizer.vocabulary, heads=heads, train_digest=digest)
         warmup = int(self._steps * self._settings.warmup_proportion)
         longest = max((len(row["input_ids"]) for row in self._train_rows), default=1)
         segments = math.ceil(longest / self._tokenizer.max_seq_length)
@@ -136,7 +161,7 @@ class FineTuning:
             self._tasks = self._make_tasks(trained)
         for number, problem in enumerate(self._problems):
             for prefix, examples in problem.tests.items():
-                _, predictions = self._predict(runner, number, prefix, examples, is_test=True, checkpoint=best)
+                predictions = self._predict(runner, number, prefix, examples, True, best).predictions
                 first_predictions = first_predictions or predictions
                 if problem.head:
                     write_predictions(
@@ -153,11 +178,13 @@ class FineTuning:
         for number, (problem, task) in enumerate(zip(self._problems, self._tasks, strict=True)):
             for prefix, examples in problem.evaluations.items():
                 is_test, whole_prefix = problem.evaluations is problem.tests, self._own_prefix(problem) + prefix
-                outputs, predictions = self._predict(runner, number, prefix, examples, is_test)
-                scores = {**task.metrics(outputs), **task.score(examples, predictions)}
+                outputs, verdicts, predictions = self._predict(runner, number, prefix, examples, is_test)
+                scores = {**task.metrics(outputs), **task.score(examples, verdicts)}
                 results |= {whole_prefix + name: value for name, value in scores.items()}
                 where = {"set": whole_prefix.rstrip("_") or problem.name}
-                records += [where | {"example": x, "prediction": y} for x, y in zip(examples, predictions, strict=True)]
+                records += [
+                    where | {"example": x, "prediction": y} for x, y in zip(examples, predictions, strict=False)
+                ]
         return Measured(results, lambda: records)
 
     def _predict(
@@ -168,7 +195,7 @@ class FineTuning:
         examples: Sequence[Any],
         is_test: bool,
         checkpoint: str | None = None,
-    ) -> tuple[Outputs, list[Any]]:
+    ) -> _Predicted:
         task, purpose, folder = self._tasks[number], "predict" if is_test else "evaluate", self._run.folder
         name = f"{purpose}-{prefix}{self._problems[number].name}"
         key = (name, checkpoint or folder.latest_checkpoint())
@@ -185,8 +212,26 @@ class FineTuning:
         rows, batches = self._prepared[name]
         if not self._train_rows or folder.saved_step() >= self._steps or ready is not examples:
             runner.close(but=batches.feed)  # each graph holds its own copy of the weights
-        outputs = batches.outputs(runner, checkpoint)
-        self._last_predicted = key, (outputs, decode_all(task, ready, rows, outputs))
+        kept: dict[str, np.ndarray] = {}
+
+        def computed() -> Iterator[tuple[int, Outputs]]:
+            for row, outputs in batches.outputs(runner, checkpoint):
+                for output in outputs if task.metric_outputs is None else task.metric_outputs:
+                    if output not in kept:
+                        kept[output] = np.zeros(
+                            (len(batches.row_numbers), *outputs[output].shape), outputs[output].dtype
+                        )
+                    kept[output][row] = outputs[output]
+                yield row, outputs
+
+        is_read = is_test or self._settings.save_eval_predictions or self._run.scorer
+        is_scored = not is_test or self._problems[number].evaluations is self._problems[number].tests
+        found = in_order(
+            (n, (task.verdict(examples[n], each) if is_scored else None, each if is_read else None))
+            for n, each in decoded(task, ready, rows, computed())
+        )
+        verdicts, predictions = map(list, zip(*found, strict=True))
+        self._last_predicted = key, _Predicted(kept, verdicts, predictions if is_read else [])
         return self._last_predicted[1]
 
     def _predict_once(self, runner: Runner, checkpoint: str | None, task: Task, examples: Sequence[Any]) -> list[Any]:
@@ -194,4 +239,4 @@ class FineTuning:
         rows, size = self._encode(task, examples, "to predict"), self._settings.evaluation_batch_size
         batches = self._feeds(runner).in_order(task, rows, task.feature_examples(), "first-pass", size)
         runner.close()
-        return decode_all(task, examples, rows, batches.outputs(runner, checkpoint))
+        return in_order(decoded(task, examples, rows, batches.outputs(runner, checkpoint)))

@@ -14,7 +14,7 @@ from mtf_bert.jobs.training.model import check_frozen, check_model, settle_confi
 from mtf_bert.jobs.training.run import Run
 from mtf_bert.messages import UserError
 from mtf_bert.storage import files
-from mtf_bert.text.vocabulary import Vocabulary
+from mtf_bert.tokenization.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from mtf_bert.config.pretraining import PretrainSettings
+from mtf_bert.data.ratios import ratios_text, read_ratios
 from mtf_bert.data.records import RecordSet
 from mtf_bert.jobs.pretraining.data import PretrainingData, prepare_data
 from mtf_bert.jobs.pretraining.own_records import commit_to
@@ -14,7 +15,6 @@ from mtf_bert.jobs.training.run import Run, RunResult
 from mtf_bert.messages import UserError, quote, say, suggest, warn
 from mtf_bert.storage import files, logs
 from mtf_bert.storage.run_folder import EVALUATIONS
-from mtf_bert.text.ratios import ratios_text, read_ratios
 
 _STEPS, _DEMO_STEPS, _MOST_WARMUP_STEPS = 10_000, 300, 10_000
 _FEWEST_PAIRS = 0.02  # as a share of the examples

@@ -15,8 +15,8 @@ from mtf_bert.jobs.training.run import Run
 from mtf_bert.messages import UserError, say
 from mtf_bert.storage import files
 from mtf_bert.text.corpus import Corpus
-from mtf_bert.text.train_vocabulary import train_vocabulary
-from mtf_bert.text.vocabulary import Vocabulary
+from mtf_bert.tokenization.train_vocabulary import train_vocabulary
+from mtf_bert.tokenization.vocabulary import Vocabulary
 
 _DEFAULT_VOCAB_SIZE = 8192
 _DEMO_VOCAB_SIZE = 2048

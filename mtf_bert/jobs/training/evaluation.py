@@ -7,8 +7,6 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from mtf_bert.jobs.training.run import Run
 from mtf_bert.jobs.training.scorer import run_scorer
 from mtf_bert.messages import UserError, quote, say, suggest
@@ -27,7 +25,7 @@ class Measured(NamedTuple):
 def _as_json(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 class Evaluations:

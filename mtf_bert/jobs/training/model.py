@@ -4,13 +4,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mtf_bert.config.bert import BertConfig, check_length
+from mtf_bert.config.derived import generator_config, teacher_config
 from mtf_bert.config.heads import Head
 from mtf_bert.config.shapes import weight_shapes
 from mtf_bert.jobs.training.run import Run
 from mtf_bert.layout.hardware import plan_for
 from mtf_bert.layout.plan import Plan
 from mtf_bert.messages import UserError, warn
-from mtf_bert.text.vocabulary import Vocabulary, read_vocabulary
+from mtf_bert.tokenization.vocabulary import Vocabulary
+from mtf_bert.tokenization.vocabulary_files import read_vocabulary
 from mtf_bert.weights.resizing import with_more_positions, with_new_vocabulary
 from mtf_bert.weights.source import Source
 
@@ -29,17 +31,26 @@ def settle_vocabulary(run: Run[Any], *others: tuple[str, Vocabulary]) -> Vocabul
     flags = {"do_lower_case": settings.do_lower_case, "strip_accents": settings.strip_accents}
     if settings.vocab_file:
         follows = others or (known and not _may_resize(run))
-        casing = known[-1][1].casing.values() if follows else flags.values()
-        known.append((settings.vocab_file, read_vocabulary(settings.vocab_file, *casing)))
+        lower_case, strip_accents = known[-1][1].casing.values() if follows else flags.values()
+        known.append(
+            (settings.vocab_file, read_vocabulary(settings.vocab_file, lower_case, strip_accents, bool(follows)))
+        )
     if not known:
         return None
-    if source and source.vocabulary and _may_resize(run) and known[1:] and known[1][1] != source.vocabulary:
+    if (
+        source
+        and source.vocabulary
+        and _may_resize(run)
+        and known[1:]
+        and not source.vocabulary.is_listed_by(known[1][1])
+    ):
         known = known[1:]
         run.source = with_new_vocabulary(source, known[0][1])
     first_name, first = known[0]
     for name, other in known[1:]:
-        if other != first:
-            how = "casing" if other.tokens == first.tokens else f"tokens ({len(first):,} and {len(other):,})"
+        if not first.is_listed_by(other):
+            how = "casing" if other.casing != first.casing else "rules"
+            how = how if other.tokens == first.tokens else f"tokens ({len(first):,} and {len(other):,})"
             raise UserError(
                 f"the vocabularies of {first_name} and {name} differ in their {how}.\n"
                 "Use the same one, or pass --resize to carry a source's weights over."
@@ -104,6 +115,14 @@ def check_model(run: Run[Any], config: BertConfig, length: int, plan: Plan | Non
     plan = plan or plan_for(run.settings)
     run.check_batch_sizes(plan)
     plan.check_model(config, length)
+    if getattr(run.settings, "objective", None) == "electra":
+        generator = generator_config(config, run.settings.generator_hidden_size)
+        plan.check_model(
+            generator, whose=f"at --generator_hidden_size {run.settings.generator_hidden_size}, the generator's"
+        )
+    if getattr(run.settings, "has_teacher", False):
+        teacher = teacher_config(config, run.settings.teacher_hidden_size)
+        plan.check_model(teacher, whose=f"at --teacher_hidden_size {run.settings.teacher_hidden_size}, the teacher's")
 
 
 def check_frozen(run: Run[Any], config: BertConfig, heads: Mapping[str, Head]) -> None:

@@ -22,7 +22,8 @@ from mtf_bert.storage import checkpoints, files, run_folder
 from mtf_bert.storage.literal import require_literal
 from mtf_bert.storage.lock import locked
 from mtf_bert.storage.run_folder import RunFolder
-from mtf_bert.text.vocabulary import Vocabulary, read_tokens
+from mtf_bert.tokenization.vocabulary import Vocabulary
+from mtf_bert.tokenization.vocabulary_files import TOKENIZER, read_tokens, stored_form
 from mtf_bert.weights.source import Source
 from mtf_bert.weights.tensorflow_formats import is_other_vocabulary, run_source
 
@@ -52,7 +53,11 @@ class Run(Generic[S]):
         self._declared = dict(declared(cls))
         self.chosen = chosen = chosen_values(cls, given)
         self.folder = folder = RunFolder(chosen["output_dir"]) if "output_dir" in chosen else RunFolder.fresh()
-        own_files = {run_folder.VOCABULARY: "vocab_file", run_folder.CONFIG: "bert_config_file"}
+        own_files = {
+            run_folder.VOCABULARY: "vocab_file",
+            TOKENIZER: "vocab_file",
+            run_folder.CONFIG: "bert_config_file",
+        }
         given_here = {
             name for name, key in own_files.items() if files.absolute(chosen.get(key, ".")) == folder.file(name)
         }
@@ -176,11 +181,22 @@ class Run(Generic[S]):
         self.claim_folder()
         theirs = {name for name in self._users_files if files.exists(self.folder.file(name))}
         path = self.folder.file(run_folder.VOCABULARY)
-        if vocabulary and run_folder.VOCABULARY in theirs and tuple(read_tokens(path)) != vocabulary.tokens:
+        if (
+            vocabulary
+            and run_folder.VOCABULARY in theirs
+            and not vocabulary.is_listed_by(Vocabulary.of(read_tokens(path, True), **vocabulary.casing))
+        ):
             raise UserError(f"{path} is not this run's vocabulary, which must have that name. Move it away.")
-        texts = {run_folder.CONFIG: config.to_json_string(), run_folder.VOCABULARY: vocabulary and vocabulary.to_text()}
-        for name, text in texts.items():
-            if text and name not in theirs:
+        texts, keys = stored_form(vocabulary)
+        if (
+            TOKENIZER in texts.keys() - theirs
+            and files.exists(path := self.folder.file(TOKENIZER))
+            and "tokenizer" not in (self.folder.description() or {})
+            and files.read(path) != texts[TOKENIZER].encode()
+        ):
+            raise UserError(f"{path} is not this run's tokenizer, which must have that name. Move it away.")
+        for name, text in (texts | {run_folder.CONFIG: config.to_json_string()}).items():
+            if name not in theirs:
                 files.write(self.folder.file(name), text)
         values = {name: getattr(self.settings, name) for name, each in self._declared.items() if each.remembered}
         self.folder.describe(
@@ -189,7 +205,7 @@ class Run(Generic[S]):
             mtf_bert_version=__version__,
             created=self.description.get("created", self.started),
             model=config.to_dict(),
-            casing=vocabulary.casing if vocabulary else None,
+            **keys,
             vocabulary_digest=vocabulary.digest() if vocabulary else None,
             settings={name: value for name, value in values.items() if value not in (None, ())},
             went_back=self._returns,

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from typing import NamedTuple
 
 import numpy as np
 
@@ -36,25 +37,42 @@ def trained_epochs(source: Source, head: str) -> int:
     return len(stored.get("history", ())) - 1 if stored.get("fingerprint") == _fingerprint(source, head) else 0
 
 
-def load_agent(source: Source, head: str, is_wanted: bool | None) -> Agent | None:
-    """`is_wanted` is None to take one if there is one."""
+class FoundAgent(NamedTuple):
+    """What lay beside a checkpoint when it was loaded: an agent, or the reason that there is none."""
+
+    agent: Agent | None
+    error: str = ""
+    warning: str = ""
+    is_damaged: bool = False
+
+    def choose(self, is_wanted: bool | None) -> Agent | None:
+        """`is_wanted` is None to take one if there is one."""
+        if is_wanted is False:
+            return None
+        if self.error and (is_wanted or self.is_damaged):
+            raise UserError(self.error)
+        if self.warning:
+            warn(self.warning)
+        return self.agent
+
+
+def find_agent(source: Source, head: str) -> FoundAgent:
     path = _path(source)
-    if is_wanted is False or not (is_wanted or files.exists(path)):
-        return None
     if not files.exists(path):
-        raise UserError(f"{source.name} has no cluster ranker. Train one with --cluster_epochs, or leave the flag out.")
-    stored = read_versioned(path, _FORMAT, _VERSION)
-    if stored.get("fingerprint") != _fingerprint(source, head):
-        problem = f"the cluster ranker fits {stored.get('checkpoint')}, not {source.name}"
-        fix = "Use that checkpoint, such as RUN/best: in `predict`, or as the --init_checkpoint of another folder."
-        if is_wanted:
-            raise UserError(f"{problem}. {fix}")
-        warn(f"{problem}, so only mentions are ranked. {fix}")
-        return None
+        fix = "Train one with --cluster_epochs, or leave the flag out."
+        return FoundAgent(None, f"{source.name} has no cluster ranker. {fix}")
+    error = f"{path} is damaged. Copy it again, or remove it and train with --cluster_epochs."
     try:
+        stored = read_versioned(path, _FORMAT, _VERSION)
+        if stored.get("fingerprint") != _fingerprint(source, head):
+            problem = f"the cluster ranker fits {stored.get('checkpoint')}, not {source.name}"
+            fix = "Use that checkpoint, such as RUN/best: in `predict`, or as the --init_checkpoint of another folder."
+            return FoundAgent(None, f"{problem}. {fix}", f"{problem}, so only mentions are ranked. {fix}")
         agent, blank = Agent(np.array(stored["hidden"], float), np.array(stored["output"], float)), Agent.untrained(0)
         if (agent.hidden.shape, agent.output.shape) == (blank.hidden.shape, blank.output.shape):
-            return agent
+            return FoundAgent(agent)
+    except UserError as refusal:
+        error = str(refusal)
     except (KeyError, TypeError, ValueError):
         pass
-    raise UserError(f"{path} is damaged. Copy it again, or remove it and train with --cluster_epochs.")
+    return FoundAgent(None, error, is_damaged=True)

@@ -10,8 +10,7 @@ from mtf_bert.config.shapes import head_scope
 from mtf_bert.ops.kernel import kernel, like, with_gradient
 from mtf_bert.tasks.coreference.features import WORD_FEATURES, word_features
 from mtf_bert.text.coref.document import Document
-from mtf_bert.text.vocabulary import UNK
-from mtf_bert.text.windows import Row, Tokenizer
+from mtf_bert.tokenization.tokenizer import Row, Tokenizer
 from mtf_bert.training.context import Context, Inputs
 from mtf_bert.training.task import TOKEN_FEATURES
 
@@ -26,7 +25,7 @@ def document_row(document: Document, tokenizer: Tokenizer) -> Row:
     firsts, room = [], tokenizer.room(1)
     for word in document.words:
         firsts.append(len(ids))
-        ids += tokenizer.tokenize(word).ids[:_MOST_PIECES_A_WORD] or [tokenizer.vocabulary.ids[UNK]]
+        ids += tokenizer.word(word)[:_MOST_PIECES_A_WORD]
     segments = [tokenizer.join(ids[start : start + room])["input_ids"] for start in range(0, len(ids) or 1, room)]
     joined = [piece for segment in segments for piece in segment]
     return {

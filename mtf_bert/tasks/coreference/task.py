@@ -25,7 +25,7 @@ from mtf_bert.text.coref.document import Document
 from mtf_bert.text.coref.plain import PlainDocument
 from mtf_bert.text.coref.predictions import clusters_of, linked_clusters, prediction
 from mtf_bert.text.coref.scores import score_clusters
-from mtf_bert.text.windows import Row, Tokenizer
+from mtf_bert.tokenization.tokenizer import Row, Tokenizer
 from mtf_bert.training.context import Context, Inputs
 from mtf_bert.training.task import Loss, Outputs, Predict, Task, TaskOutput, Trained
 
@@ -41,6 +41,7 @@ class Coreference(Task):
     agent: Agent | None = None
     """Ranks clusters, in place of linking each mention to its best antecedent."""
     padded_dims = ("words", "mentions", "pairs")
+    metric_outputs = ("loss", "weight")
 
     def features(self) -> Mapping[str, tuple[str, ...]]:
         return WORD_INPUTS | dict.fromkeys(_MENTION_INPUTS, ("mentions",)) | dict.fromkeys(PAIR_INPUTS, ("pairs",))

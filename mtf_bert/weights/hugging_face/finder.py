@@ -3,23 +3,13 @@
 import contextlib
 import logging
 import os
-from collections.abc import Callable, Mapping
-from typing import Any
 
-from mtf_bert.messages import UserError, quote, warn
+from mtf_bert.messages import UserError, warn
+from mtf_bert.tokenization import pretrained
+from mtf_bert.tokenization.pretrained import Finder
 
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
 _TOKENIZER_FILES = ("tokenizer_config.json", "vocab.txt", "tokenizer.json")
-
-Finder = Callable[[str], str | None]
-"""Gives the local path of one of a model's files, if it has that file."""
-
-
-def typed(keys: Mapping[str, Any], key: str, kind: Any, file: str) -> Any:
-    """None if it is absent."""
-    if not isinstance(keys.get(key), kind | None):
-        raise UserError(f"{file} has {quote(keys[key])} for {key}, which `transformers` does not write. Correct it.")
-    return keys.get(key)
 
 
 def in_folder(folder: str) -> Finder:
@@ -75,7 +65,7 @@ class Hub:
         if name in _TOKENIZER_FILES and not has_other:
             warn(f"the hub did not give {self._repository}'s {name}. Check --do_lower_case and --vocab_file.")
         with contextlib.suppress(UserError):
-            return name in (*_TOKENIZER_FILES, "added_tokens.json") or bool(name == WEIGHTS and self(WEIGHTS_INDEX))
+            return name in pretrained.FILES or bool(name == WEIGHTS and self(WEIGHTS_INDEX))
         return False
 
     def _refusal(self, name: str, error: BaseException) -> UserError:

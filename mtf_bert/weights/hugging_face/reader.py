@@ -13,11 +13,13 @@ from mtf_bert.config.bert import BertConfig
 from mtf_bert.config.declare import spellings
 from mtf_bert.config.foreign_keys import changes_the_model
 from mtf_bert.config.heads import Head
-from mtf_bert.config.shapes import weight_shapes
+from mtf_bert.config.limits import MAX_SEQ_LENGTH
+from mtf_bert.config.shapes import WORD_BIAS, WORDS, weight_shapes
 from mtf_bert.messages import UserError, quote
-from mtf_bert.storage.structured import read_json
-from mtf_bert.weights.hugging_face.finder import WEIGHTS, WEIGHTS_INDEX, Finder, typed
-from mtf_bert.weights.hugging_face.tokenizer import find_vocabulary
+from mtf_bert.storage.structured import read_json, typed
+from mtf_bert.tokenization.pretrained import Finder, find_vocabulary, read_options
+from mtf_bert.weights.hugging_face.finder import WEIGHTS, WEIGHTS_INDEX
+from mtf_bert.weights.naming import Naming
 from mtf_bert.weights.source import Source, Stored
 from mtf_bert.weights.tables import MODEL_TYPES, encoder_prefix, hugging_face_naming
 
@@ -133,9 +135,24 @@ def _stored(paths: Mapping[str, set[str]]) -> dict[str, Stored]:
                 raise UserError(f"{path} holds {key} as {dtype}, so it is quantized. Use the model's float weights.")
             modern = re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", key))
             stored[modern] = Stored(shape, functools.partial(_read, path, key))
-    if "cls.predictions.decoder.bias" in stored:
-        stored.setdefault("cls.predictions.bias", stored["cls.predictions.decoder.bias"])
-    return {key: each for key, each in stored.items() if not _TIED_OR_DERIVED.search(key)}
+    return stored
+
+
+def _with_ties(stored: Mapping[str, Stored], naming: Naming) -> dict[str, Stored]:
+    """Of two tied tensors, a file may hold only the decoder's."""
+    copies = {
+        naming.whole_names[WORD_BIAS if key.endswith("bias") else WORDS]: each
+        for key, each in stored.items()
+        if _TIED_OR_DERIVED.search(key) and not key.endswith("_ids")
+    }
+    return copies | {key: each for key, each in stored.items() if not _TIED_OR_DERIVED.search(key)}
+
+
+def _trained_length(keys: Mapping[str, Any], find: Finder, config: BertConfig) -> int | None:
+    """Most tokenizers give the model's whole room as their limit, which says nothing of training."""
+    ours, limit = keys.get("mtf_bert_max_seq_length"), read_options(find).get("model_max_length")
+    lengths = (ours, limit if isinstance(limit, int) and limit < config.max_position_embeddings else None)
+    return next((each for each in lengths if isinstance(each, int) and 5 <= each <= MAX_SEQ_LENGTH), None)
 
 
 def hugging_face_source(name: str, find: Finder) -> Source:
@@ -148,5 +165,5 @@ def hugging_face_source(name: str, find: Finder) -> Source:
     stored = _stored(_weight_files(find, name))
     prefix = encoder_prefix(model_type)
     naming = hugging_face_naming(model_type, heads, prefix if any(key.startswith(prefix) for key in stored) else "")
-    tensors = naming.to_ours(stored, weight_shapes(config, heads), name)
-    return Source(name, config, vocabulary, lambda: tensors, heads)
+    tensors = naming.to_ours(_with_ties(stored, naming), weight_shapes(config, heads), name)
+    return Source(name, config, vocabulary, lambda: tensors, heads, _trained_length(keys, find, config))

@@ -10,8 +10,7 @@ from mtf_bert.config.shapes import POOLER, WORD_BIAS, weight_shapes
 from mtf_bert.messages import UserError
 from mtf_bert.storage import files
 from mtf_bert.storage.structured import write_json
-from mtf_bert.text.tokenizer import model_tokenizer
-from mtf_bert.text.vocabulary import Vocabulary
+from mtf_bert.tokenization.pretrained import write_pretrained
 from mtf_bert.weights.hugging_face.reader import DISTILBERT_KEYS, IMPLIED, WEIGHTS, WEIGHTS_INDEX
 from mtf_bert.weights.limits import refuse_unless
 from mtf_bert.weights.source import Source, Stored, shards
@@ -104,18 +103,6 @@ def _write_weights(tensors: Mapping[str, Stored], folder: str) -> None:
         write_json(files.join(folder, WEIGHTS_INDEX), {"metadata": {}, "weight_map": places})
 
 
-def _write_tokenizer(vocabulary: Vocabulary, config: BertConfig, folder: str) -> None:
-    files.write(files.join(folder, "vocab.txt"), vocabulary.to_text())
-    files.write(files.join(folder, "tokenizer.json"), model_tokenizer(vocabulary).to_str())
-    options = {
-        "tokenizer_class": "BertTokenizer" if config.type_vocab_size else "DistilBertTokenizer",
-        "do_lower_case": vocabulary.lower_case,
-        "strip_accents": vocabulary.strip_accents,
-        "model_max_length": config.max_position_embeddings,
-    }
-    write_json(files.join(folder, "tokenizer_config.json"), options)
-
-
 def write_hugging_face(source: Source, folder: str) -> list[str]:
     """Of a source with at most one head. Returns the names of the weights that were left out."""
     config, tensors = source.config, source.tensors()
@@ -126,9 +113,10 @@ def write_hugging_face(source: Source, folder: str) -> list[str]:
         name: stored for name, stored in tensors.items() if not name.startswith(unwanted) and naming.their_name(name)
     }
     _write_weights(naming.to_theirs(kept, weight_shapes(config, source.heads)), folder)
-    keys = _config_keys(config, model_type, ending, head)
+    keys = _config_keys(config, model_type, ending, head) | {"mtf_bert_max_seq_length": source.max_seq_length}
     if source.vocabulary:
-        _write_tokenizer(source.vocabulary, config, folder)
+        length = source.max_seq_length or config.max_position_embeddings
+        write_pretrained(source.vocabulary, folder, bool(config.type_vocab_size), length)
         keys["pad_token_id"] = source.vocabulary.pad_id
     write_json(files.join(folder, "config.json"), keys)
     return [name for name in tensors if name not in kept]

@@ -10,7 +10,7 @@ from mtf_bert.text.coref.document import Document
 from mtf_bert.text.coref.folders import read_documents
 from mtf_bert.text.coref.plain import plain_document
 from mtf_bert.text.coref.predictions import linked_clusters
-from mtf_bert.text.windows import Tokenizer
+from mtf_bert.tokenization.tokenizer import Tokenizer
 from tests.support.coreference import stories, write_documents
 from tests.support.samples import make_vocabulary
 

@@ -5,7 +5,8 @@ import re
 
 from mtf_bert.messages import UserError, quote, warn
 from mtf_bert.storage.decoding import read_text
-from mtf_bert.text.vocabulary import MAX_CHARACTERS, Vocabulary
+from mtf_bert.tokenization.vocabulary import Vocabulary
+from mtf_bert.tokenization.vocabulary_files import MAX_CHARACTERS
 
 _NUMBER = r'"?((?:\d{1,17}(?:[.,]\d*+)?|\.\d++)(?:[eE][-+]?\d{1,3})?)"?[ \t\xa0,;|]*+'
 _SPACED = re.compile(rf"([^ \t]++)[ \t]++{_NUMBER}", re.ASCII)

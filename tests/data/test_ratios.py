@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mtf_bert import UserError
-from mtf_bert.text.ratios import MAX_RATIO, ratios_text, read_ratios
-from mtf_bert.text.vocabulary import Vocabulary
+from mtf_bert.data.ratios import MAX_RATIO, ratios_text, read_ratios
+from mtf_bert.tokenization.vocabulary import Vocabulary
 
 TOKENS = ["the", "dog", "report", "total", "ratio", "1", ",", ";", '"', "##", "##,", "##;", "é", "\u2028"]
 VOCABULARY = Vocabulary.of(TOKENS)

@@ -8,8 +8,7 @@ from tokenizers import Tokenizer, models, trainers
 
 from mtf_bert.messages import UserError
 from mtf_bert.text.corpus import Corpus, last_word_break
-from mtf_bert.text.tokenizer import bert_tokenizer
-from mtf_bert.text.vocabulary import CONTINUATION, SPECIAL_TOKENS, UNK, Vocabulary
+from mtf_bert.tokenization.vocabulary import CONTINUATION, SPECIAL_TOKENS, UNK, Vocabulary, bert_tokenizer
 
 MAX_SAMPLE_BYTES = 200 << 20  # the trainer holds every distinct word
 _PART_CHARACTERS = 1 << 13  # and needs hundreds of bytes for each character that it is working on

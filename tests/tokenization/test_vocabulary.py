@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 from mtf_bert import UserError
 from mtf_bert.jobs.text import make_vocabulary
 from mtf_bert.text.sentences import split_sentences
-from mtf_bert.text.tokenizer import WordCache, word_piece_tokenizer
-from mtf_bert.text.vocabulary import SPECIAL_TOKENS, Vocabulary, read_tokens
+from mtf_bert.tokenization.corpus_encoder import corpus_tokenizer, sentence_encoder
+from mtf_bert.tokenization.vocabulary import SPECIAL_TOKENS, Vocabulary
+from mtf_bert.tokenization.vocabulary_files import read_tokens
 from tests.support.samples import make_corpus
 
 TOKENS = [*SPECIAL_TOKENS, *'ae.!"[]中。éA', "##a", "##e", "##é", "ae", "mask"]
@@ -19,7 +20,7 @@ def test_training_gives_the_same_vocabulary_every_time():
     first, *others = (make_vocabulary(corpus="c.txt", vocab_size=150, output=f"{n}.txt") for n in range(4))
     assert others == [first] * 3 and len(first) == 150
     assert read_tokens("0.txt") == list(first.tokens)
-    assert first.ids["[UNK]"] not in WordCache(first).encode(Path("c.txt").read_text())
+    assert first.ids["[UNK]"] not in sentence_encoder(first)(Path("c.txt").read_text())
     with pytest.raises(UserError, match="already holds"):
         make_vocabulary(corpus="c.txt", output="c.txt")
 
@@ -27,13 +28,13 @@ def test_training_gives_the_same_vocabulary_every_time():
 @given(st.text('aeAé.!" \n\t\x0b\x1c\x85\xa0\u0301\u2028中。', max_size=40), st.booleans())
 def test_by_sentence_and_word_gives_the_librarys_ids(text, lines_are_sentences):
     vocabulary = Vocabulary.of(TOKENS, True)
-    ids = [n for part in split_sentences(text, lines_are_sentences) for n in WordCache(vocabulary).encode(part)]
-    assert ids == word_piece_tokenizer(vocabulary).encode(text).ids
+    ids = [n for part in split_sentences(text, lines_are_sentences) for n in sentence_encoder(vocabulary)(part)]
+    assert ids == corpus_tokenizer(vocabulary).encode(text, add_special_tokens=False).ids
 
 
 def test_casing_and_accents_are_separate_and_special_tokens_stay_text():
     def tokens(text, *casing):
-        return [TOKENS[n] for n in WordCache(Vocabulary.of(TOKENS, *casing)).encode(text)]
+        return [TOKENS[n] for n in sentence_encoder(Vocabulary.of(TOKENS, *casing))(text)]
 
     assert tokens("A é", True, True) == ["a", "e"]
     assert tokens("A é", True, None) == ["a", "é"]  # this vocabulary has accents

@@ -1,0 +1,1 @@
+"""Text to token ids, over the `tokenizers` library. No other package knows how a tokenizer spells its tokens."""

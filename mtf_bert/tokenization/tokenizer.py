@@ -1,0 +1,142 @@
+"""Turns text into a model's rows, cutting what is too long into windows."""
+
+import bisect
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from mtf_bert.messages import UserError, quote, warn
+from mtf_bert.storage.decoding import SURROGATES
+from mtf_bert.tokenization.vocabulary import MASK, Vocabulary
+
+Row = dict[str, Any]
+"""One row's features, unpadded. Keys that start with an underscore stay on the host."""
+TOKEN_INPUTS = ("input_ids", "input_mask", "segment_ids")
+_PART = 1 << 16  # characters at a time, since the library needs about 200 bytes for each
+_MARGIN = 256  # more than the longest word that WordPiece spells
+_MOST_UNKNOWN_IN_TRAINING, _MOST_UNKNOWN_IN_USE = 0.02, 0.2
+
+
+class Tokens(NamedTuple):
+    """The tokens of one text, without special tokens."""
+
+    ids: list[int]
+    offsets: list[tuple[int, int]]
+    word_ids: Sequence[int | None]
+
+
+def windows(length: int, room: int, stride: int | None) -> list[range]:
+    """Returns ranges of at most `room` that start `stride` apart, by default half the room, and leave nothing out."""
+    step = min(stride or max(room // 2, 1), room)
+    return [range(start, min(start + room, length)) for start in range(0, max(length - room, 0) + step, step)]
+
+
+class Tokenizer:
+    """Turns text into rows of at most `max_seq_length` tokens. `Task.encode` is given one."""
+
+    def __init__(self, vocabulary: Vocabulary, max_seq_length: int) -> None:
+        self.vocabulary, self.max_seq_length = vocabulary, max_seq_length
+        self._tokenizer, self._template = vocabulary.tokenizer(), vocabulary.template
+        self.tokenize = functools.lru_cache(maxsize=64)(self._tokenize)  # a passage comes with each of its questions
+
+    def _tokenize(self, text: str) -> Tokens:
+        found = self._tokenizer.encode(SURROGATES.sub("\ufffd", text), add_special_tokens=False)
+        return Tokens(found.ids, found.offsets, found.word_ids)
+
+    def _ids(self, text: str, enough: float = math.inf) -> list[int]:
+        """Returns a text's ids. A very long text is read in parts, and only until there are more than `enough`."""
+        if len(text) <= _PART:
+            return self.tokenize(text).ids
+        ids: list[int] = []
+        start = 0
+        while start < len(text) and len(ids) <= enough:
+            found = self._tokenize(text[start : start + _PART])
+            kept, step = self._settled(found) if start + _PART < len(text) else (len(found.ids), _PART)
+            ids += found.ids[:kept]
+            start += step
+        return ids
+
+    def _settled(self, part: Tokens) -> tuple[int, int]:
+        """Returns how many of a part's tokens the text after it can't change, and where the next part starts."""
+        near = bisect.bisect_right(part.offsets, _PART - _MARGIN, key=lambda offsets: offsets[1])
+        kept = part.word_ids.index(part.word_ids[near]) if near < len(part.ids) else near
+        if kept:
+            return kept, part.offsets[kept - 1][1]
+        if part.ids and part.offsets[0][0] > 1:  # only spaces come before its first word
+            return 0, part.offsets[0][0] - 1
+        if near:  # one word fills the part, and is spelt in pieces
+            return near, part.offsets[near - 1][1]
+        return 0, _PART - 2 * _MARGIN  # what is left of a word this long is unknown, as the whole is
+
+    def word(self, word: str) -> list[int]:
+        """Returns the ids of a word from a list of words. There is always at least one."""
+        ids = self.tokenize(self.vocabulary.word_prefix + word).ids
+        return ids or [self.vocabulary.pad_id if self.vocabulary.unknown_id is None else self.vocabulary.unknown_id]
+
+    def room(self, segments: int) -> int:
+        """Returns how many tokens of text fit in a row of one text, or of two."""
+        return self.max_seq_length - 2 - (segments - 1) * self._template.separators
+
+    def join(self, first: Sequence[int], second: Sequence[int] | None = None) -> Row:
+        """Returns the row of one or two lists of ids, with the special tokens around them."""
+        cls, sep, separators, second_type = self._template
+        first = [cls, *first, *[sep] * (1 if second is None else separators)]
+        second = [] if second is None else [*second, sep]
+        return {"input_ids": first + second, "segment_ids": [0] * len(first) + [second_type] * len(second)}
+
+    def row(self, text: str, pair: str | None = None) -> Row:
+        """Returns one row. The longer text is cut first, as in `transformers`."""
+        room = self.room(1 if pair is None else 2)
+        first = self._ids(text, room)
+        if pair is None:
+            return self.join(first[:room]) | {"_is_cut": len(first) > room}
+        second = self._ids(pair, max(room, len(first)))
+        half = (room + (len(first) > len(second))) // 2
+        kept = first[: max(room - len(second), half)]
+        return self.join(kept, second[: room - len(kept)]) | {"_is_cut": len(first) + len(second) > room}
+
+    def windowed_rows(self, text: str, pair: str | None, stride: int | None) -> list[Row]:
+        """Returns windows over the longer text, each beside the shorter, which gets at most half a row."""
+        first = self._ids(text)
+        if pair is None:
+            return [self.join(first[each.start : each.stop]) for each in windows(len(first), self.room(1), stride)]
+        second, room = self._ids(pair), self.room(2)
+        is_swapped = len(first) > len(second)
+        short, long = (second, first) if is_swapped else (first, second)
+        kept = short[: room // 2]
+        parts = (long[each.start : each.stop] for each in windows(len(long), room - len(kept), stride))
+        return [
+            self.join(*((part, kept) if is_swapped else (kept, part))) | {"_is_cut": kept != short} for part in parts
+        ]
+
+    def masked_row(self, text: str, pair: str | None = None) -> tuple[Row, list[int]]:
+        """Returns a row and the places of its masks, which are written as [MASK] or as the model's own token."""
+        mask = self.vocabulary.mask_id
+        row = self.row(*(each.replace(MASK, self.vocabulary.tokens[mask]) for each in (text, pair) if each is not None))
+        if mask not in row["input_ids"]:
+            raise UserError(f"{quote(text)} has no {MASK} in its first {self.max_seq_length} tokens. Write one in.")
+        return row, [place for place, number in enumerate(row["input_ids"]) if number == mask]
+
+
+def warn_of_lost_text(
+    rows: Sequence[Sequence[Row]], tokenizer: Tokenizer, where: str, fix: str = "Raise max_seq_length"
+) -> None:
+    """Warns of texts that were cut short, and of many unknown tokens. `rows` has each example's rows."""
+    vocabulary, length = tokenizer.vocabulary, tokenizer.max_seq_length
+    if count := sum(bool(own and own[0].get("_is_cut")) for own in rows):
+        warn(
+            f"{count:,} of {len(rows):,} texts {where} were cut short to fit {length} tokens. {fix} to read them whole."
+        )
+    ids = [row["input_ids"] for own in rows for row in own]
+    share = sum(list(x).count(vocabulary.unknown_id) for x in ids) / max(sum(len(x) - 2 for x in ids), 1)
+    if share > (_MOST_UNKNOWN_IN_TRAINING if "train" in where else _MOST_UNKNOWN_IN_USE):
+        warn_of_unknown_tokens(vocabulary, share, where)
+
+
+def warn_of_unknown_tokens(vocabulary: Vocabulary, share: float, where: str) -> None:
+    accents = " and --nostrip_accents" * vocabulary.strip_accents
+    warn(
+        f"{share:.0%} of the tokens {where} are {vocabulary.roles.unk}, which tells the model nothing. "
+        f"Check --do_lower_case{accents}, or use a model or a vocabulary that was made for this language."
+    )

@@ -1,0 +1,36 @@
+"""Small Hugging Face folders, written without `transformers`."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+from mtf_bert import BertConfig
+from mtf_bert.config.shapes import weight_shapes
+from mtf_bert.tokenization.vocabulary import SPECIAL_TOKENS, Vocabulary
+from mtf_bert.weights.hugging_face.writer import write_hugging_face
+from mtf_bert.weights.source import Source, Stored
+
+TOKENS = [*SPECIAL_TOKENS, "[unused1]", "[", "]", "unused", "##1", "the", "cat", "sat", "on", "mat"]
+
+
+def random_source(heads=None, seed=0, vocabulary=None, **changes):
+    vocabulary, draw = vocabulary or Vocabulary.of(TOKENS), np.random.default_rng(seed)
+    sizes = {"d_model": 8, "num_blocks": 1, "attention_num_heads": 2, "feedforward_intermediate_size": 12}
+    config = BertConfig(len(vocabulary), max_position_embeddings=64, type_vocab_size=2, **sizes).replace(**changes)
+    tensors = {
+        name: Stored(weight.shape, draw.normal(name.endswith("scale"), 0.5, weight.shape).astype(np.float32).copy)
+        for name, weight in weight_shapes(config, heads or {}).items()
+        if not name.startswith("discriminator")
+    }
+    return Source("random", config, vocabulary, lambda: tensors, heads or {})
+
+
+def write_model(folder, heads=None, seed=0, vocabulary=None, **changes):
+    Path(folder).mkdir()
+    write_hugging_face(random_source(heads, seed, vocabulary, **changes), folder)
+    return folder
+
+
+def change_json(path, **keys):
+    Path(path).write_text(json.dumps((json.loads(Path(path).read_text()) if Path(path).exists() else {}) | keys))
