@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from mtf_bert.data.tfrecord import read_examples
 from mtf_bert.messages import UserError
+from mtf_bert.storage import files
 from mtf_bert.text.windows import TOKEN_INPUTS
 
 PREDICTION_FEATURES = ("masked_lm_positions", "masked_lm_ids", "masked_lm_weights")
@@ -21,6 +22,7 @@ class GoogleFormat:
 
 
 def inspect_google_records(paths: Sequence[str]) -> GoogleFormat:
+    files.require_rereadable(paths, "records are")
     lengths: dict[tuple[int, int], str] = {}
     highest = 0
     for path in paths:

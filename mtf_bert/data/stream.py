@@ -20,7 +20,7 @@ as_written = tf.autograph.experimental.do_not_convert
 """Nothing here branches on a tensor, and rewriting its source would take seconds."""
 
 _FOREVER = 2**40
-_READ_BUFFER_BYTES = 1 << 15
+_LONGEST_READ_BYTES = 4 << 20
 
 
 def random_key(seed: int, purpose: str, number: Any) -> tf.Tensor:
@@ -46,8 +46,12 @@ class Order:
 
 
 def _windows(records: RecordSet, order: Order, epoch: tf.Tensor) -> tf.data.Dataset:
-    """For each window of an epoch: its position in the whole stream, and its blocks."""
+    """For each window of an epoch: its position in the whole stream, and its blocks, each with its size in bytes."""
     blocks = tf.reshape(tf.io.decode_raw(tf.io.read_file(records.index_path), tf.int64), [-1, 3])
+    # A file's last block has no next offset to go by, but there the end of the file stops the read.
+    sizes = tf.roll(blocks[:, 1:2], -1, 0) - blocks[:, 1:2]
+    sizes = tf.where_v2(sizes > 0, tf.minimum(sizes, _LONGEST_READ_BYTES), _LONGEST_READ_BYTES)
+    blocks = tf.concat([blocks, sizes], 1)
     total = tf.shape(blocks, out_type=tf.int64)[0]
     blocks = order.permute(blocks, "blocks", epoch)
     count = tf.minimum(tf.constant(-(-records.count // order.shuffle_size), tf.int64), total)
@@ -61,7 +65,7 @@ def _read(records: RecordSet, blocks: tf.Tensor, threads: int) -> tf.Tensor:
 
     def read_block(block: tf.Tensor) -> tf.data.Dataset:
         source = tf.raw_ops.TFRecordDatasetV2(
-            filenames=paths[block[0]], compression_type="", buffer_size=_READ_BUFFER_BYTES, byte_offsets=block[1]
+            filenames=paths[block[0]], compression_type="", buffer_size=block[3], byte_offsets=block[1]
         )
         return tf.data.experimental.from_variant(source, tf.TensorSpec([], tf.string)).take(block[2]).batch(block[2])
 

@@ -11,6 +11,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message, message_fa
 
 from mtf_bert.messages import UserError
 from mtf_bert.storage import files
+from mtf_bert.storage.decoding import refuse_binary_formats
 
 _HEADER = struct.Struct("<QI")
 _CHECKSUM = struct.Struct("<I")
@@ -75,6 +76,8 @@ def _frames(file: BinaryIO, path: str, offset: int = 0) -> Iterator[tuple[int, i
         length, checksum = _HEADER.unpack(header.ljust(_HEADER.size, b"\0"))
         end = offset + _HEADER.size + length + _CHECKSUM.size
         is_framed = checksum == _checksum(header[:8])
+        if not is_framed and not offset:
+            refuse_binary_formats(path, header + file.read(4096))
         if not is_framed or end > size:
             raise _damaged(path, number, is_framed)
         yield offset, length

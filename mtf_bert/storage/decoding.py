@@ -25,10 +25,22 @@ _BYTE_ORDER_MARKS = {  # UTF-32's mark starts with UTF-16's, so it comes first
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+_AS_JSON_LINES = 'which mtf-bert does not read. Save it as JSON Lines, as with to_json(orient="records", lines=True).'
+_AS_CSV = "which is not a text file. Save the sheet as CSV, in UTF-8."
+_BINARY_FORMATS = {
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": "compressed with Zstandard. Decompress it, or use gzip, bzip2 or xz.",
+    rb"PAR1.*[\x00-\x08\x15]": f"a Parquet file, {_AS_JSON_LINES}",
+    rb"ARROW1\0|FEA1.*\0|\xff{4}...\0": f"an Arrow file, {_AS_JSON_LINES}",
+    rb"PK\x03\x04(.*PK\x03\x04)?.{26}xl/": f"an Excel workbook (.xlsx), {_AS_CSV}",
+    rb"PK\x03\x04.*opendocument\.spreadsheet": f"an OpenDocument workbook (.ods), {_AS_CSV}",
+    rb"\xd0\xcf\x11\xe0": f"an Excel workbook (.xls) or another Office file, {_AS_CSV}",
+    rb"PK\x03\x04": "a zip archive or a workbook, and is not a text file. Unpack it, or save the sheet as CSV.",
+}
 _DAMAGE = (EOFError, zlib.error, lzma.LZMAError, OSError)
 _SAMPLE_BYTES = 4096
 _PART_CHARACTERS = 1 << 20
 _HELD_CHARACTERS = 32 << 20  # a longer file is measured before it is held
+MAX_PIPED = 256 << 20  # a pipe is held as it arrives, and may have no end
 _SURELY_UTF_8 = 8  # letters beyond ASCII
 _BAD_BYTE = "\udfff"  # no valid text has it
 codecs.register_error("mtf_bert.mark", lambda error: (_BAD_BYTE, error.end))
@@ -101,12 +113,17 @@ def _asked_or_utf_8(path: str, binary: io.BufferedReader, asked: str) -> str:
     return chosen
 
 
+def refuse_binary_formats(path: str, start: bytes) -> None:
+    for magic, message in _BINARY_FORMATS.items():
+        if re.match(magic, start, re.DOTALL):
+            raise UserError(f"{path} is {message}")
+
+
 def _choose_encoding(path: str, sample: bytes, asked: str | None) -> str:
     for mark, encoding in _BYTE_ORDER_MARKS.items():
         if sample.startswith(mark):
             return encoding
-    if sample.startswith(b"\x28\xb5\x2f\xfd"):
-        raise UserError(f"{path} is compressed with Zstandard. Decompress it, or use gzip, bzip2 or xz.")
+    refuse_binary_formats(path, sample)
     if asked:
         try:
             "".encode(asked)
@@ -117,9 +134,24 @@ def _choose_encoding(path: str, sample: bytes, asked: str | None) -> str:
     even, odd = sample[0::2].count(0), sample[1::2].count(0)
     if max(even, odd) > len(sample) / 4 and min(even, odd) < len(sample) / 50:
         return "utf-16-le" if odd > even else "utf-16-be"
-    if even + odd > max(len(sample) / 100, 1) or sample.startswith((b"%PDF", b"PK\x03\x04")):
+    if even + odd > max(len(sample) / 100, 1) or sample.startswith(b"%PDF"):
         raise UserError(f"{path} is not a text file. Save it as UTF-8 text, or leave it out.")
     return asked or "utf-8"
+
+
+def _too_long_for_a_pipe(path: str, unit: str) -> UserError:
+    return UserError(
+        f"{path} is over the limit of {MAX_PIPED:,} {unit} for a pipe. If it has an end, save it as a file and name that."
+    )
+
+
+def _standard_input() -> io.BufferedReader:
+    held: Any = io.BytesIO()
+    while part := sys.stdin.buffer.read(_PART_CHARACTERS):
+        if held.tell() + held.write(part) > MAX_PIPED:
+            raise _too_long_for_a_pipe(STANDARD_INPUT, "bytes")
+    held.seek(0)
+    return io.BufferedReader(held)
 
 
 @contextlib.contextmanager
@@ -127,8 +159,7 @@ def open_text(
     path: str, encoding: str | None = None, *, has_encoding_flag: bool = False, is_settled: bool = False
 ) -> Iterator[TextFile]:
     """An `encoding` that `is_settled` is the one that an earlier opening found, which may have read the whole file."""
-    piped: Any = io.BytesIO(sys.stdin.buffer.read()) if path == STANDARD_INPUT else None
-    with io.BufferedReader(piped) if piped else files.open_read(path) as raw:
+    with _standard_input() if path == STANDARD_INPUT else files.open_read(path) as raw:
         try:
             file = TextFile(path, raw, encoding, is_settled)
             yield file
@@ -158,6 +189,8 @@ def _parts(file: TextFile, limit: int, line_limit: int | None) -> Iterator[str]:
             raise UserError(
                 f"{file.path} is over the limit of {limit:,} characters for such a file. Is it the right one?"
             )
+        if length > MAX_PIPED and not file.can_rewind:
+            raise _too_long_for_a_pipe(file.path, "characters")
         if line_limit:
             if column + len(part.partition("\n")[0]) > line_limit:
                 raise UserError(f"{file.path}, line {line}, is over the limit of {line_limit:,} characters. Split it.")

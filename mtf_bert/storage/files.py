@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from mtf_bert.messages import UserError
-from mtf_bert.storage.remote import RemoteFile, file_system
+from mtf_bert.storage.remote import READ_BYTES, RemoteFile, file_system, require_scheme
 
 
 def is_remote(path: str) -> bool:
@@ -24,7 +24,10 @@ def join(folder: str, *names: str) -> str:
 
 
 def absolute(path: str) -> str:
-    return path.rstrip("/") if is_remote(path) else os.path.abspath(os.path.expanduser(path))
+    if not is_remote(path):
+        return os.path.abspath(os.path.expanduser(path))
+    require_scheme(path)
+    return path.rstrip("/")
 
 
 def exists(path: str) -> bool:
@@ -39,6 +42,16 @@ def is_folder(path: str) -> bool:
         return os.path.isdir(path)
     with file_system(path) as gfile:
         return gfile.isdir(path)
+
+
+def is_stream(path: str) -> bool:
+    """Says whether it is a pipe or a device, which can be read only once."""
+    return os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
+
+
+def require_rereadable(paths: Sequence[str], what: str) -> None:
+    if stream := next(filter(is_stream, paths), None):
+        raise UserError(f"{stream} is a pipe or a device, and {what} read more than once. Save it as a file first.")
 
 
 def names_in(folder: str) -> list[str]:
@@ -127,7 +140,7 @@ def open_read(path: str) -> io.BufferedReader:
         raise UserError(f"{path} is a folder, and a file is needed there.")
     if not exists(path):
         raise UserError(f"{path} does not exist. Check the path.")
-    return io.BufferedReader(RemoteFile(path), 1 << 20) if is_remote(path) else open(path, "rb")
+    return io.BufferedReader(RemoteFile(path), READ_BYTES) if is_remote(path) else open(path, "rb")
 
 
 @contextlib.contextmanager

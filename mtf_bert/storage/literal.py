@@ -1,4 +1,4 @@
-"""Names for checkpoints that TensorFlow can't take for patterns.
+"""Names for checkpoints that TensorFlow can take, and can't take for patterns.
 
 It looks a checkpoint up as a pattern and then opens it by the same name, so no escaping can serve both.
 """
@@ -12,12 +12,22 @@ import tempfile
 
 from mtf_bert.messages import UserError
 from mtf_bert.storage import files
+from mtf_bert.storage.decoding import SURROGATES
 
 _PATTERN_CHARACTER = re.compile(r"[*?\[\\]")
+_NEEDS_A_LINK = re.compile(f"{_PATTERN_CHARACTER.pattern}|{SURROGATES.pattern}")
+
+
+def require_utf_8(path: str) -> None:
+    """Refuses a path that TensorFlow must be given as it is, and can't be."""
+    if SURROGATES.search(path):
+        shown = os.fsencode(path).decode(errors="backslashreplace")
+        raise UserError(f"the path {shown} is not UTF-8, which TensorFlow needs. Rename that folder or file.")
 
 
 def require_literal(path: str, who: str) -> None:
     """Refuses a path for which no link on this machine can stand in."""
+    require_utf_8(path)
     if found := _PATTERN_CHARACTER.search(path):
         raise UserError(f"{who} would take the {found[0]} in {path} for a pattern. Use a path without * ? [ or \\.")
 
@@ -36,15 +46,15 @@ def _link(target: str, link: str) -> str:
 
 
 def literal_folder(path: str) -> str:
-    """Returns the path, or a link to it where it holds a character of a pattern."""
+    """Returns the path, or a link to it where it holds a character of a pattern, or is not UTF-8."""
     if files.is_remote(path):
         require_literal(path, "TensorFlow")
-    return _link(path, os.path.join(_links_for(path), "folder")) if _PATTERN_CHARACTER.search(path) else path
+    return _link(path, os.path.join(_links_for(path), "folder")) if _NEEDS_A_LINK.search(path) else path
 
 
 def literal_prefix(prefix: str) -> str:
     """Does the same for the prefix of a checkpoint that exists."""
-    if files.is_remote(prefix) or not _PATTERN_CHARACTER.search(prefix):
+    if files.is_remote(prefix) or not _NEEDS_A_LINK.search(prefix):
         return literal_folder(prefix)
     (folder, stem), alias = os.path.split(prefix := os.path.abspath(prefix)), os.path.join(_links_for(prefix), "model")
     for name in files.names_in(folder):

@@ -1,13 +1,18 @@
 """A run's JSON Lines files."""
 
+import io
 import json
 import math
 import os
+import threading
+import time
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, BinaryIO
 
+from mtf_bert.messages import warn
 from mtf_bert.storage import files
 
+SECONDS_BETWEEN_UPLOADS = 120
 _TAIL_BYTES = 1 << 16
 
 
@@ -27,14 +32,13 @@ def entries(path: str, most: int | None = None) -> Iterator[dict[str, Any]]:
     return filter(None, map(_entry, lines[(len(lines) - 1) % stride :: stride]))
 
 
-def _last_entry(path: str, step: float) -> tuple[dict[str, Any], int]:
+def _last_entry(file: BinaryIO, size: int, step: float) -> tuple[dict[str, Any], int]:
     """The last whole line up to `step`, and where it ends. It reads from the back, so a long log takes no longer."""
-    start = size = files.size(path) if files.exists(path) else 0
+    start = size
     while start:
         start = max(start - 3 * (size - start) - _TAIL_BYTES, 0)
-        with files.open_read(path) as file:
-            file.seek(start)
-            *lines, unfinished = file.read().split(b"\n")
+        file.seek(start)
+        *lines, unfinished = file.read().split(b"\n")
         end = size - len(unfinished)
         for line in reversed(lines[1:] if start else lines):  # the first may have begun earlier
             if (entry := _entry(line)) and entry["step"] <= step:
@@ -50,24 +54,54 @@ def _line(entry: Mapping[str, Any]) -> bytes:
 
 
 class StepLog:
-    """Continued from `step`. Later lines go: those steps were never saved, and will run again."""
+    """Continued from `step`. Later lines go: those steps were never saved, and will run again.
+
+    Object stores can't append, so a remote log is held in memory and uploaded whole.
+    """
 
     def __init__(self, path: str, step: float = math.inf) -> None:
         self._path = path
-        last, end = _last_entry(path, step)
+        content = files.read(path) if files.is_remote(path) and files.exists(path) else b""
+        with io.BytesIO(content) if files.is_remote(path) or not files.exists(path) else open(path, "rb") as file:
+            size = file.seek(0, os.SEEK_END)
+            last, end = _last_entry(file, size, step)
         self.last: Mapping[str, Any] = last
-        self._remote_content = (files.read(path)[:end] if end else b"") if files.is_remote(path) else None
-        if files.exists(path) and end < files.size(path):
-            if self._remote_content is None:
-                os.truncate(path, end)
-            else:
-                files.write(path, self._remote_content)
+        self._held, self._uploaded_bytes = bytearray(content[:end]), len(content)
+        self._uploader: threading.Thread | None = None
+        self._uploaded_at = time.monotonic()
+        if end < size and not files.is_remote(path):
+            os.truncate(path, end)
+        self.flush()
 
     def append(self, entry: Mapping[str, Any]) -> None:
+        self.append_lazily(entry)
+        self.flush()
+
+    def append_lazily(self, entry: Mapping[str, Any]) -> None:
+        """Never waits for a remote store: a thread uploads now and then, and `flush` sends the rest."""
         self.last = entry
-        if self._remote_content is not None:  # object stores can't append
-            self._remote_content += _line(entry)
-            files.write(self._path, self._remote_content)
-        else:
+        if not files.is_remote(self._path):
             with open(self._path, "ab") as file:
                 file.write(_line(entry))
+            return
+        self._held += _line(entry)
+        is_busy = self._uploader and self._uploader.is_alive()
+        if not is_busy and time.monotonic() - self._uploaded_at >= SECONDS_BETWEEN_UPLOADS:
+            self._uploader = threading.Thread(target=self.flush_or_warn, name="mtf-bert log upload")
+            self._uploader.start()
+
+    def flush(self) -> None:
+        """Returns once every line is stored, or raises."""
+        if self._uploader and self._uploader is not threading.current_thread():
+            self._uploader.join()
+        if self._uploaded_bytes != len(self._held):
+            content, self._uploaded_at = bytes(self._held), time.monotonic()
+            files.write(self._path, content)
+            self._uploaded_bytes = len(content)
+
+    def flush_or_warn(self) -> None:
+        """Flushes where a failure must not end the run, or hide why it ended."""
+        try:
+            self.flush()
+        except OSError as error:
+            warn(f"{self._path} lacks its latest lines, since their upload failed: {error.strerror or error}.")

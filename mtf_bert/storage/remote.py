@@ -3,13 +3,32 @@
 import contextlib
 import io
 import os
+import sys
 from collections.abc import Iterator
 from typing import Any
+
+from mtf_bert.messages import UserError
+
+READ_BYTES = 1 << 19  # what a GFile fetches at a time
+_BUILT_IN_SCHEMES = ("gs", "ram", "file")
+
+
+def require_scheme(path: str) -> None:
+    """Refuses a path that TensorFlow has no file system for. Only a program that has loaded it can have added one."""
+    scheme = path.partition("://")[0]
+    if scheme in _BUILT_IN_SCHEMES:
+        return
+    if "tensorflow" not in sys.modules or scheme not in sys.modules["tensorflow"].io.gfile.get_registered_schemes():
+        fix = "Download it" if scheme in ("http", "https", "ftp", "hf") else "Copy the files here, or mount the store"
+        raise UserError(
+            f"{path}: TensorFlow has no file system for {scheme}://. {fix}, and give a local or gs:// path."
+        )
 
 
 @contextlib.contextmanager
 def file_system(path: str) -> Iterator[Any]:
     """`tf.io.gfile`, raising what the local file system would."""
+    require_scheme(path)
     from mtf_bert.compat import tf
 
     try:

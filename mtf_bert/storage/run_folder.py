@@ -7,6 +7,7 @@ from typing import Any
 
 from mtf_bert.messages import UserError
 from mtf_bert.storage import files
+from mtf_bert.storage.literal import require_utf_8
 from mtf_bert.storage.structured import read_json, read_versioned, write_json
 
 FORMAT = "mtf-bert run"
@@ -70,6 +71,7 @@ class RunFolder:
 
     def check_is_ours(self, inputs: Collection[str]) -> None:
         """Refuse a folder where a run would replace someone else's files, other than its own `inputs`."""
+        require_utf_8(self.path)
         if files.exists(self.path) and not files.is_folder(self.path):
             raise UserError(f"--output_dir {self.path} is a file. Name a folder.")
         if self.description():

@@ -80,7 +80,10 @@ def _require_mapping(value: Any, path: str, example: str) -> dict[str, Any]:
 def read_json(
     path: str, limit: int = MAX_JSON_CHARACTERS, encoding: str | None = None, *, has_encoding_flag: bool = False
 ) -> dict[str, Any]:
-    text = read_text(path, limit, encoding, has_encoding_flag=has_encoding_flag)
+    return parse_json_object(read_text(path, limit, encoding, has_encoding_flag=has_encoding_flag), path)
+
+
+def parse_json_object(text: str, path: str) -> dict[str, Any]:
     if not text or text.isspace():
         raise UserError(f"{path} is empty. Copy or write it again.")
     try:

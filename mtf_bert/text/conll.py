@@ -11,6 +11,7 @@ from mtf_bert.messages import UserError, quote, suggest, warn
 from mtf_bert.text.labels import warn_of_stray_labels
 from mtf_bert.text.tables import QUOTED_FIELD, is_json_table, read_table_text
 from mtf_bert.text.tags import scheme_of
+from mtf_bert.text.unsupported import naming_json_format
 
 _PREFIXED = re.compile(r"([BIESLU])[-_](.+)")
 
@@ -63,7 +64,8 @@ def _is_comment(fields: list[str], width: int, tags: set[str]) -> bool:
 def parse_conll(text: str, path: str, has_tags: bool, column: int | None = None) -> list[Sentence]:
     """A line has a word first, and its tag last or in that `column`, counted from 1. A blank one ends a sentence."""
     if is_json_table(text):
-        raise UserError(f"{path} is JSON, and tagging reads CoNLL files. Write a word and its tag on each line.")
+        with naming_json_format(text, path):
+            raise UserError(f"{path} is JSON, and tagging reads CoNLL files. Write a word and its tag on each line.")
     lines = _unquoted(list(map(_fields, text.split("\n"))))
     widths = Counter(len(fields) for fields in lines if fields[0])
     if not widths:

@@ -15,11 +15,13 @@ from mtf_bert.storage import files, run_folder
 from mtf_bert.storage.decoding import SURROGATES, TextFile, open_text
 from mtf_bert.storage.structured import parse_json, read_json
 from mtf_bert.text.sentences import ENDS_A_SENTENCE
+from mtf_bert.text.unsupported import naming_json_format, refuse_lookalikes
 
 PASSAGE_CHARACTERS = 1 << 20
 MAX_JSON_LINE_CHARACTERS = 256 << 20
 MANIFEST = "manifest.json"
 _BUILDERS_FILES = re.compile(r"manifest\.json|(train|held_out|vocab)-[0-9a-f]{10}(-\d+\.tfrecord|\.index|\.txt)")
+_JSON_START = r'(\[\s*)?\{\s*"[^"\n]*"\s*:'
 _SAMPLE_CHARACTERS = 1 << 17
 
 
@@ -62,6 +64,7 @@ def corpus_files(patterns: Sequence[str], without: Sequence[str | None] = ()) ->
     matched = files.match(patterns, "corpus")
     found = [file for path in matched for file in (inside(path) if files.is_folder(path) else [path])]
     paths = list({file if files.is_remote(file) else os.path.realpath(file): file for file in found}.values())
+    files.require_rereadable(paths, "a corpus is")
     if not any(map(files.size, paths)):
         raise UserError(f"--corpus: there is no text in {', '.join(patterns)}. Check the path.")
     return paths
@@ -87,10 +90,12 @@ class Corpus:
         with self._open(path) as file:
             sample = file.stream.read(_SAMPLE_CHARACTERS).lstrip()
             self._encodings[path] = file.encoding
-        if re.search(r"\.(jsonl?|ndjson)(\.\w+)?$", path, re.I) or re.match(r'\{\s*"[^"\n]*"\s*:', sample):
-            with self._open(path) as file:
-                next(_json_texts(file, self._settings.text_field), None)
-            return "JSON Lines"
+            refuse_lookalikes(sample, path)
+            if re.search(r"\.(jsonl?|ndjson)(\.\w+)?$", path, re.I) or re.match(_JSON_START, sample):
+                file.stream.seek(0)
+                with naming_json_format(sample, path):
+                    next(_json_texts(file, self._settings.text_field), None)
+                return "JSON Lines"
         return "wrapped prose" if is_hard_wrapped(sample.split("\n")) else "lines"
 
     def passages(self) -> Iterator[Passage]:

@@ -8,7 +8,9 @@ from typing import Any
 
 from mtf_bert.config.declare import BOOLEANS
 from mtf_bert.messages import UserError, quote, warn
-from mtf_bert.storage.structured import read_json
+from mtf_bert.storage.decoding import read_text
+from mtf_bert.storage.structured import parse_json_object
+from mtf_bert.text.unsupported import naming_json_format, refuse_lookalikes
 
 MAX_CHARACTERS = 2 << 30
 _NEARBY_CHARACTERS = 100
@@ -71,7 +73,13 @@ def _question(record: Any, context: str, is_version_2: bool, place: str) -> Ques
 
 
 def read_squad(path: str, encoding: str | None = None, *, has_encoding_flag: bool = False) -> list[Question]:
-    content = read_json(path, MAX_CHARACTERS, encoding, has_encoding_flag=has_encoding_flag)
+    text = read_text(path, MAX_CHARACTERS, encoding, has_encoding_flag=has_encoding_flag)
+    refuse_lookalikes(text, path)
+    with naming_json_format(text, path):
+        return _questions(parse_json_object(text, path), path)
+
+
+def _questions(content: dict[str, Any], path: str) -> list[Question]:
     records = [
         (record, _field(paragraph, "context", str, place), place)
         for number, article in enumerate(_field(content, "data", list, path), 1)

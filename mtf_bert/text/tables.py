@@ -1,5 +1,6 @@
 """The one reader of tables: CSV and its relatives, TSV, JSON Lines and JSON lists."""
 
+import contextlib
 import csv
 import io
 import itertools
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 from mtf_bert.messages import UserError, quote, suggest, warn
 from mtf_bert.storage.decoding import read_text
 from mtf_bert.storage.structured import parse_json
+from mtf_bert.text.unsupported import naming_json_format, refuse_lookalikes
 
 MAX_CHARACTERS = 2 << 30
 MAX_LINE_CHARACTERS = 16 << 20
@@ -71,6 +73,7 @@ def read_table_text(path: str, encoding: str | None, *, has_encoding_flag: bool 
     text = read_text(
         path, MAX_CHARACTERS, encoding, has_encoding_flag=has_encoding_flag, line_limit=MAX_LINE_CHARACTERS
     )
+    refuse_lookalikes(text, path)
     return text.replace("\n\ufeff", "\n")  # where files were joined
 
 
@@ -98,11 +101,7 @@ def parse_table(text: str, path: str, key_column: str, flag: str, others: Sequen
     if not text or text.isspace():
         raise UserError(f"{path} is empty.")
     if is_json_table(text) or re.search(r"\.(jsonl?|ndjson)(\.\w+)?$", path, re.I):
-        table = _parse_json(text, path)
-        if not table.rows:
-            raise UserError(f"{path} is empty.")
-        table.require(key_column, flag)
-        return table
+        return _json_table(text, path, key_column, flag)
     lines = text.split("\n")
     number, separator, header = _find_header(lines, path, key_column, flag, others)
     while header and not header[-1]:
@@ -205,6 +204,17 @@ def _is_quoted_tsv(lines: list[str], split: list[list[str]], width: int) -> bool
         return all(len(fields) == width or not "".join(fields).strip() for fields in reader)
     except csv.Error:
         return False
+
+
+def _json_table(text: str, path: str, key_column: str, flag: str) -> Table:
+    is_one_object = re.match(r"\s*\{.*[^}\s][ \t]*\n|\s*\{\s*\n", text)  # else bad JSON is only that
+    with naming_json_format(text, path) if is_one_object else contextlib.nullcontext():
+        table = _parse_json(text, path)
+    if not table.rows:
+        raise UserError(f"{path} is empty.")
+    with naming_json_format(text, path):
+        table.require(key_column, flag)
+    return table
 
 
 def _parse_json(text: str, path: str) -> Table:

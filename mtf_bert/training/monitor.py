@@ -13,13 +13,14 @@ from mtf_bert.compat import tf
 from mtf_bert.messages import UserError, say, warn
 from mtf_bert.optim.loss_scale import LOWEST_SCALE
 from mtf_bert.storage import checkpoints, files, run_folder
-from mtf_bert.storage.logs import StepLog
+from mtf_bert.storage.logs import SECONDS_BETWEEN_UPLOADS, StepLog
 from mtf_bert.storage.run_folder import RunFolder
 from mtf_bert.storage.structured import write_json
 from mtf_bert.training.curves import draw_curves
 
 MAX_SKIPPED_STEPS = 5  # in a row
 _SECONDS_BETWEEN_PICTURES = 60
+_QUEUED_EVENTS = 100_000  # training waits when the queue is full, as it may be during an upload
 _BAR = "{desc} {n_fmt}/{total_fmt} |{bar}| {elapsed}, {remaining} left{postfix}"
 
 
@@ -34,6 +35,18 @@ class Monitor:
         self._has_described = False
         self._tokens = self._seconds = 0.0
         self._step = self._skipped = self.furthest_step = 0
+        self._log: StepLog | None = None
+        self._described = folder.description()
+
+    def _check_folder(self) -> None:
+        """TensorFlow's saver would make the folder again, or write into a new run that has taken its name."""
+        if self._described:
+            now = self._folder.description()
+            if not now or self._described.get("created") not in (None, now.get("created")):
+                raise UserError(
+                    f"the run folder {self._folder.path} was removed, moved or replaced during the run. Put it back, "
+                    "or give its new place as --output_dir, to resume from its last checkpoint."
+                ) from None
 
     def record_placement(self, placement: Mapping[str, Any]) -> None:
         write_json(self._folder.file(run_folder.PLACEMENT), placement)
@@ -47,6 +60,8 @@ class Monitor:
     def start(self, step: int) -> None:
         """A session has begun, with `step` steps behind it."""
         self._step = step
+        if self._log:
+            self._log.flush()
         self._log = StepLog(self._folder.file(run_folder.METRICS), step)
         self._progress = StepLog(self._folder.file(run_folder.PROGRESS), step)
         saved = self._progress.last if step else {"step": 0, "tokens_seen": 0, "examples_seen": 0}
@@ -66,7 +81,7 @@ class Monitor:
             self._record_step(dict(figures), seconds / len(steps))
 
     def _record_step(self, figures: dict[str, float], seconds: float) -> None:
-        assert self._bar is not None
+        assert self._bar is not None and self._log
         self._step += 1
         self.furthest_step = max(self.furthest_step, self._step)
         counts = {"tokens_seen": round(figures.pop("tokens")), "examples_seen": round(figures.pop("examples"))}
@@ -78,7 +93,9 @@ class Monitor:
             figures["tokens_per_second"] = speed = round(self._tokens / self._seconds, 1)
             self._tokens = self._seconds = 0.0
             elapsed = round(time.time() - self._started, 3)
-            self._log.append({"step": self._step, **figures, **self._seen, "elapsed_seconds": elapsed})
+            if not files.is_remote(self._folder.path):
+                self._check_folder()
+            self._log.append_lazily({"step": self._step, **figures, **self._seen, "elapsed_seconds": elapsed})
             self._write_events(figures, self._step, "train")
             self._bar.set_postfix_str(f"loss {figures['loss']:.3f}, {speed:,.0f} tokens/s", refresh=False)
         self._bar.update()
@@ -106,6 +123,10 @@ class Monitor:
         return UserError(f"training diverged: {what} step {step}.\n{advice}")
 
     def record_save(self) -> None:
+        """It runs before the checkpoint is written, so the logs are whole up to any step that a resume may use."""
+        self._check_folder()
+        if self._log:
+            self._log.flush()
         if self._seen:
             self._progress.append({"step": self._step, **self._seen})
         self.draw_now_and_then()
@@ -125,6 +146,7 @@ class Monitor:
             self._drawn_at = time.monotonic()
 
     def record_evaluation(self, results: Mapping[str, float], step: int) -> None:
+        self._check_folder()
         self._folder.write_eval_results({**results, "global_step": step})
         self._write_events(results, step, "eval")
         self._writer().flush()
@@ -134,8 +156,9 @@ class Monitor:
 
     def _writer(self) -> Any:
         if self._events is None:
+            seconds = SECONDS_BETWEEN_UPLOADS if files.is_remote(self._folder.path) else 30
             with tf.Graph().as_default():  # it refuses to be made in eager mode
-                self._events = tf.summary.FileWriter(self._folder.path, flush_secs=30)
+                self._events = tf.summary.FileWriter(self._folder.path, max_queue=_QUEUED_EVENTS, flush_secs=seconds)
         return self._events
 
     def _write_events(self, values: Mapping[str, float], step: int, group: str) -> None:
@@ -145,10 +168,15 @@ class Monitor:
         self._writer().add_summary(summary, step)
 
     def close(self) -> None:
+        """If the folder has gone, its error takes the place of whichever one that caused."""
         if self._bar is not None:
             self._bar.close()
-            with contextlib.suppress(OSError):  # it must not hide why the run ended
-                draw_curves(self._folder)
         if self._events is not None:
             with contextlib.suppress(tf.errors.OpError):
                 self._events.close()
+        if self._log:
+            self._log.flush_or_warn()
+        with contextlib.suppress(OSError):  # it must not hide why the run ended
+            self._check_folder()
+            if self._bar is not None:
+                draw_curves(self._folder)

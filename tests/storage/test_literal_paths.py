@@ -1,5 +1,7 @@
 """No path is taken for a pattern. Each odd folder has a sibling that its name would match."""
 
+import json
+import random
 import shutil
 import tempfile
 from pathlib import Path
@@ -11,15 +13,19 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 from mtf_bert import UserError, load, pretrain
+from mtf_bert.cli.commands import SCRIPTS, SUBCOMMANDS
 from mtf_bert.cli.main import mtf_bert
+from mtf_bert.config.declare import declared
 from mtf_bert.storage import files
 from mtf_bert.weights.bundle import write_checkpoint
 from mtf_bert.weights.checkpoint import checkpoint_weights
 from mtf_bert.weights.source import Stored
+from tests.support.finetuning import write_table
 from tests.support.processes import needs_jax
-from tests.support.samples import copy_as_of_step_3, logged
+from tests.support.samples import copy_as_of_step_3, logged, make_corpus
 
 _ODD_AND_MATCHED = {"[1]": "1", "*": "xy", "?": "q", "[a-c]": "b", "\\z": "z", "[": "[", "] é": "] é", "{a}%s": "a"}
+_ODD_AND_MATCHED |= {"{0": "0", "%20": " ", "語": "語", "[!x]": "y"}
 _NAMES = st.lists(st.sampled_from(list(_ODD_AND_MATCHED)), min_size=1, max_size=3)
 
 
@@ -73,3 +79,63 @@ def test_where_no_link_can_stand_in_it_is_refused_first(settings):
     with pytest.raises(UserError, match="for a pattern"):
         pretrain(**settings)
     assert not files.exists(settings["output_dir"])
+
+
+# Each word of a command that holds an @ is a path, made odd in its folder and in its own name.
+_EVERY_PATH_FLAG = [
+    "vocab --corpus @text --output @learnt --vocab_size 99",
+    "build_pretraining_dataset --corpus @text --vocab_file @vocab --output_dir @records --max_seq_length 24 "
+    "--held_out_fraction 0.2 --num_processes 1",
+    "run_pretraining --input_train_files @records --input_eval_files @records --ratio_file @ratios --vocab_file @vocab "
+    "--bert_config_file @config --config @steps --output_dir @pretrained",
+    "finetune --init_checkpoint @pretrained --tasks @task --train_file @table --eval_file @table --predict_file @table "
+    "--max_seq_length 24 --config @steps --output_dir @tuned",
+    "run_classifier --init_checkpoint @pretrained --task_name cola --data_dir @glue --max_seq_length 24 "
+    "--config @steps --output_dir @scored",
+    "predict @tuned --vocab_file @vocab --predict_file @table --output @predicted",
+]
+
+
+def test_the_commands_below_hold_every_path_flag():
+    settings = [each for command in (SCRIPTS | SUBCOMMANDS).values() for each in declared(command.settings).values()]
+    assert {f"--{each.name}" for each in settings if each.is_path} <= set(" ".join(_EVERY_PATH_FLAG).split())
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 5))])
+def test_every_path_flag_takes_odd_characters_and_leaves_its_sibling_alone(inputs, seed):
+    draw, paths, siblings = random.Random(seed), {}, []
+    for word in sorted({word for command in _EVERY_PATH_FLAG for word in command.split() if word[0] == "@"}):
+        parts = draw.sample(list(_ODD_AND_MATCHED), len(_ODD_AND_MATCHED))
+        parts.sort(key="[".__eq__)  # a bracket that is left open would swallow what follows it
+        odd, matched = (word + "".join(each) for each in (parts, map(_ODD_AND_MATCHED.get, parts)))
+        paths[word] = Path(odd, odd)
+        Path(odd).mkdir()
+        siblings += [Path(odd, matched), Path(matched, matched)]
+    for sibling in siblings:  # whatever reads one of these fails
+        sibling.mkdir(parents=True)
+        for name in ("text.txt", "checkpoint", "model.ckpt-1.index", "model.ckpt-1.data-00000-of-00001"):
+            (sibling / name).write_bytes(bytes(99))
+    before = list(map(contents, siblings))
+
+    paths["@text"].write_text(make_corpus(30))
+    shutil.copy(next(Path(inputs["input_train_files"]).glob("vocab*")), paths["@vocab"])
+    shutil.copy(inputs["bert_config_file"], paths["@config"])
+    paths["@ratios"].write_text("w7 2\n")
+    paths["@steps"].write_text("{num_train_steps: 2, save_checkpoints_steps: 1, keep_checkpoint_max: 1}")
+    paths["@task"].write_text("name: topic\n")
+    write_table(paths["@table"], 33)
+    paths["@glue"].mkdir()
+    for name in ("train.tsv", "dev.tsv"):
+        (paths["@glue"] / name).write_text("a\t1\t\tw7\nb\t0\t*\tw8\n" * 20)
+    for command in _EVERY_PATH_FLAG:
+        assert mtf_bert([str(paths.get(word, word)) for word in command.split()]) == 0
+
+    assert list(map(contents, siblings)) == before
+    assert paths["@learnt"].read_text().startswith("[PAD]\n") and (paths["@scored"] / "eval_results.txt").exists()
+    for run in ("@pretrained", "@tuned"):
+        assert [path.name for path in paths[run].glob("*.index")] == ["model.ckpt-2.index"]
+    by_run, by_command = (
+        [json.loads(line)["score"] for line in path.read_text().splitlines()]
+        for path in (paths["@tuned"] / "predictions.jsonl", paths["@predicted"])
+    )
+    assert len(by_run) == 33 and by_command == pytest.approx(by_run, abs=1e-5)

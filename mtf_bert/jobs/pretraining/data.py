@@ -14,6 +14,7 @@ from mtf_bert.jobs.training.model import check_frozen, check_model, settle_confi
 from mtf_bert.jobs.training.run import Run
 from mtf_bert.messages import UserError
 from mtf_bert.storage import files
+from mtf_bert.storage.literal import require_utf_8
 from mtf_bert.text.vocabulary import Vocabulary
 
 
@@ -56,6 +57,7 @@ def _find(patterns: tuple[str, ...], flag: str) -> Input | None:
     paths = []
     matched = files.match(patterns, flag)
     for path in matched:
+        require_utf_8(path)
         if not files.is_folder(path):
             paths.append(path)
         elif folder := RecordFolder.find(path):
@@ -67,6 +69,8 @@ def _find(patterns: tuple[str, ...], flag: str) -> Input | None:
             if not inside:
                 raise UserError(f"--{flag}: {path} has no manifest.json and no record files. For text, use --corpus.")
             paths += [files.join(path, name) for name in inside]
+    for path in paths:
+        require_utf_8(path)
     return Input(paths[0], paths=tuple(paths), google=inspect_google_records(paths))
 
 

@@ -47,7 +47,8 @@ def _check_recipe(run: Run[PretrainSettings]) -> None:
             f"{suggest(settings.best_metric, names)} Choose from {', '.join(names)}, or give its --scorer."
         )
     if settings.ratio_file:
-        files.open_read(settings.ratio_file).close()
+        if not files.is_stream(settings.ratio_file):  # closing a named pipe would end its writer
+            files.open_read(settings.ratio_file).close()
         if "masking_strategy" not in run.chosen:
             run.settings = replace(settings, masking_strategy="ratio")
         elif settings.masking_strategy != "ratio":

@@ -10,6 +10,7 @@ from mtf_bert.messages import UserError, quote
 from mtf_bert.text.coref.brackets import BRACKETS, NO_MENTION, read_clusters
 from mtf_bert.text.coref.document import Document
 from mtf_bert.text.tables import read_table_text
+from mtf_bert.text.unsupported import naming_json_format
 
 _BEGIN = re.compile(r"#\s*begin document\b(.*)", re.I)
 _END = re.compile(r"#\s*end document\b[^#]*", re.I)
@@ -29,7 +30,9 @@ def looks_like_coref(text: str) -> bool:
 
 
 def read_coref(path: str, encoding: str | None = None, *, has_encoding_flag: bool = True) -> list[Document]:
-    return parse_coref(read_table_text(path, encoding, has_encoding_flag=has_encoding_flag), path)
+    text = read_table_text(path, encoding, has_encoding_flag=has_encoding_flag)
+    with naming_json_format(text, path):
+        return parse_coref(text, path)
 
 
 def parse_coref(text: str, path: str) -> list[Document]:
