@@ -14,6 +14,7 @@ from mtf_bert.model.attention import distance_buckets
 from mtf_bert.model.experts import EVALUATION_CAPACITY_FACTOR, route
 from mtf_bert.ops import MASKED
 from mtf_bert.storage import files
+from mtf_bert.storage.literal import literal_folder
 from mtf_bert.storage.structured import write_json
 from mtf_bert.text.windows import TOKEN_INPUTS
 from mtf_bert.weights.source import Source, summarise
@@ -129,7 +130,7 @@ def write_saved_model(source: Source, folder: str) -> list[str]:
         module.weights = list(weights.values())
         signatures = {"encode": signature(None), **{name: signature(name) for name in source.heads}}
         signatures["serving_default"] = signatures[next(iter(source.heads), "encode")]
-        tf2.saved_model.save(module, folder, signatures)
+        tf2.saved_model.save(module, literal_folder(folder), signatures)
     if source.vocabulary:
         files.write(files.join(folder, "vocab.txt"), source.vocabulary.to_text())
     described = {

@@ -141,7 +141,7 @@ def _choose_encoding(path: str, sample: bytes, asked: str | None) -> str:
 
 def _too_long_for_a_pipe(path: str, unit: str) -> UserError:
     return UserError(
-        f"{path} is over the limit of {MAX_PIPED:,} {unit} for a pipe. If it has an end, save it as a file and name that."
+        f"{path} is over the limit of {MAX_PIPED:,} {unit} for a pipe. If it has an end, save it as a file first."
     )
 
 

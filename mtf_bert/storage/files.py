@@ -146,6 +146,7 @@ def open_read(path: str) -> io.BufferedReader:
 @contextlib.contextmanager
 def writing(path: str) -> Iterator[BinaryIO]:
     """Write a file that appears whole or not at all. If it fails, the old one stays."""
+    path = path.removeprefix("file://")  # there, unlike on a store, TensorFlow's copy would overwrite in place
     if is_remote(path):
         # An open remote file is published however it is closed, so nothing is sent until all is written.
         with tempfile.NamedTemporaryFile() as local:

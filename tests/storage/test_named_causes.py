@@ -37,6 +37,8 @@ def test_a_name_that_is_not_utf_8_works_elsewhere(one_device):
     assert mtf_bert(["build_pretraining_dataset", f"--corpus={text}", vocabulary, records, "--num_processes=1"]) == 0
     assert mtf_bert(["convert", _LATIN_1, f"{_LATIN_1}/google", "--to=google"]) == 0
     assert mtf_bert(["convert", f"{_LATIN_1}/google", f"{_LATIN_1}/hub", "--to=huggingface"]) == 0
+    assert mtf_bert(["export", _LATIN_1, f"{_LATIN_1}/saved"]) == 0
+    assert {"saved_model.pb", "variables", "export.json"} <= set(os.listdir(f"{_LATIN_1}/saved"))
     with load(f"{_LATIN_1}/hub") as found, load(one_device.output_dir) as expected:
         assert_array_equal(found.encode("w1").pooled_output, expected.encode("w1").pooled_output)
 

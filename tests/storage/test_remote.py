@@ -35,6 +35,13 @@ def test_a_write_that_fails_keeps_the_old_file(path, failure):
     assert files.read(path) == b""
 
 
+def test_a_file_url_is_replaced_and_never_written_in_place():
+    Path("kept").write_text("old")
+    with open("kept") as earlier:
+        files.write(f"file://{os.getcwd()}/kept", "new")
+        assert earlier.read() == "old" and Path("kept").read_text() == "new"
+
+
 def test_text_records_and_the_run_are_all_remote(inputs, one_device):
     files.write("ram://bucket/text/a.txt", make_corpus(60))
     files.write("ram://bucket/vocab.txt", make_vocabulary().to_text())
