@@ -32,11 +32,7 @@ def prepare(job, name, *words):
         if "processes" in words:
             return functools.partial(pytorch_processes.make_step, job, precision, "onednn" in words, rules)
         return functools.partial(pytorch_step.make_step, job, precision, "onednn" in words)
-    if name == "upstream":
-        from mtf_bert.compat import environment
-
-        environment.set_defaults = lambda: None
-    elif "pjrt" in words or "processes" in words:
+    if "pjrt" in words or "processes" in words:
         from mtf_bert.runtime import tuning
 
         tuning.keep_freed_memory()  # as a command does, before TensorFlow starts its threads

@@ -51,6 +51,7 @@ def lower(job, features, mesh_impl, bert=mtf_bert, optimization=mtf_bert, placer
     return lowering, lowering.export_to_tf_tensor(loss), list(map(lowering.lowered_operation, updates))
 
 
+@environment.defaults()
 def _in_session(job, mesh_impl, target="", config=None, **options):
     batches = job.batches()
     with tf.Graph().as_default():
@@ -114,6 +115,7 @@ def lower_for_one_processor(job, plan, platform, **options):
         return lowering, portable.write(lowering, {"loss": loss})
 
 
+@environment.defaults()
 def on_pjrt(job, count, rules, **options):
     """On `count` processes, which share out the cores as a command's do."""
     group, steps, batches = Group(count), itertools.count(), job.batches()

@@ -1,6 +1,7 @@
-"""Settings that TensorFlow reads from the environment as it loads. A value that the user has set always wins."""
+"""Settings that TensorFlow reads from the environment. A value that the user has set always wins."""
 
 import contextlib
+import functools
 import gc
 import os
 import sys
@@ -8,8 +9,13 @@ import tempfile
 import threading
 from collections.abc import Iterator
 
+from mtf_bert.messages import warn
+from mtf_bert.process import QUIET_LOG, default_variables
+
+_READ_AHEAD = "GCS_READ_CACHE_BLOCK_SIZE_MB"
 _DEFAULTS = {
-    "TF_CPP_MIN_LOG_LEVEL": "3",
+    **QUIET_LOG,
+    _READ_AHEAD: "0",  # or each read of a gs:// file fetches 64 MiB
     # oneDNN multiplies attention's many small matrices about three times as fast as Eigen does.
     "TF_ENABLE_ONEDNN_OPTS": "1",
     # Keeps large buffers between steps; malloc would map and fault them in again each time.
@@ -17,16 +23,27 @@ _DEFAULTS = {
     "TF_CPU_BFC_MEM_LIMIT_IN_MB": str(1 << 24),  # that allocator otherwise stops at 64 GB
     "TF_FORCE_GPU_ALLOW_GROWTH": "true",
 }
+_missed_read_ahead = "tensorflow" in sys.modules and _READ_AHEAD not in os.environ  # it is read only at import
 _redirecting = threading.RLock()  # two threads at once would each put back the other's stand-in
 
 
-def set_defaults() -> None:
-    for name, value in _DEFAULTS.items():
-        os.environ.setdefault(name, value)
+def defaults() -> contextlib.AbstractContextManager[None]:
+    """Sets our defaults for a block. TensorFlow reads some as it is imported, and the rest for its first devices."""
+    return default_variables(_DEFAULTS)
+
+
+@functools.cache
+def warn_of_read_ahead() -> None:
+    """Warns, once, if the user imported TensorFlow before our default could turn its read-ahead off."""
+    if _missed_read_ahead:
+        warn(
+            "TensorFlow was imported before mtf_bert.compat, so each read of a gs:// file fetches up to 64 MiB. "
+            f"Set {_READ_AHEAD}=0 before importing it."
+        )
 
 
 def wants_quiet() -> bool:
-    return os.environ.get("TF_CPP_MIN_LOG_LEVEL") == "3"
+    return os.environ.get("TF_CPP_MIN_LOG_LEVEL", "3") == "3"
 
 
 @contextlib.contextmanager

@@ -13,13 +13,20 @@ from mtf_bert.compat.repairs import repairing
 with repairing("importing its TPU modules", tf2.__version__):
     from tensorflow.core.protobuf import tensor_bundle_pb2
     from tensorflow.python.client.timeline import Timeline
-    from tensorflow.python.eager.context import eager_mode
+    from tensorflow.python.eager import context
     from tensorflow.python.framework import kernels
     from tensorflow.python.tpu import tpu_system_metadata
     from tensorflow.python.training import session_manager
     from tensorflow_estimator.python.estimator.tpu import error_handling, tpu_estimator
 
-__all__ = ["Timeline", "eager_mode", "tensor_bundle_pb2"]
+__all__ = ["Timeline", "tensor_bundle_pb2"]
+
+
+@contextlib.contextmanager
+def eager_mode() -> Iterator[None]:
+    """The first eager operation makes TensorFlow's devices, which read our defaults."""
+    with environment.defaults(), context.eager_mode():
+        yield
 
 
 @contextlib.contextmanager
@@ -91,12 +98,13 @@ def start_xla() -> None:
         tf2.function(lambda x: x + 1, jit_compile=True, autograph=False)(tf.ones([1]))
 
 
-def swallow_first_notices(config: tf.ConfigProto) -> None:
-    """Older versions print a line at their first compilation and their first session, whatever the log level."""
+def start_devices(config: tf.ConfigProto) -> None:
+    """Makes the allocators, with our defaults, that every later session shares."""
+    # Older versions print a line at their first compilation and their first session, whatever the log level.
     if not tf2.__version__.startswith("2.22."):
         start_xla()
-        with environment.held_stderr(), tf.Session(graph=tf.Graph(), config=config) as session:
-            session.run(tf.constant(0))
+    with environment.defaults(), environment.held_stderr(), tf.Session(graph=tf.Graph(), config=config) as session:
+        session.run(tf.constant(0))
 
 
 def repeat(count: int, body: Callable[[Any, list[Any]], list[Any]], start: list[Any]) -> list[Any]:

@@ -6,10 +6,11 @@ import importlib.util
 import os
 import sys
 import types
+from collections import ChainMap
 from collections.abc import Iterator
 from typing import Any
 
-from mtf_bert.compat import environment
+from mtf_bert.compat import environment, views
 from mtf_bert.messages import UserError
 
 _EMBEDDING_OPTIMIZERS = (
@@ -29,11 +30,11 @@ class UnsupportedTensorFlow(UserError, ImportError):
 
 def load() -> tuple[Any, Any, Any]:
     """Import and return `tensorflow.compat.v1`, `tensorflow` and `mesh_tensorflow`."""
-    environment.set_defaults()
-    with environment.held_stderr(), environment.no_collection():
-        if _has_keras_3():
-            os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")
-        with repairing("importing it", "as installed"):
+    has_keras_3 = _has_keras_3()
+    with environment.defaults(), environment.held_stderr(), environment.no_collection():
+        # TensorFlow tries to import this, and Keras 3 would cost seconds. It still loads when `tf.keras` is first used.
+        lazy_keras = views.imported_as("keras.src.optimizers", None) if has_keras_3 else contextlib.nullcontext()
+        with repairing("importing it", "as installed"), lazy_keras:
             import tensorflow as tf2
             import tensorflow.compat.v1 as tf
         if environment.wants_quiet():
@@ -42,9 +43,11 @@ def load() -> tuple[Any, Any, Any]:
             from tensorflow.python.framework import ops
 
             ops.register_tensor_conversion_function = tf2.register_tensor_conversion_function
+        with repairing("importing Keras 2", tf2.__version__):
+            tf, estimators_tf = views.with_keras_2(tf, tf2) if has_keras_3 else (tf, tf2)
         with repairing("attaching Estimator", tf2.__version__):
             if not tf2.__version__.startswith("2.15."):
-                _attach_estimator(tf, tf2)
+                _attach_estimator(tf, estimators_tf)
         with repairing("importing mesh_tensorflow", tf2.__version__):
             import mesh_tensorflow as mtf
     return tf, tf2, mtf
@@ -87,10 +90,13 @@ def _attach_estimator(tf: Any, tf2: Any) -> None:
     _stand_in("tensorflow.python.tpu.tpu_embedding_gradient")
     classes = {f"{name}Parameters": type(f"{name}Parameters", (), {}) for name in _EMBEDDING_OPTIMIZERS}
     _stand_in("tensorflow.python.tpu.tpu_embedding", **classes)
-    os.environ["TF_TPU_GRACEFUL_SHUTDOWN_MODE"] = ""  # any other mode calls into session_support
 
-    from tensorflow_estimator.python.estimator.api._v1 import estimator
+    with views.imported_as("tensorflow", tf2):  # Estimator is written against Keras 2
+        from tensorflow_estimator.python.estimator.api._v1 import estimator
+        from tensorflow_estimator.python.estimator.tpu import tpu_estimator
 
+    # Any other mode calls into session_support.
+    tpu_estimator.os = views.View(os, environ=ChainMap({"TF_TPU_GRACEFUL_SHUTDOWN_MODE": ""}, os.environ))
     tf.estimator = tf2.compat.v1.estimator = sys.modules["tensorflow.compat.v1.estimator"] = estimator
 
 

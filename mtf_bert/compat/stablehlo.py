@@ -87,7 +87,7 @@ def write_module(operations: Sequence[tf.Operation], arguments: Sequence[tf.Tens
     with results[0].graph._c_graph.get() as graph:
         made = pywrap_tf_session.TF_GraphToFunction_wrapper(graph, name, False, body, *ends, [], [], [], None, "")
     specs = [tf.TensorSpec(x.shape, x.dtype) for x in arguments]
-    with c_api_util.ScopedTFFunction(made, name).get() as function, environment.held_stderr():
+    with c_api_util.ScopedTFFunction(made, name).get() as function, environment.defaults(), environment.held_stderr():
         context.add_c_function(function)
         try:
             text = context.context().get_compiler_ir(_CPU, None, name, specs, [], "stablehlo").decode()

@@ -17,6 +17,7 @@ from jax.extend.backend import get_backend
 
 from mtf_bert.messages import UserError
 from mtf_bert.planner.this_machine import cpu_features
+from mtf_bert.process import QUIET_LOG, default_variables
 from mtf_bert.runtime import jax_internals, tuning
 from mtf_bert.runtime.cache import CacheEntry
 from mtf_bert.runtime.portable import PortableProgram
@@ -56,6 +57,7 @@ class Devices:
     def serve_store(self, count: int) -> list[Any]:
         return [self._host, self.store.serve(self._host, count)]
 
+    @default_variables(QUIET_LOG)
     def open(
         self,
         platform: str,

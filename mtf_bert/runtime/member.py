@@ -1,6 +1,5 @@
 """Carries out the leader's commands in one process, on threads that can be left behind in a collective."""
 
-import os
 import queue
 import re
 import threading
@@ -9,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from mtf_bert.messages import OUT_OF_MEMORY_FIX, DeviceLost, UserError
+from mtf_bert.process import QUIET_LOG, default_variables
 from mtf_bert.runtime.link import Message
 
 _CLOSING_SECONDS = 5.0
@@ -36,8 +36,8 @@ class Member:
     """It replies to each command with its number. The next command may start while a program still runs."""
 
     def __init__(self, index: int, host: str, reply: Callable[[Message], None]) -> None:
-        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-        from mtf_bert.runtime.devices import Devices
+        with default_variables(QUIET_LOG):
+            from mtf_bert.runtime.devices import Devices
 
         self._devices, self._reply = Devices(index, host), reply
         self._commands: queue.SimpleQueue[Message | None] = queue.SimpleQueue()

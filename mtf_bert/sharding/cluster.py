@@ -71,7 +71,7 @@ def open_cluster(settings: MeshSettings) -> ClusterBackend:
 
 def start_server(addresses: Sequence[str], index: int) -> Any:
     try:
-        with environment.held_stderr():
+        with environment.defaults(), environment.held_stderr():
             return tf.distribute.Server({"worker": list(addresses)}, "worker", index, "grpc", session_config())
     except tf.errors.OpError as error:
         raise UserError(f"can't listen on {addresses[index]}: {error.message}. Is the port in use?") from None

@@ -29,7 +29,7 @@ def _unused_accelerator() -> str | None:
 
 def open_local(settings: LayoutSettings) -> Backend:
     devices = local_devices()
-    internals.swallow_first_notices(session_config())
+    internals.start_devices(session_config())
     if "CPU" in devices[0] and (reason := _unused_accelerator()):
         warn(f"{reason}. Running on the CPU.")
     return Backend(make_plan(settings.mesh_shape, settings.layout, len(devices)), devices, settings.xla)

@@ -10,8 +10,10 @@ from typing import Any
 @contextlib.contextmanager
 def file_system(path: str) -> Iterator[Any]:
     """`tf.io.gfile`, raising what the local file system would."""
-    from mtf_bert.compat import tf
+    from mtf_bert.compat import environment, tf
 
+    if path.startswith("gs://"):
+        environment.warn_of_read_ahead()
     try:
         yield tf.io.gfile
     except tf.errors.NotFoundError as error:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from mtf_bert.compat import tf2
+from mtf_bert.compat import environment, tf2
 from mtf_bert.config.bert import BertConfig
 from mtf_bert.config.mesh import MeshSettings
 from mtf_bert.config.run import RunSettings
@@ -72,7 +72,8 @@ def _open_backend(run: Run[Any]) -> Backend:
 
 def plan_on_devices(run: Run[Any]) -> Plan:
     """For defaults that depend on how many there are."""
-    return retrying(lambda: _open_backend(run).plan, run.settings, lambda: 0)
+    with environment.defaults():
+        return retrying(lambda: _open_backend(run).plan, run.settings, lambda: 0)
 
 
 def execute(
@@ -117,7 +118,7 @@ def execute(
         with backend.active(), contextlib.closing(runner):
             return work(runner)
 
-    with plain_errors(record_paths), contextlib.closing(monitor):
+    with environment.defaults(), plain_errors(record_paths), contextlib.closing(monitor):
         return retrying(attempt, settings, lambda: monitor.furthest_step)
 
 

@@ -12,6 +12,7 @@ from mtf_bert.layout.addresses import join_address, split_address
 from mtf_bert.layout.hardware import plan_for
 from mtf_bert.layout.launchers import POD_PORT, Rank, find_rank
 from mtf_bert.messages import RESUME_FIX, DeviceLost
+from mtf_bert.process import QUIET_LOG, default_variables
 from mtf_bert.runtime import joining, tuning
 from mtf_bert.runtime.extras import require_jax
 from mtf_bert.runtime.follower import follow
@@ -23,7 +24,8 @@ _JOINING_SECONDS = 300.0
 def _rank(settings: RunSettings) -> Rank:
     rank = find_rank(settings)
     if settings.platform == "tpu" and settings.process_count is None and rank.size == 1:
-        from mtf_bert.runtime.jax_internals import tpu_pod
+        with default_variables(QUIET_LOG):
+            from mtf_bert.runtime.jax_internals import tpu_pod
 
         if (pod := tpu_pod()) and pod[1] > 1:
             return Rank(pod[0], pod[1], join_address(pod[2], POD_PORT), "the TPU pod")
