@@ -1,6 +1,7 @@
 """Damaged model folders, and the real hub client over a transport that never leaves the process."""
 
 import hashlib
+import io
 import json
 import time
 from pathlib import Path
@@ -80,26 +81,40 @@ def hub(monkeypatch, tmp_path):
     """Serves the model. Gives a mapping from a file's name, or `*`, to a status, an error, or None for no network."""
     from huggingface_hub.utils import _http as client
 
-    http, faults = getattr(client, "httpx2", None) or client.httpx, {}
+    http, faults = getattr(client, "httpx2", None) or getattr(client, "httpx", None), {}
 
     def answer(request):
-        path, headers = Path("model", request.url.path.rpartition("/")[2]), {"X-Repo-Commit": "a" * 40}
+        path, headers = Path("model", str(request.url).rpartition("/")[2]), {"X-Repo-Commit": "a" * 40}
         status = faults.get(path.name, faults.get("*", 200))
         if not isinstance(status, int):
-            raise status or http.ConnectError("no route to the hub")
+            raise status or (http.ConnectError if http else client.requests.ConnectionError)("no route to the hub")
         if status != 200:
-            return http.Response(status)
+            return status, {}, b""
         if not path.exists():
-            return http.Response(404, headers=headers | {"X-Error-Code": "EntryNotFound"})
+            return 404, headers | {"X-Error-Code": "EntryNotFound"}, b""
         content = path.read_bytes()
-        return http.Response(200, headers=headers | {"ETag": hashlib.sha1(content).hexdigest()}, content=content)
+        return 200, headers | {"ETag": hashlib.sha1(content).hexdigest(), "Content-Length": str(len(content))}, content
 
-    monkeypatch.setattr(client, "_GLOBAL_CLIENT", http.Client(transport=http.MockTransport(answer)))
+    def by_httpx(request):
+        status, headers, content = answer(request)
+        return http.Response(status, headers=headers, content=content)
+
+    def by_requests(_, request, **__):
+        response = client.requests.Response()
+        response.status_code, headers, content = answer(request)
+        response.request, response.url, response.raw = request, request.url, io.BytesIO(content)
+        response.headers.update(headers)
+        return response
+
+    if http:
+        monkeypatch.setattr(client, "_GLOBAL_CLIENT", http.Client(transport=http.MockTransport(by_httpx)))
+        monkeypatch.setattr(client, "close_session", lambda: None)  # a retry would otherwise make a real client
+    else:  # before version 1.0
+        monkeypatch.setattr(client.HTTPAdapter, "send", by_requests)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    monkeypatch.setattr(client, "close_session", lambda: None)  # a retry would otherwise make a real client
     monkeypatch.setattr(time, "sleep", lambda _: None)
     return faults
 
