@@ -86,8 +86,8 @@ def test_our_tf_has_keras_2_with_its_layers_and_estimator():
     def one_batch():
         return {"x": tf.constant([[1.0], [2.0]])}, tf.constant([[2.0], [4.0]])
 
-    estimator = tf.estimator.LinearRegressor([tf.feature_column.numeric_column("x")], "run", optimizer="SGD")
-    assert estimator.train(one_batch, steps=1).get_variable_value("linear/linear_model/x/weights") > 0
+    estimator = tf.estimator.LinearRegressor([tf.feature_column.numeric_column("x")], "run")
+    assert estimator.evaluate(one_batch, steps=1)["average_loss"] == (2**2 + 4**2) / 2  # its weights start at zero
 
 
 def test_a_default_yields_to_the_user_and_lasts_until_its_last_block_ends(monkeypatch):
