@@ -98,7 +98,7 @@ def test_squad(exported, model):
 
 
 def test_experts(inputs):
-    experts = {"block_layers": "attention,moe", "moe_num_experts": 8, "moe_intermediate_size": 12}
+    experts = {"block_layers": "attention,moe", "moe_num_experts": 32, "moe_intermediate_size": 12}
     config = write_config("experts.json", **experts)
     run = pretrain(**inputs | {"bert_config_file": config, "num_train_steps": 2}, mode="train")
     texts = [*TEXTS, "w7 " * 40]  # its tokens crowd into the same experts, which turn some away
