@@ -32,7 +32,7 @@ class Hub:
         self._outage: BaseException | None = None
         # Without a network, each download retries for 23 seconds, and a mistyped folder looks like a hub name.
         try:
-            huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(repository, "config.json"))
+            huggingface_hub.get_session().head(huggingface_hub.hf_hub_url(repository, "config.json"), timeout=10)
         except Exception as error:  # its HTTP library, and so the errors that it raises, change between versions
             is_slow = "Timeout" in type(error).__name__  # worth the retries
             self._outage = None if _status(error) or is_slow else error
