@@ -1,0 +1,68 @@
+"""Each variant of the model, against everything that restates it: the shapes, the planner and the export."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from mtf_bert import BertModel
+from mtf_bert.compat import mtf, tf, tf2
+from mtf_bert.config.heads import Head
+from mtf_bert.config.shapes import weight_shapes
+from mtf_bert.config.using import LoadSettings
+from mtf_bert.layout.plan import make_plan
+from mtf_bert.planner.machines import find_machine
+from mtf_bert.planner.step_costs import count_parameters, tally_step
+from mtf_bert.planner.workload import Workload
+from mtf_bert.serving.encoder import Encoder
+from mtf_bert.serving.saved_model import write_saved_model
+from tests.support.models import random_source
+
+VARIANTS = {
+    "plain": {},
+    "pre-norm": {"residual_structure": "direct", "normalize_embeddings": False, "hidden_act": "gelu_tanh"},
+    "no biases": {"use_bias": False, "position_signal": "relative_attention_bias", "hidden_act": "relu"},
+    "narrow": {"embedding_size": 6, "attention_head_size": 6, "type_vocab_size": 0, "pooler_activation": "gelu"},
+    "experts": {
+        "block_layers": "attention,moe,attention,feedforward",
+        "moe_num_experts": 3,
+        "moe_intermediate_size": 5,
+    },
+}
+TEXTS = ["the cat sat on the mat on the mat", "cat"]
+
+
+@pytest.fixture(params=VARIANTS)
+def source(request):
+    return random_source({"topic": Head("classification", ("a", "b", "c"))}, num_blocks=3, **VARIANTS[request.param])
+
+
+def variables_of(config):
+    with tf.Graph().as_default():
+        graph, shape = mtf.Graph(), [mtf.Dimension("batch", 2), mtf.Dimension("seq", 8)]
+        ids = mtf.zeros(mtf.Mesh(graph, "mesh"), shape, tf.int32)
+        model = BertModel(config, False, ids)
+        model.get_masked_lm_output(ids, ids, ids)
+        model.get_next_sentence_output(mtf.zeros(ids.mesh, shape[:1], tf.int32))
+        return {each.name: tuple(each.shape.to_integer_list) for each in graph.trainable_variables}
+
+
+def test_the_shapes_are_the_models(source):
+    listed = {name: weight.shape for name, weight in weight_shapes(source.config, {}).items()}
+    assert {name: shape for name, shape in listed.items() if "discriminator" not in name} == variables_of(source.config)
+
+
+def test_the_planner_counts_the_models_parameters(source):
+    tally = tally_step(Workload(config=source.config, max_seq_length=8), make_plan(None, None), find_machine("a100")[0])
+    assert count_parameters(tally) == sum(map(np.prod, variables_of(source.config).values()))
+
+
+def test_the_export_gives_the_models_outputs(source):
+    write_saved_model(source, "saved")
+    with Encoder(source, LoadSettings()) as model:
+        encoded, predicted = model.encode(TEXTS), model.predict(TEXTS)
+    signatures, mask = tf2.saved_model.load("saved").signatures, encoded.input_mask
+    inputs = {"input_ids": encoded.input_ids, "input_mask": mask, "segment_ids": 0 * mask}
+    states, head = (signatures[name](**inputs) for name in ("encode", "topic"))
+    assert_allclose(states["sequence_output"] * mask[..., None], encoded.sequence_output, atol=1e-4)
+    assert_allclose(states["pooled_output"], encoded.pooled_output, atol=1e-4)
+    assert_allclose(head["probabilities"], [list(each["probabilities"].values()) for each in predicted], atol=1e-5)
