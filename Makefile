@@ -44,4 +44,4 @@ bench-finetuning: $(VENV)/peers
 	$(BIN)/python benchmarks/finetuning.py $(DATA)
 
 docs: $(VENV)/installed
-	$(BIN)/python -m mtf_bert.cli.reference > docs/settings.md
+	$(BIN)/python -m tools.settings_reference > docs/settings.md

@@ -8,9 +8,9 @@ from collections import defaultdict
 from pathlib import Path
 
 import mtf_bert
-from mtf_bert.text.coref.folders import read_documents
-from mtf_bert.text.coref.predictions import clusters_of
-from mtf_bert.text.coref.scores import score_clusters
+from mtf_bert.tasks.coreference.folders import read_documents
+from mtf_bert.tasks.coreference.predictions import clusters_of
+from mtf_bert.tasks.coreference.scores import score_clusters
 
 MODEL = "google/bert_uncased_L-2_H-128_A-2"
 LAST_STAGES = ("max_margin", "reward_rescaling")

@@ -40,7 +40,7 @@ def pytorch(task_name, data_dir, num_train_epochs, seed):
     import torch
     import transformers
 
-    from mtf_bert.text import glue, labels, scores
+    from mtf_bert.tasks.classification import glue, labels, scores
 
     head, folder = glue.BENCHMARKS[task_name].head, glue.benchmark_folder(task_name, str(data_dir))
     train, dev = (

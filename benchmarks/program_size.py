@@ -8,8 +8,8 @@ from concurrent.futures import ProcessPoolExecutor
 
 from mtf_bert import BertConfig
 from mtf_bert.config.planning import PlanSettings
-from mtf_bert.jobs.training.planning import workload_of
 from mtf_bert.layout.plan import make_plan
+from mtf_bert.runs.auto_layout import workload_of
 
 
 def write(preset, mesh_shape, layout, length):
@@ -18,7 +18,7 @@ def write(preset, mesh_shape, layout, length):
     from mtf_bert.optim.schedule import Recipe
     from mtf_bert.sharding.backend import Backend
     from mtf_bert.sharding.one_processor import OneProcessorMeshImpl
-    from mtf_bert.tasks.masked_lm import MaskedLM
+    from mtf_bert.tasks.self_supervised.masked_lm import MaskedLM
     from mtf_bert.training.portable_graph import PortableGraph
     from mtf_bert.training.program import Program
     from mtf_bert.training.step import Step

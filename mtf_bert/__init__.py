@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.3.0"
 
 _HOMES = {
-    "BertConfig": "config.bert",
-    "BertModel": "model.bert",
+    "BertConfig": "config.bert_config",
+    "BertModel": "model.bert_model",
     "Loss": "training.task",
-    "RunResult": "jobs.training.run",
+    "RunResult": "runs.request",
     "Task": "training.task",
     "TaskOutput": "training.task",
     "finetune": "jobs.finetuning.job",
@@ -40,15 +40,15 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from mtf_bert.config.bert import BertConfig
+    from mtf_bert.config.bert_config import BertConfig
     from mtf_bert.jobs.finetuning.job import finetune
     from mtf_bert.jobs.inference import load
     from mtf_bert.jobs.pretraining.job import pretrain
-    from mtf_bert.jobs.training.run import RunResult
     from mtf_bert.layout.registry import register_layout
     from mtf_bert.messages import UserError
-    from mtf_bert.model.bert import BertModel
+    from mtf_bert.model.bert_model import BertModel
     from mtf_bert.optim.update import create_optimizer
+    from mtf_bert.runs.request import RunResult
     from mtf_bert.sharding.simulator import SimulatedTPU
     from mtf_bert.training.task import Loss, Task, TaskOutput
 

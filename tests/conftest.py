@@ -31,7 +31,7 @@ def shared():
 @pytest.fixture(scope="session")
 def inputs(tmp_path_factory):
     """Settings for a very small pre-training run: 1,013 tokens, 8 heads, no dropout."""
-    from mtf_bert.jobs.text import build_dataset
+    from mtf_bert.jobs.preparation import build_dataset
     from tests.support.samples import write_config
 
     folder = tmp_path_factory.mktemp("inputs")

@@ -13,7 +13,7 @@ from mtf_bert.cli.commands import SCRIPTS, SUBCOMMANDS
 from mtf_bert.cli.flags import parse_flags
 from mtf_bert.cli.main import mtf_bert
 from mtf_bert.config.declare import parse_values
-from mtf_bert.jobs.text import build_dataset
+from mtf_bert.jobs.preparation import build_dataset
 from tests.support.finetuning import sentences, write_conll, write_squad
 from tests.support.samples import ROOT, make_corpus, write_config
 

@@ -4,9 +4,9 @@ import runpy
 from pathlib import Path
 
 import pytest
-from mtf_bert.text.vocabulary import SPECIAL_TOKENS, Vocabulary
 
 import mtf_bert
+from mtf_bert.tokenization.vocabulary import SPECIAL_TOKENS, Vocabulary
 from tests.support.samples import ROOT, write_config
 
 KNOWN = "a quietly very moving dull film . who wrote it ? dracula emma is novel by bram stoker jane austen"

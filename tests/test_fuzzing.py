@@ -23,9 +23,9 @@ from safetensors.numpy import save_file
 
 from mtf_bert import UserError
 from mtf_bert.cli.flags import parse_flags
-from mtf_bert.config.bert import BertConfig, read_config
+from mtf_bert.config.bert_config import BertConfig, read_config
 from mtf_bert.config.declare import chosen_values, declared
-from mtf_bert.config.finetuning import FinetuneSettings, TableSettings
+from mtf_bert.config.finetuning import TableSettings
 from mtf_bert.config.text import CorpusSettings
 from mtf_bert.data.ratios import read_ratios
 from mtf_bert.data.tfrecord import encode_record, first_damage, read_examples
@@ -34,14 +34,18 @@ from mtf_bert.layout.plan import make_plan
 from mtf_bert.layout.registry import read_layout
 from mtf_bert.storage.decoding import read_text
 from mtf_bert.storage.structured import read_yaml
-from mtf_bert.text import conll, glue, labelled, labels, squad
-from mtf_bert.text.coref.reader import parse_coref, read_coref
-from mtf_bert.text.coref.writer import coref_text
+from mtf_bert.tasks.classification import glue, labels
+from mtf_bert.tasks.coreference.reader import parse_coref, read_coref
+from mtf_bert.tasks.coreference.writer import coref_text
+from mtf_bert.tasks.squad import reader as squad
+from mtf_bert.tasks.tagging import reader as conll
+from mtf_bert.text import labelled
 from mtf_bert.text.corpus import Corpus
 from mtf_bert.tokenization.tokenizer import Tokenizer
 from mtf_bert.tokenization.vocabulary import SPECIAL_TOKENS, UNK, Vocabulary
 from mtf_bert.tokenization.vocabulary_files import read_tokens
 from mtf_bert.weights.finding import open_source
+from tests.support.settings import FinetuneSettings
 
 pytestmark = pytest.mark.slow
 

@@ -9,12 +9,12 @@ from mtf_bert.compat import mtf, tf, tf2
 from mtf_bert.config.heads import Head
 from mtf_bert.config.shapes import weight_shapes
 from mtf_bert.config.using import LoadSettings
+from mtf_bert.export.saved_model import write_saved_model
 from mtf_bert.layout.plan import make_plan
 from mtf_bert.planner.machines import find_machine
 from mtf_bert.planner.step_costs import count_parameters, tally_step
 from mtf_bert.planner.workload import Workload
 from mtf_bert.serving.encoder import Encoder
-from mtf_bert.serving.saved_model import write_saved_model
 from tests.support.models import random_source
 
 VARIANTS = {

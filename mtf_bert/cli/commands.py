@@ -10,8 +10,9 @@ from typing import Any
 
 from mtf_bert.cli.streams import outliving_its_reader
 from mtf_bert.config import finetuning, mesh, planning, pretraining, text, using
-from mtf_bert.config.declare import chosen_values
+from mtf_bert.config.declare import NoSettings, chosen_values, combined
 from mtf_bert.messages import say
+from mtf_bert.tasks import registry
 
 
 @dataclass(frozen=True)
@@ -23,9 +24,8 @@ class Command:
     """Names of the arguments that come without a flag. The last may be in brackets, for any number."""
 
 
-@dataclass(frozen=True)
-class NoSettings:
-    pass
+_CLASSIFIER_SETTINGS = combined(finetuning.TableSettings, finetuning.BenchmarkSettings, finetuning.EpochSettings)
+_SQUAD_SETTINGS = combined(registry.kind_named("squad")[1].settings, finetuning.EpochSettings)
 
 
 def _shown(path: str) -> str:
@@ -49,7 +49,7 @@ def _run_pretraining(**given: Any) -> None:
 
 @outliving_its_reader()
 def _build_dataset(**given: Any) -> None:
-    from mtf_bert.jobs.text import build_dataset
+    from mtf_bert.jobs.preparation import build_dataset
 
     say(f"Train on them with: run_pretraining --input_train_files {_shown(build_dataset(**given).path)}")
 
@@ -73,17 +73,17 @@ def _finetune(**given: Any) -> None:
 
 
 def _run_classifier(**given: Any) -> None:
-    chosen = chosen_values(finetuning.ClassifierSettings, given)
+    chosen = chosen_values(_CLASSIFIER_SETTINGS, given)
     has_files = chosen.keys() & {"train_file", "eval_file"}
     _finetune(**({"task_name": "classification"} if has_files and "data_dir" not in chosen else {}) | chosen)
 
 
 def _run_squad(**given: Any) -> None:
-    _finetune(task_name="squad", **chosen_values(finetuning.SquadSettings, given))
+    _finetune(task_name="squad", **chosen_values(_SQUAD_SETTINGS, given))
 
 
 def _score(*words: str) -> None:
-    print(json.dumps(_job("scoring", "score")(*words)))
+    print(json.dumps(registry.score(*words)))
 
 
 def _layouts() -> None:
@@ -102,18 +102,16 @@ SCRIPTS = {
         _run_pretraining,
     ),
     "run_classifier": Command(
-        "Fine-tune on a GLUE task, on XNLI, or on your own table.", finetuning.ClassifierSettings, _run_classifier
+        "Fine-tune on a GLUE task, on XNLI, or on your own table.", _CLASSIFIER_SETTINGS, _run_classifier
     ),
-    "run_squad": Command(
-        "Fine-tune on SQuAD 1.1 or 2.0, and answer its questions.", finetuning.SquadSettings, _run_squad
-    ),
+    "run_squad": Command("Fine-tune on SQuAD 1.1 or 2.0, and answer its questions.", _SQUAD_SETTINGS, _run_squad),
     "build_pretraining_dataset": Command(
         "Turn a corpus into records for run_pretraining.", text.BuildSettings, _build_dataset
     ),
 }
 SUBCOMMANDS = {
     "vocab": Command(
-        "Learn a WordPiece vocabulary from a corpus.", text.VocabSettings, _job("text", "make_vocabulary")
+        "Learn a WordPiece vocabulary from a corpus.", text.VocabSettings, _job("preparation", "make_vocabulary")
     ),
     "layouts": Command("List the named layouts.", NoSettings, _layouts),
     "plan": Command(
@@ -122,9 +120,16 @@ SUBCOMMANDS = {
         _job("plan_report", "report_plan"),
     ),
     "worker": Command("Serve this machine's devices to a trainer.", mesh.WorkerSettings, _job("worker", "serve")),
-    "finetune": Command("Fine-tune on any task, or on several at once.", finetuning.FinetuneSettings, _finetune),
+    "finetune": Command(
+        "Fine-tune on any task, or on several at once.",
+        registry.with_task_settings(finetuning.FinetuneSettings),
+        _finetune,
+    ),
     "predict": Command(
-        "Print a line of JSON for each input.", using.PredictSettings, _job("inference", "predict"), ("SOURCE",)
+        "Print a line of JSON for each input.",
+        registry.with_task_options(using.PredictSettings),
+        _job("inference", "predict"),
+        ("SOURCE",),
     ),
     "fill-mask": Command(
         "List the likeliest tokens for each [MASK] in the texts, or in standard input.",

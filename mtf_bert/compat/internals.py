@@ -129,3 +129,13 @@ def repeat(count: int, body: Callable[[Any, list[Any]], list[Any]], start: list[
 def xla_kernels(op_type: str) -> list[Any]:
     """Kernel definitions by which XLA compiles an operation. Call `start_xla` first."""
     return [each for each in kernels.get_registered_kernels_for_op(op_type).kernel if each.device_type == "XLA_CPU_JIT"]
+
+
+def master_of(variable: Any) -> tf.Variable:
+    """Returns the whole TensorFlow variable behind an mtf variable."""
+    return variable._master
+
+
+def has_pending_allreduce(slices: Any) -> bool:
+    """Says whether these are partial sums whose all-reduce nothing has asked for yet."""
+    return isinstance(slices, mtf.LazyAllreduceSum) and slices._reduced is None

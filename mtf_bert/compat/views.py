@@ -14,7 +14,7 @@ class View(types.ModuleType):
     """A module with some members replaced. Every other read, and every write, goes to the module itself."""
 
     def __init__(self, module: Any, **members: Any) -> None:
-        vars(self).update(members, _viewed=module)
+        vars(self).update(members, _viewed=module, _originals={})
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._viewed, name)
@@ -22,11 +22,17 @@ class View(types.ModuleType):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self):
             vars(self)[name] = value
-        else:
-            setattr(self._viewed, name, value)
+            return
+        if hasattr(self._viewed, name):
+            self._originals.setdefault(name, getattr(self._viewed, name))
+        setattr(self._viewed, name, value)
 
     def __delattr__(self, name: str) -> None:
-        delattr(self._viewed, name)
+        """A patcher takes a name that is not in our `__dict__` for inherited, and undoes its patch by deleting it."""
+        if name in self._originals:
+            setattr(self._viewed, name, self._originals.pop(name))
+        else:
+            delattr(self._viewed, name)
 
     def __dir__(self) -> list[str]:
         return dir(self._viewed)

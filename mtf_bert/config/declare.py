@@ -74,6 +74,11 @@ class Setting:
         return tuple(one.parse(item, label) for item in items)
 
 
+@dataclasses.dataclass(frozen=True)
+class NoSettings:
+    pass
+
+
 def _parse_float(value: Any) -> float | None:
     try:
         number = float(value)
@@ -104,9 +109,13 @@ def setting(default: Any, help: str, **rules: Any) -> Any:
     return dataclasses.field(default=default, metadata={"setting": Setting(help, **rules)})
 
 
-@functools.cache
 def declared(cls: Any) -> dict[str, Setting]:
-    """The settings of a dataclass, by name."""
+    """Returns the settings of a dataclass, by name."""
+    return _declared(cls)
+
+
+@functools.cache
+def _declared(cls: Any) -> dict[str, Setting]:
     hints = typing.get_type_hints(cls)
     found = {}
     for field in dataclasses.fields(cls):
@@ -159,3 +168,10 @@ def chosen_values(cls: Any, given: Mapping[str, Any]) -> dict[str, Any]:
 
 def make_settings(cls: type[T], given: Mapping[str, Any]) -> T:
     return cls(**chosen_values(cls, given))
+
+
+@functools.cache
+def combined(*classes: Any) -> Any:
+    """Returns a dataclass with the settings of all these. Those of the last come first."""
+    bases = tuple(each for each in dict.fromkeys(classes) if not any(each in other.__mro__[1:] for other in classes))
+    return dataclasses.make_dataclass("Settings", [], bases=bases, frozen=True, kw_only=True)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mtf_bert.config.bert import BertConfig
+from mtf_bert.config.bert_config import BertConfig
 
 DISTANCE_BUCKETS = 32
 FEWEST_SEATS = 4

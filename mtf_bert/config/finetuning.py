@@ -2,13 +2,10 @@
 
 from dataclasses import dataclass
 
-from mtf_bert.config.coreference import CoreferenceSettings
 from mtf_bert.config.declare import setting
 from mtf_bert.config.heads import TEXT_KINDS
 from mtf_bert.config.limits import MAX_BATCH_SIZE, MAX_STEPS
 from mtf_bert.config.run import RunSettings
-
-SQUAD_LENGTH = 384
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,19 +45,6 @@ class TableSettings(ColumnSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class AnswerSettings(WindowSettings):
-    max_query_length: int = setting(64, "Most tokens of a question.", at_least=1)
-    n_best_size: int = setting(20, "Answers to list for a question.", at_least=1)
-    max_answer_length: int = setting(30, "Most tokens of an answer.", at_least=1)
-    version_2_with_negative: bool | None = setting(
-        None, "A question may have no answer. Default: as the model was trained, or as the file is."
-    )
-    null_score_diff_threshold: float | None = setting(
-        None, "Give no answer when its score beats the best span's by more than this. Default: 0."
-    )
-
-
-@dataclass(frozen=True, kw_only=True)
 class FileSettings:
     train_file: str | None = setting(None, "Labelled examples to learn from.", is_path=True)
     eval_file: str | None = setting(None, "Labelled examples to score.", is_path=True, aliases=("dev_file",))
@@ -79,8 +63,8 @@ class BenchmarkSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TaskSettings(CoreferenceSettings, AnswerSettings, TableSettings, FileSettings, BenchmarkSettings):
-    """One task. A file in `--tasks` holds these."""
+class TaskSettings(TableSettings, FileSettings, BenchmarkSettings):
+    """A file in `--tasks` holds these, and the settings of its kind of task."""
 
     name: str | None = setting(None, "What the task's head and results are called. Default: task_name, or its file's.")
     loss_weight: float = setting(1.0, "The weight of this task's loss among several.", at_least=0)
@@ -100,16 +84,6 @@ class EpochSettings(FileSettings, RunSettings):
     )
     warmup_proportion: float = setting(0.1, "Share of the steps over which the rate rises.", at_least=0, at_most=1)
     cached_train_file: str | None = setting(None, "Does nothing: records are kept in the run folder.", remembered=False)
-
-
-@dataclass(frozen=True, kw_only=True)
-class ClassifierSettings(TableSettings, BenchmarkSettings, EpochSettings):
-    pass
-
-
-@dataclass(frozen=True, kw_only=True)
-class SquadSettings(AnswerSettings, EpochSettings):
-    pass
 
 
 @dataclass(frozen=True, kw_only=True)

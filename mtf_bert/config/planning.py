@@ -23,7 +23,7 @@ class PlanSettings:
     train_batch_size: int = _as_in_training("train_batch_size")
     objective: str = setting(
         "mlm",
-        "What is trained. SQuAD costs what tagging does.",
+        "What is trained. Question answering costs what tagging does.",
         choices=("mlm", "electra", "classification", "tagging"),
     )
     max_predictions_per_seq: int | None = _as_in_training("max_predictions_per_seq")

@@ -31,7 +31,7 @@ class RunSettings(EvaluationSettings, OptimizerSettings, PackSettings, MeshSetti
     )
     max_seq_length: int | None = setting(
         None,
-        "Tokens in an example. Default: the records' own, or that of a trained head; 384 for SQuAD; else 128.",
+        "Tokens in an example. Default: the records' or a trained head's; 384 for question answering; else 128.",
         at_least=5,
         at_most=MAX_SEQ_LENGTH,
     )

@@ -3,12 +3,15 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from mtf_bert.config.bert import BertConfig
+from mtf_bert.config.architecture import layer_specs, tables
+from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.config.derived import DISTANCE_BUCKETS
 from mtf_bert.config.heads import Head, dense_heads
 
 WORDS = "bert/embeddings/word_embeddings"
 POSITIONS = "bert/embeddings/position_embeddings"
+TYPES = "bert/embeddings/token_type_embeddings"
+RELATIVE_BIAS = "bert/encoder/relative_attention_bias"
 WORD_BIAS = "cls/predictions/output_bias"
 POOLER = "bert/pooler"
 
@@ -28,14 +31,13 @@ def head_scope(name: str) -> str:
 
 
 def weight_shapes(config: BertConfig, heads: Mapping[str, Head]) -> dict[str, Weight]:
-    """The encoder, the pre-training heads, and the fine-tuned `heads`."""
+    """Returns the weights of the encoder, the pre-training heads, and the fine-tuned `heads`."""
     weights: dict[str, Weight] = {}
     hidden, embedding = (config.d_model,), (config.embedding_size or config.d_model,)
-    attention, wide = (config.attention_num_heads, config.head_size), (config.feedforward_intermediate_size,)
 
-    def layer(scope: str, name: str, weight: Weight) -> None:
+    def layer(scope: str, name: str, weight: Weight, has_bias: bool = config.use_bias) -> None:
         weights[f"{scope}/{name}"] = weight
-        if config.use_bias:
+        if has_bias:
             weights[f"{scope}/bias"] = Weight(weight.outputs)
 
     def dense(scope: str, inputs: tuple[int, ...], outputs: tuple[int, ...]) -> None:
@@ -44,33 +46,20 @@ def weight_shapes(config: BertConfig, heads: Mapping[str, Head]) -> dict[str, We
     def norm(scope: str, shape: tuple[int, ...] = hidden) -> None:
         layer(f"{scope}/layer_norm", "scale", Weight(shape))
 
-    weights[WORDS] = Weight((config.vocab_size, *embedding))
-    if config.type_vocab_size:
-        weights["bert/embeddings/token_type_embeddings"] = Weight((config.type_vocab_size, *embedding))
-    if config.position_signal == "embedding":
-        weights[POSITIONS] = Weight((config.max_position_embeddings, *embedding))
-    else:
-        weights["bert/encoder/relative_attention_bias"] = Weight((config.attention_num_heads, DISTANCE_BUCKETS))
+    for name, (_, rows) in tables(config).items():
+        weights[f"bert/embeddings/{name}"] = Weight((rows, *embedding))
+    if config.position_signal == "relative_attention_bias":
+        weights[RELATIVE_BIAS] = Weight((config.attention_num_heads, DISTANCE_BUCKETS))
     if config.normalize_embeddings:
         norm("bert/embeddings", embedding)
     if config.embedding_size:
         dense("bert/embeddings/projection", embedding, hidden)
-    for block in range(config.num_blocks):
-        for name, kind in config.layer_scopes():
-            scope = f"bert/encoder/block_{block}/{name}"
-            norm(scope)
-            if kind == "attention":
-                for projection in ("query", "key", "value"):
-                    dense(f"{scope}/{projection}", hidden, attention)
-                dense(f"{scope}/output", attention, hidden)
-            elif kind == "moe":
-                experts, inner = (config.moe_num_experts,), (config.moe_intermediate_size,)
-                weights[f"{scope}/router/kernel"] = Weight(experts, hidden)
-                weights[f"{scope}/intermediate/kernel"] = Weight(inner, experts + hidden)
-                weights[f"{scope}/output/kernel"] = Weight(hidden, experts + inner)
-            else:
-                dense(f"{scope}/intermediate", hidden, wide)
-                dense(f"{scope}/output", wide, hidden)
+    for spec in layer_specs(config):
+        if spec.norm_before or spec.norm_after:
+            norm(f"bert/{spec.scope}")
+        for name, each in spec.dense.items():
+            outputs, inputs = (tuple(size for _, size in dims) for dims in (each.outputs, each.inputs))
+            layer(f"bert/{spec.scope}/{name}", "kernel", Weight(outputs, inputs), each.has_bias)
     if config.residual_structure == "direct":
         norm("bert")
     dense(POOLER, hidden, hidden)

@@ -1,6 +1,7 @@
 """The settings of a training recipe: the optimizer, evaluation and masking."""
 
 import fnmatch
+import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -102,3 +103,7 @@ class MaskingSettings:
     @property
     def has_teacher(self) -> bool:
         return self.masking_strategy in ("adversarial", "mixed")
+
+
+def predictions_per_example(length: int, mask_prob: float, most: int | None) -> int:
+    return min(most or math.ceil(round(length * mask_prob, 6)), length)

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from mtf_bert.config.coreference import MentionSettings
 from mtf_bert.config.declare import setting
-from mtf_bert.config.finetuning import AnswerSettings, ColumnSettings, LongTextSettings
+from mtf_bert.config.finetuning import ColumnSettings
 from mtf_bert.config.limits import MAX_SEQ_LENGTH
 from mtf_bert.config.mesh import LayoutSettings
 from mtf_bert.config.text import TextSettings
@@ -27,15 +26,10 @@ class LoadSettings(LayoutSettings, SourceSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PredictionOptions(MentionSettings, AnswerSettings, LongTextSettings):
-    pass
-
-
-@dataclass(frozen=True, kw_only=True)
-class PredictSettings(PredictionOptions, ColumnSettings, LoadSettings):
+class PredictSettings(ColumnSettings, LoadSettings):
     predict_file: str | None = setting(
         None,
-        "A table, a SQuAD or CoNLL file, or one text a line. Default: standard input.",
+        "A table, a file in the task's own format, or one text a line. Default: standard input.",
         is_path=True,
         aliases=("input",),
     )

@@ -5,12 +5,11 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from mtf_bert.config.bert import check_length, read_config
+from mtf_bert.config.bert_config import check_length, read_config
 from mtf_bert.config.declare import parse_values, plain_key, spellings
 from mtf_bert.config.planning import PlanSettings
 from mtf_bert.config.presets import PRESETS
 from mtf_bert.config.pretraining import PretrainSettings
-from mtf_bert.jobs.training.planning import in_bytes, shortfall, workload_of
 from mtf_bert.layout.notation import parse_mesh, processor_count
 from mtf_bert.layout.plan import Plan, make_plan
 from mtf_bert.layout.topology import check_fits
@@ -19,6 +18,7 @@ from mtf_bert.planner.estimate import Estimate, estimate
 from mtf_bert.planner.machines import Machine, find_machine
 from mtf_bert.planner.search import ranked
 from mtf_bert.planner.workload import Workload
+from mtf_bert.runs.auto_layout import in_bytes, shortfall, workload_of
 from mtf_bert.storage import files
 from mtf_bert.storage.structured import read_yaml
 from mtf_bert.weights.finding import open_source

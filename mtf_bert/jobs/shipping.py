@@ -5,13 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 from mtf_bert.config.declare import make_settings
-from mtf_bert.config.heads import dense_heads
 from mtf_bert.config.using import ConvertSettings, SourceSettings
+from mtf_bert.families.architectures import ARCHITECTURES
+from mtf_bert.families.family import Family
 from mtf_bert.jobs.inference import find_source
 from mtf_bert.messages import UserError, say
 from mtf_bert.storage import files
-from mtf_bert.weights.hugging_face.writer import model_type_for, write_hugging_face
-from mtf_bert.weights.limits import refuse_unless
+from mtf_bert.weights.hugging_face.write_model import checked_family, write_hugging_face
 from mtf_bert.weights.source import Source, summarise
 from mtf_bert.weights.tensorflow_formats import write_google
 
@@ -31,17 +31,18 @@ def convert(source_name: str, destination: str, **given: Any) -> None:
         raise UserError("say which format to write: --to huggingface or --to google.")
     source = find_source(source_name, settings)
     if source.heads or settings.head:  # these formats hold one head
-        source = replace(source, heads=dense_heads(dict([source.head(settings.head)])))
+        name, head = source.head(settings.head)
+        source = replace(source, heads={name: head} if head.kind in ARCHITECTURES else {})
     if settings.to == "google":
-        refuse_unless("Google's format", source.config)
+        Family().check(source.config, "Google's format")
     else:
-        model_type_for(source)
+        checked_family(source)
     _write(source, destination, write_google if settings.to == "google" else write_hugging_face)
 
 
 def export(source_name: str, destination: str, **given: Any) -> None:
     def writer(source: Source, folder: str) -> list[str]:
-        from mtf_bert.serving.saved_model import write_saved_model
+        from mtf_bert.export.saved_model import write_saved_model
 
         return write_saved_model(source, folder)
 

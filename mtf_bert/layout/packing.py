@@ -30,7 +30,7 @@ def deal(lengths: Sequence[int], batch_size: int, seed: int = 0) -> np.ndarray:
 class Packing:
     """Of one processor's share of a micro-batch."""
 
-    rooms: tuple[int, ...]
+    slot_lengths: tuple[int, ...]
     rows: tuple[tuple[int, ...], ...]
     """The places that share each row."""
     length: int
@@ -39,31 +39,31 @@ class Packing:
         """For each position of each row: `place * unpacked_length + position` of its token, or -1."""
         taken = np.full((len(self.rows), self.length), -1, np.int32)
         for row, places in zip(taken, self.rows, strict=True):
-            own = np.concatenate([place * unpacked_length + np.arange(self.rooms[place]) for place in places])
+            own = np.concatenate([place * unpacked_length + np.arange(self.slot_lengths[place]) for place in places])
             row[: len(own)] = own
         return taken
 
     def positions(self, unpacked_length: int) -> np.ndarray:
         """The inverse: for each position of each place, `row * length + position` of its token, or -1."""
         tokens = self.tokens(unpacked_length).ravel()
-        found = np.full(len(self.rooms) * unpacked_length, -1, np.int32)
+        found = np.full(len(self.slot_lengths) * unpacked_length, -1, np.int32)
         found[tokens[tokens >= 0]] = np.flatnonzero(tokens >= 0)
-        return found.reshape(len(self.rooms), unpacked_length)
+        return found.reshape(len(self.slot_lengths), unpacked_length)
 
 
-def _first_fit(rooms: np.ndarray, length: int) -> Packing:
-    rows: list[list[int]] = [[] for _ in rooms]
-    free = np.full(len(rooms), length)
-    for place in np.argsort(-rooms, kind="stable").tolist():
-        row = int(np.argmax(free >= rooms[place]))
+def _first_fit(slot_lengths: np.ndarray, length: int) -> Packing:
+    rows: list[list[int]] = [[] for _ in slot_lengths]
+    free = np.full(len(slot_lengths), length)
+    for place in np.argsort(-slot_lengths, kind="stable").tolist():
+        row = int(np.argmax(free >= slot_lengths[place]))
         rows[row].append(place)
-        free[row] -= rooms[place]
-    return Packing(tuple(rooms.tolist()), tuple(tuple(row) for row in rows if row), length)
+        free[row] -= slot_lengths[place]
+    return Packing(tuple(slot_lengths.tolist()), tuple(tuple(row) for row in rows if row), length)
 
 
-def pack(rooms: Sequence[int], shares: int, unpacked_length: int, width: int) -> Packing | None:
+def pack(slot_lengths: Sequence[int], shares: int, unpacked_length: int, width: int) -> Packing | None:
     """The cheapest rows for each of a batch's `shares`, in a model of that `width`. None if they would save little."""
-    needed = np.reshape(rooms, (shares, -1)).max(0)
+    needed = np.reshape(slot_lengths, (shares, -1)).max(0)
 
     def cost(rows: int, length: int) -> int:
         return rows * length * (3 * width + length)  # attention grows with the row, and is slower than a dense layer

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from mtf_bert.config.bert import BertConfig
+from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.layout.notation import Mesh, Rules, parse_mesh, processor_count, spell
 from mtf_bert.layout.registry import AUTO, NamedLayout, find_layout
 from mtf_bert.messages import UserError, suggest, warn

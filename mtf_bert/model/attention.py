@@ -11,7 +11,7 @@ from mtf_bert.ops.variables import variable
 _FARTHEST_BUCKET = 128
 
 
-class Memory(NamedTuple):
+class KeysValues(NamedTuple):
     keys: mtf.Tensor
     values: mtf.Tensor
 
@@ -22,17 +22,17 @@ def _project(layers: Layers, x: mtf.Tensor, name: str) -> mtf.Tensor:
     return layers.dense(x, [dims.hidden], [dims.num_heads, dims.attention_head], name, order)
 
 
-def remember(layers: Layers, x: mtf.Tensor) -> Memory:
-    return Memory(*(_project(layers, layers.as_memory(x), name) for name in ("key", "value")))
+def project_keys_values(layers: Layers, x: mtf.Tensor) -> KeysValues:
+    return KeysValues(*(_project(layers, layers.as_memory(x), name) for name in ("key", "value")))
 
 
-def attend(layers: Layers, x: mtf.Tensor, memory: Memory, biases: list[mtf.Tensor]) -> mtf.Tensor:
+def attend(layers: Layers, x: mtf.Tensor, projected: KeysValues, biases: list[mtf.Tensor]) -> mtf.Tensor:
     """Splitting `num_heads` costs one all-reduce, of the output."""
     dims, queries = layers.dims, _project(layers, x, "query")
-    scores = mtf.einsum([queries, memory.keys], queries.shape - dims.attention_head + dims.memory_seq)
+    scores = mtf.einsum([queries, projected.keys], queries.shape - dims.attention_head + dims.memory_seq)
     weights = ops.softmax(scores, dims.memory_seq, *biases, scale=dims.attention_head.size**-0.5)
     weights = layers.dropout(weights, "weights", layers.config.attention_probs_dropout_prob)
-    attended = mtf.einsum([weights, memory.values], queries.shape)
+    attended = mtf.einsum([weights, projected.values], queries.shape)
     return layers.dense(attended, [dims.num_heads, dims.attention_head], [dims.hidden], "output")
 
 

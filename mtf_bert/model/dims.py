@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mtf_bert.compat import mtf
-from mtf_bert.config.bert import BertConfig
+from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.config.derived import DISTANCE_BUCKETS
 from mtf_bert.layout.plan import DIMENSIONS
 from mtf_bert.layout.registry import NamedLayout, find_layout

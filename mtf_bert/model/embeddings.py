@@ -33,7 +33,7 @@ def embed(
             token_type_ids = mtf.zeros(mesh, [dims.seq], tf.int32)
         _, types = rows("token_type_embeddings", dims.token_types, token_type_ids, "a token type", "type_vocab_size")
         total = ops.add_bias(total, types)
-    if config.position_signal == "embedding":
+    if config.has_position_table:
         _, places = rows(
             "position_embeddings", dims.positions, layers.positions, "a position", "max_position_embeddings"
         )

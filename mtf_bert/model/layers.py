@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from mtf_bert import ops
 from mtf_bert.compat import mtf, tf
-from mtf_bert.config.bert import BertConfig
+from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.model.dims import Dims
 from mtf_bert.ops.variables import SeededNormal, logical_size, variable
 
@@ -55,7 +55,7 @@ class Layers:
         with tf.variable_scope("layer_norm"):
             scale = variable(x.mesh, "scale", dims, tf.ones_initializer())
             bias = variable(x.mesh, "bias", dims, tf.zeros_initializer()) if self.config.use_bias else None
-            return ops.layer_norm(x, scale, bias, self.config.layer_norm_eps)
+            return ops.layer_norm(x, scale, bias, self.config.layer_norm_eps, self.config.subtracts_mean)
 
     def activate(self, x: mtf.Tensor) -> mtf.Tensor:
         return ops.activation(x, self.config.feedforward_intermediate_act)

@@ -18,7 +18,7 @@ class Packer:
     @property
     def _shares(self) -> mtf.Dimension:
         batch = self.unpacked.dims[0]
-        return mtf.Dimension(batch.name, batch.size // len(self.packing.rooms))
+        return mtf.Dimension(batch.name, batch.size // len(self.packing.slot_lengths))
 
     @property
     def packed(self) -> list[mtf.Dimension]:
@@ -47,13 +47,13 @@ class Packer:
         """[rows, examples]: where each of a row's examples starts."""
         starts = np.zeros((len(self.packing.rows), max(map(len, self.packing.rows))), np.int32)
         for row, places in zip(starts, self.packing.rows, strict=True):
-            row[1 : len(places)] = np.cumsum([self.packing.rooms[place] for place in places[:-1]])
+            row[1 : len(places)] = np.cumsum([self.packing.slot_lengths[place] for place in places[:-1]])
         examples = mtf.Dimension("examples", starts.shape[1])
         return mtf.reshape(self._in_every_share(mesh, starts), [self.packed[0], examples])
 
     def by_example(self, firsts: mtf.Tensor) -> mtf.Tensor:
         """From the states at `first_positions` to [batch, hidden]."""
-        indices = np.zeros(len(self.packing.rooms), np.int32)
+        indices = np.zeros(len(self.packing.slot_lengths), np.int32)
         for row, places in enumerate(self.packing.rows):
             indices[list(places)] = row * firsts.shape.dims[1].size + np.arange(len(places))
         return self._take(firsts, indices, self.unpacked.dims[:1])

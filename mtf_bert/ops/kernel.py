@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from mtf_bert.compat import mtf, tf, tf2
+from mtf_bert.compat.internals import has_pending_allreduce
 
 SliceFunction = Callable[..., Any]
 Output = tuple[Any, Any]  # shape and dtype
@@ -35,11 +36,6 @@ def fused(function: SliceFunction, *slices: tf.Tensor, **constants: Any) -> Any:
     return _trace(function, inputs, tuple(constants.items()), is_worth_compiling and tf.test.is_built_with_xla())(
         *slices
     )
-
-
-def is_owed(slices: Any) -> bool:
-    """Whether these are partial sums whose all-reduce nothing has asked for yet."""
-    return isinstance(slices, mtf.LazyAllreduceSum) and slices._reduced is None
 
 
 def slice_start(mesh_impl: mtf.MeshImpl, dim: mtf.Dimension) -> Any:
@@ -83,7 +79,11 @@ class _Kernel(mtf.Operation):
         arguments, owed = [], []
         for tensor in self.inputs:
             slices = lowering.tensors[tensor]
-            if tensor is self._linear_in and is_owed(slices) and not {*slices.mesh_axes} & {*split.values()}:
+            if (
+                tensor is self._linear_in
+                and has_pending_allreduce(slices)
+                and not {*slices.mesh_axes} & {*split.values()}
+            ):
                 slices, owed = slices.laid_out_input, slices.mesh_axes
             for dim in filter(gathered.__contains__, tensor.shape):
                 slices = mesh_impl.allconcat(slices, gathered[dim], tensor.shape.dims.index(dim))

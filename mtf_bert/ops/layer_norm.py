@@ -31,11 +31,11 @@ def _layer_norm_gradient(
     return tf.cast(dx * inverse_deviation, x.dtype), tf.cast(dscale, scale.dtype)
 
 
-def layer_norm(x: mtf.Tensor, scale: mtf.Tensor, bias: mtf.Tensor | None, epsilon: float) -> mtf.Tensor:
-    """Normalise along the one dimension of `scale`. Without a bias the mean stays too, which is RMS norm."""
+def layer_norm(x: mtf.Tensor, scale: mtf.Tensor, bias: mtf.Tensor | None, epsilon: float, centre: bool) -> mtf.Tensor:
+    """Normalizes along the one dimension of `scale`. Without `centre` the mean stays, which is RMS norm."""
     (dim,) = scale.shape.dims
     biases = [] if bias is None else [bias]
-    options = {"whole": [dim], "axis": x.shape.dims.index(dim), "epsilon": epsilon, "centre": bool(biases)}
+    options = {"whole": [dim], "axis": x.shape.dims.index(dim), "epsilon": epsilon, "centre": centre}
 
     def gradient(dy: mtf.Tensor) -> list[mtf.Tensor]:
         dx, dscale = kernel(_layer_norm_gradient, [x, scale, dy], [like(x), like(scale)], **options)

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from mtf_bert.compat import mtf, tf
-from mtf_bert.ops.kernel import is_owed, kernel, sum_in_order, wide
+from mtf_bert.compat.internals import has_pending_allreduce
+from mtf_bert.ops.kernel import kernel, sum_in_order, wide
 
 
 class _Total(mtf.Operation):
@@ -20,7 +21,7 @@ class _Total(mtf.Operation):
         mesh_impl = lowering.mesh_impl(self)
         by_axes: dict[tuple[int, ...], list[Any]] = {}
         for slices in map(lowering.tensors.get, self.inputs):
-            axes, slices = (slices.mesh_axes, slices.laid_out_input) if is_owed(slices) else ((), slices)
+            axes, slices = (slices.mesh_axes, slices.laid_out_input) if has_pending_allreduce(slices) else ((), slices)
             by_axes.setdefault(tuple(axes), []).append(slices)
         totals = [
             mesh_impl.allreduce(mesh_impl.slicewise(sum_in_order, *parts), list(axes), "SUM")

@@ -1,6 +1,10 @@
 """Follows `model/` layer by layer, on shapes alone. tests/planner/test_costs.py holds it to the lowered graph."""
 
-from mtf_bert.config.bert import BertConfig
+import itertools
+
+from mtf_bert.config import architecture
+from mtf_bert.config.architecture import LayerSpec
+from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.config.derived import DISTANCE_BUCKETS, expert_seats
 from mtf_bert.planner.tally import FLOAT32, Dim, Shape, Tally
 
@@ -15,7 +19,6 @@ class EncoderCosts:
         self.embedding = ("embedding", config.embedding_size) if config.embedding_size else self.hidden
         self._heads = (("num_heads", config.attention_num_heads), ("attention_head", config.head_size))
         self._memory_seq = ("memory_seq", self.seq[1])
-        self._normalizes_first = config.residual_structure == "direct"
         self.table = f"{tables_of or scope}/embeddings/word_embeddings"
         tally.has_gradient = False
         self._embed(f"{tables_of or scope}/embeddings")
@@ -55,12 +58,9 @@ class EncoderCosts:
         tally, config, rows = self._tally, self._config, (self.batch, self.seq)
         tally.weight(self.table, (self.vocab, self.embedding), rows)
         tally.lookup((self.vocab, self.embedding), self.vocab, (*rows, self.embedding), FLOAT32)
-        if config.type_vocab_size:
-            tally.weight(f"{tables}/token_type_embeddings", (("types", config.type_vocab_size), self.embedding), rows)
-        if config.position_signal == "embedding":
-            positions = ("positions", config.max_position_embeddings)
-            tally.weight(f"{tables}/position_embeddings", (positions, self.embedding), rows)
-        else:
+        for name, dim in [*architecture.tables(config).items()][1:]:
+            tally.weight(f"{tables}/{name}", (dim, self.embedding), rows)
+        if config.position_signal == "relative_attention_bias":
             table = (self._heads[0], ("buckets", DISTANCE_BUCKETS))
             tally.weight(f"{self._scope}/encoder/relative_attention_bias", table, rows)
         tally.pointwise((*rows, self.embedding), 3, FLOAT32)
@@ -77,51 +77,51 @@ class EncoderCosts:
         can_pick = "moe" not in kinds[last_attention:]
         ends = list(dict.fromkeys(dim if can_pick and 2 * dim[1] <= self.seq[1] else self.seq for dim in outputs))
 
-        lower = config.num_blocks - 1
-        runs = [(block, 1) for block in range(lower)] if tally.workload.freeze else [(0, lower)] * bool(lower)
-        for block, count in [*runs, (lower, 1)]:
-            is_recomputed = tally.workload.recompute and (block < lower or self.seq in ends)
-            with tally.blocks(count, is_recomputed, states):
-                for place, (name, kind) in enumerate(config.layer_scopes()):
-                    lengths = ends if block == lower and place >= last_attention else [self.seq]
-                    is_last = is_recomputed and place == len(kinds) - 1
-                    self._layer(f"{self._scope}/encoder/block_{block}/{name}", kind, lengths, is_last)
+        *lower, last = architecture.blocks(config)
+        # Blocks that cost alike are counted at once, unless some may be frozen.
+        alike = itertools.groupby(lower, lambda block: block if tally.workload.freeze else [x[1:] for x in block])
+        for block, *others in [*(list(run) for _, run in alike), [last]]:
+            is_recomputed = tally.workload.recompute and (block is not last or self.seq in ends)
+            with tally.blocks(1 + len(others), is_recomputed, states):
+                for place, spec in enumerate(block):
+                    lengths = ends if block is last and place >= last_attention else [self.seq]
+                    self._layer(spec, lengths, is_recomputed and spec is block[-1])
         for length in ends:
-            if self._normalizes_first:
+            if config.residual_structure == "direct":
                 self.normalize(self._scope, (self.batch, length), self.hidden)
             tally.keep((self.batch, length, self.hidden))
         for length in outputs:
             if length != self.seq:
                 tally.lookup(states, self.seq, (self.batch, length, self.hidden))
 
-    def _layer(self, name: str, kind: str, lengths: list[Dim], ends_recomputation: bool) -> None:
-        tally = self._tally
-        has_gradient = tally.has_gradient or self._normalizes_first
-        if kind == "attention":
-            self._remember(name, self.seq in lengths)
+    def _layer(self, spec: LayerSpec, lengths: list[Dim], ends_recomputation: bool) -> None:
+        tally, name = self._tally, f"{self._scope}/{spec.scope}"
+        has_gradient = tally.has_gradient or spec.norm_before
+        if spec.kind == "attention":
+            self._project_keys_values(name, spec, self.seq in lengths)
         for length in lengths:
             rows = (self.batch, length)
-            if self._normalizes_first:
+            if spec.norm_before:
                 self.normalize(name, rows, self.hidden)
-            if kind == "moe":
+            if spec.kind == "moe":
                 self._experts(name, rows)
             else:
-                inner = self._attend(name, rows, has_gradient) if kind == "attention" else self._widen(name, rows)
-                if ends_recomputation and self._normalizes_first:  # no gradient reads what a block adds last
+                self._attend(name, rows, has_gradient) if spec.kind == "attention" else self._widen(name, spec, rows)
+                if ends_recomputation and not spec.norm_after:  # no gradient reads what a block adds last
                     tally.forward_passes = 1
-                self.dense(f"{name}/output", rows, inner, (self.hidden,))
+                self.dense(f"{name}/output", rows, *spec.dense["output"][:2])
             tally.keep((*rows, self.hidden))
             self._drop_out((*rows, self.hidden), self._config.layer_output_dropout_prob)
             tally.pointwise((*rows, self.hidden))
-            if not self._normalizes_first:
+            if spec.norm_after:
                 self.normalize(name, rows, self.hidden)
 
-    def _remember(self, name: str, has_all_queries: bool) -> None:
+    def _project_keys_values(self, name: str, spec: LayerSpec, has_all_queries: bool) -> None:
         tally, rows = self._tally, (self.batch, self._memory_seq)
         states = (self.batch, self.seq, self.hidden)
         if not has_all_queries:
             tally.keep(states)
-            if self._normalizes_first:
+            if spec.norm_before:
                 self.normalize(name, states[:2], self.hidden)
         # Gradients that all owe one all-reduce are added first.
         merged = not tally.axes(states[1:2], rows[1:])
@@ -133,7 +133,7 @@ class EncoderCosts:
             self.dense(f"{name}/{projection}", rows, (self.hidden,), self._heads, reduces_gradient=False)
             tally.keep(rows + self._heads)
 
-    def _attend(self, name: str, rows: Shape, input_has_gradient: bool) -> Shape:
+    def _attend(self, name: str, rows: Shape, input_has_gradient: bool) -> None:
         tally, memory = self._tally, (self.batch, self._memory_seq, *self._heads)
         queries, scores = rows + self._heads, (*rows, self._heads[0], self._memory_seq)
         self.dense(f"{name}/query", rows, (self.hidden,), self._heads, reduces_gradient=input_has_gradient)
@@ -146,15 +146,13 @@ class EncoderCosts:
         tally.gather(scores, self._memory_seq, forward=1, backward=2)
         self._drop_out(scores, self._config.attention_probs_dropout_prob, is_kept=True)
         tally.keep(queries)
-        return self._heads
 
-    def _widen(self, name: str, rows: Shape) -> Shape:
-        wide = (("intermediate", self._config.feedforward_intermediate_size),)
+    def _widen(self, name: str, spec: LayerSpec, rows: Shape) -> None:
+        wide = spec.dense["output"].inputs
         self.dense(f"{name}/intermediate", rows, (self.hidden,), wide)
         self.activate(rows + wide)
         self._drop_out(rows + wide, self._config.feedforward_intermediate_dropout_prob)
         self._tally.keep(rows + wide)
-        return wide
 
     def _experts(self, name: str, rows: Shape) -> None:
         tally, config, states = self._tally, self._config, (*rows, self.hidden)

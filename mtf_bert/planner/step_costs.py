@@ -2,7 +2,7 @@
 
 import math
 
-from mtf_bert.config.bert import BertConfig
+from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.config.derived import generator_config, teacher_config
 from mtf_bert.layout.plan import Plan
 from mtf_bert.planner.encoder_costs import EncoderCosts

@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 
-from mtf_bert.config.bert import BertConfig
+from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.config.training import is_frozen_by
 from mtf_bert.layout.plan import Plan
+
+EVERY_TOKEN = "tagging"
 
 
 @dataclass(frozen=True, kw_only=True)

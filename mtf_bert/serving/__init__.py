@@ -1,1 +1,1 @@
-"""Using a trained model: encoding, predicting, and exporting it."""
+"""Using a trained model: encoding and predicting on this machine's devices."""

@@ -8,17 +8,15 @@ from typing import Any, Self
 import numpy as np
 
 from mtf_bert.config.declare import make_settings
-from mtf_bert.config.finetuning import SQUAD_LENGTH
+from mtf_bert.config.finetuning import LongTextSettings
 from mtf_bert.config.shapes import POOLER
-from mtf_bert.config.using import LoadSettings, PredictionOptions
+from mtf_bert.config.using import LoadSettings
 from mtf_bert.serving.engine import Engine
-from mtf_bert.serving.inputs import as_example, as_list, as_texts
-from mtf_bert.serving.rows import joined, share_rows
-from mtf_bert.tasks.classification import probabilities
-from mtf_bert.tasks.heads import extras_of, task_for
+from mtf_bert.serving.row_sharing import joined, share_rows
+from mtf_bert.tasks.head_task import probabilities
 from mtf_bert.tasks.inspection import MOST_TEXTS, MaskLogits, States
-from mtf_bert.text.labelled import LabelledText
-from mtf_bert.text.labels import check_pairs
+from mtf_bert.tasks.registry import kind_of_head, with_task_options
+from mtf_bert.text.inputs import as_list, as_texts
 from mtf_bert.tokenization.tokenizer import Tokenizer, warn_of_lost_text
 from mtf_bert.training.task import Task, decoded, in_order
 from mtf_bert.weights.source import Source
@@ -44,7 +42,7 @@ class Encoder:
         tensors = source.tensors()
         source = replace(source, tensors=lambda: tensors)
         self._engine, self._has_pooler = Engine(source, settings), f"{POOLER}/kernel" in tensors
-        self._extras = {name: extras_of(source, name, head) for name, head in source.heads.items()}
+        self._extras = {name: kind_of_head(head).read_extras(source, name) for name, head in source.heads.items()}
         self._source, self._max_seq_length = replace(source, tensors=dict), settings.max_seq_length
         self._tokenizers: dict[int, Tokenizer] = {}
         self.config = source.config
@@ -79,19 +77,19 @@ class Encoder:
         return result
 
     def predict(self, inputs: Any, head: str | None = None, **options: Any) -> list[dict[str, Any]]:
-        """One dict for each input, from a fine-tuned head. `options` are flags of `mtf-bert predict`.
+        """Returns one dict for each input, from a fine-tuned head. `options` are flags of `mtf-bert predict`.
 
-        An input is a text or a pair; for tagging, a text or a list of words; for SQuAD, a question and a context;
-        for coreference, a text or a `Document`.
+        An input is a text, a pair of texts or a dict; for a head that tags words, it may also be a list of words.
+        `head` names one of a multi-task model's heads.
         """
         name, stored = self._source.head(head)
-        asked = make_settings(PredictionOptions, options)
-        usual = SQUAD_LENGTH if stored.kind == "squad" else _LONGEST_BY_DEFAULT
-        tokenizer = self._tokenizer(self._source.max_seq_length or usual)
-        used = stored.as_asked(asked.long_texts, asked.version_2_with_negative, asked.null_score_diff_threshold)
-        task = task_for(name, used, asked, tokenizer.max_seq_length, self._extras[name])
-        examples = [as_example(stored.kind, value, number) for number, value in enumerate(as_list(inputs))]
-        check_pairs([example for example in examples if isinstance(example, LabelledText)], stored)
+        kind, asked = kind_of_head(stored), make_settings(with_task_options(LongTextSettings), options)
+        tokenizer = self._tokenizer(self._source.max_seq_length or kind.serving_length)
+        task = kind.task_class()(
+            name, kind.as_asked(stored, asked), asked, tokenizer.max_seq_length, self._extras[name]
+        )
+        examples = [kind.as_example(value, number) for number, value in enumerate(as_list(inputs))]
+        kind.check_inputs(examples, stored)
         return self._predict(task, examples, tokenizer)
 
     def _predict(self, task: Task, examples: Sequence[Any], tokenizer: Tokenizer) -> list[Any]:

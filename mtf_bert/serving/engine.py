@@ -12,14 +12,15 @@ from typing import Any
 import numpy as np
 
 from mtf_bert.config.mesh import LayoutSettings
-from mtf_bert.data.rows import RowFormat
+from mtf_bert.data.row_records import RowFormat
 from mtf_bert.data.stream import IS_REAL
+from mtf_bert.families.stored import Stored
 from mtf_bert.messages import UserError
 from mtf_bert.serving.programs import PjrtPrograms, Predictor, SessionPrograms
-from mtf_bert.serving.rows import power_of_two, row_length
+from mtf_bert.serving.row_sharing import power_of_two, row_length
 from mtf_bert.tokenization.tokenizer import Row
 from mtf_bert.training.task import Outputs, Task, all_features
-from mtf_bert.weights.source import Source, Stored
+from mtf_bert.weights.source import Source
 
 _SERVED_SCOPES = ("bert/", "cls/", "heads/")
 _TOKENS_A_BATCH = 2048

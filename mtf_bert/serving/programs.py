@@ -14,7 +14,7 @@ from mtf_bert.layout.plan import make_plan
 from mtf_bert.runtime.group import Group
 from mtf_bert.sharding.local import open_local
 from mtf_bert.sharding.pjrt import open_pjrt
-from mtf_bert.training.context import Context
+from mtf_bert.training.context import GraphSettings
 from mtf_bert.training.portable_graph import STEP, PortableGraph
 from mtf_bert.training.task import Task
 from mtf_bert.training.task_graph import Batching, TaskGraph
@@ -30,7 +30,8 @@ class SessionPrograms:
 
     def __init__(self, source: Source, settings: LayoutSettings) -> None:
         backend = open_local(settings)
-        self._source, self.plan, self._precision = source, backend.plan, settings.precision
+        self._source, self.plan = source, backend.plan
+        self._settings = GraphSettings(source.config, False, self.plan, 0, settings.precision)
         self._graph = tf.Graph()
         self._session = tf.Session(graph=self._graph, config=backend.session_config())
         self._mesh_impl = backend.mesh_impl({})
@@ -40,8 +41,7 @@ class SessionPrograms:
     def make(self, task: Task, batch: Arrays) -> Predictor:
         with self._graph.as_default(), tf.variable_scope(tf.get_variable_scope(), reuse=tf.AUTO_REUSE):
             feeds = {name: tf.placeholder(values.dtype, values.shape) for name, values in batch.items()}
-            context = Context(self._source.config, False, self.plan, 0, self._precision)
-            graph = TaskGraph(task, feeds, context, self._mesh_impl, Batching())
+            graph = TaskGraph(task, feeds, self._settings, self._mesh_impl, Batching())
             start = graph.warm_start(self._source)
             lowering, fetches = graph.lower(graph.result.outputs)
             self._load(start, {variable.name: slices for variable, slices in lowering.variables.items()})
@@ -70,7 +70,8 @@ class PjrtPrograms:
         self.close = weakref.finalize(self, group.close)  # the group's threads would keep the weights for ever
         self._backend = open_pjrt(settings, group, functools.partial(make_plan, settings.mesh_shape, settings.layout))
         self._backend.arrange()
-        self._source, self.plan, self._precision = source, self._backend.plan, settings.precision
+        self._source, self.plan = source, self._backend.plan
+        self._settings = GraphSettings(source.config, False, self.plan, 0, settings.precision)
         self.loaded: set[str] = set()
         self._using_devices = threading.Lock()
 
@@ -78,8 +79,7 @@ class PjrtPrograms:
         processors = self._backend.processors
         with tf.Graph().as_default(), environment.no_collection():
             portable = PortableGraph(batch, self.plan)
-            context = Context(self._source.config, False, self.plan, 0, self._precision)
-            graph = TaskGraph(task, portable.features, context, self._backend.mesh_impl({}), Batching())
+            graph = TaskGraph(task, portable.features, self._settings, self._backend.mesh_impl({}), Batching())
             stored = graph.warm_start(self._source).loaded
             written = portable.write(*graph.lower(graph.result.outputs))
         with self._using_devices:

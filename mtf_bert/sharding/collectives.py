@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from mtf_bert.compat import mtf, tf
-from mtf_bert.ops.kernel import is_owed, sum_in_order
+from mtf_bert.compat.internals import has_pending_allreduce
+from mtf_bert.ops.kernel import sum_in_order
 
 _SMALLEST_SCATTERED = 1024  # below this many values, latency outweighs bandwidth
 
@@ -18,7 +19,11 @@ def same_device(a: str, b: str) -> bool:
 
 def add_before_reducing(mesh_impl: mtf.MeshImpl, function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
     """The sum of two tensors that owe the same all-reduce, which then owes it once. None for all else."""
-    if function is not tf.add or not all(map(is_owed, inputs)) or inputs[0].mesh_axes != inputs[1].mesh_axes:
+    if (
+        function is not tf.add
+        or not all(map(has_pending_allreduce, inputs))
+        or inputs[0].mesh_axes != inputs[1].mesh_axes
+    ):
         return None
     partial = mesh_impl.slicewise(tf.add, *(each.laid_out_input for each in inputs))
     return mtf.LazyAllreduceSum(mesh_impl, partial, inputs[0].mesh_axes)

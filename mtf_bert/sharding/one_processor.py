@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from mtf_bert.compat import mtf, stablehlo, tf
-from mtf_bert.ops.kernel import is_owed
+from mtf_bert.compat.internals import has_pending_allreduce
 from mtf_bert.ops.variables import master_shape
 from mtf_bert.runtime.portable import Slicing
 from mtf_bert.runtime.tuning import BUCKET_BYTES
@@ -118,7 +118,7 @@ class OneProcessorMeshImpl(mtf.MeshImpl):
         """Makes the pending all-reduces of `tensors` in buckets, from the last, as the backward pass finishes them."""
         results, buckets, full = list(tensors), dict[Any, list[int]](), []
         for index, x in reversed(list(enumerate(tensors))):
-            if is_owed(x) and self._groups(*x.mesh_axes)[0][1:]:
+            if has_pending_allreduce(x) and self._groups(*x.mesh_axes)[0][1:]:
                 kind = (*sorted(x.mesh_axes), x.laid_out_input.to_laid_out_tensor().one_slice.dtype)
                 bucket = buckets.setdefault(kind, [])
                 if bucket and 4 * sum(math.prod(tensors[n].slice_shape) for n in (*bucket, index)) > BUCKET_BYTES:
@@ -136,7 +136,7 @@ class OneProcessorMeshImpl(mtf.MeshImpl):
 
     def allsplit(self, x: Any, mesh_axis: int, split_axis: int, which: Any = None) -> Any:
         """An all-reduce that is followed by a split along the same axis is a reduce-scatter, at half the traffic."""
-        if which is not None or not (is_owed(x) and mesh_axis in x.mesh_axes):
+        if which is not None or not (has_pending_allreduce(x) and mesh_axis in x.mesh_axes):
             return super().allsplit(x, mesh_axis, split_axis, which)
         scatter = functools.partial(stablehlo.reduce_scatter, axis=split_axis)
         scattered = self._summed(x.laid_out_input, [mesh_axis], scatter)

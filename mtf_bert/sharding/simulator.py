@@ -67,7 +67,7 @@ def open_simulated_tpu(settings: MeshSettings) -> TpuBackend:
     return TpuBackend(
         plan_for(settings),
         [],
-        system=tpu._system,
+        system=tpu._system,  # noqa: SLF001
         make_session=lambda target, graph, config: tpu.session(graph),
         iterations_per_loop=settings.iterations_per_loop,
         name="simulated_tpu",

@@ -1,1 +1,1 @@
-"""One file, or one folder, for each task."""
+"""One folder for each kind of task, which `registry` lists. Generic code knows a task only as a `TaskKind`."""

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 from mtf_bert import ops
 from mtf_bert.compat import mtf
+from mtf_bert.config.shapes import POOLER
+from mtf_bert.model.bert_model import layers_of
+from mtf_bert.model.pretraining_heads import pool
 from mtf_bert.tokenization.tokenizer import Row
 from mtf_bert.training.context import PACKED_FEATURES, Context, Inputs
 from mtf_bert.training.task import Task, TaskOutput
@@ -27,7 +30,7 @@ class States(Task):
     def build(self, inputs: Inputs, context: Context) -> TaskOutput:
         model = context.encoder(inputs)
         firsts = ops.lookup(model.get_sequence_output(), inputs["firsts"], model.seq_dim)
-        pooled = model._pool(firsts) if self.has_pooler else firsts
+        pooled = pool(layers_of(model), firsts, POOLER) if self.has_pooler else firsts
         return TaskOutput({}, {"sequence": mtf.to_float(model.get_sequence_output()), "pooled": mtf.to_float(pooled)})
 
 

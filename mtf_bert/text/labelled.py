@@ -2,13 +2,15 @@
 
 import math
 import re
+import statistics
 import unicodedata
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from mtf_bert.config.finetuning import TableSettings
-from mtf_bert.messages import UserError, quote, warn
+from mtf_bert.messages import UserError, quote, suggest, warn
 from mtf_bert.storage.decoding import SURROGATES
 from mtf_bert.text.tables import Row, Table, parse_table, read_table_text
 
@@ -16,6 +18,7 @@ NUMBER = re.compile(r"[-+]?(\d++[.,]?\d*+|\.\d+)([eE][-+]?\d{1,3})?", re.ASCII)
 _SCIENTIFIC = re.compile(r"-?\d(\.\d+)?[eE]\+\d\d", re.ASCII)  # as spreadsheets and NumPy write
 _LIST_ITEM = r"""'([^']*)'|"([^"]*)"|(-?\d+)"""
 _WRITTEN_LIST = re.compile(rf"\[((?:\s*(?:{_LIST_ITEM})\s*(?:,|(?=\])))*)\s*\]")
+_ROWS_OF_A_USUAL_LABEL = 10
 _SUMMARY = re.compile(r"((grand |sub-?)?totals?|sum|count|average|mean)\b[\W\d]*", re.IGNORECASE)
 
 
@@ -120,3 +123,32 @@ def read_texts(path: str, settings: TableSettings, encoding: str | None, has_lab
         read_table_text(path, encoding), path, settings.text_column, "text_column", settings.label_column
     )
     return texts_in(table, settings, has_labels)
+
+
+def warn_of_stray_labels(uses: Iterable[tuple[str, str]]) -> None:
+    """`uses` has each label as it occurs, with its place. Only the user can tell a slip from a rare class."""
+    counts, places = Counter[str](), dict[str, str]()
+    for name, place in uses:
+        counts[name] += 1
+        places.setdefault(name, place)
+    usual: dict[str, str] = {}
+    for name, _ in counts.most_common():
+        # Signs stay: A+ and A-, or 1 and -1, are different labels.
+        bare = re.sub(r"(?<=\w)[\s_-]+(?=\w)|[\u200b-\u200f\ufeff]", "", name.casefold()).strip(".,;:!?*'\"‘’“” ")
+        if bare and usual.setdefault(bare, name) != name:
+            warn(
+                f"{places[name]} has the label {quote(name)}, which counts as another than {quote(usual[bare])}. "
+                "If they are one, spell them alike."
+            )
+            return
+    single = [name for name, count in counts.items() if count == 1]
+    if len(single) > max(counts.total() / 2, _ROWS_OF_A_USUAL_LABEL):
+        warn(
+            f"{places[single[0]]} has the label {quote(single[0])}, one of {len(single):,} that occur only once. Each "
+            "counts as a class. Check the column; write numbers without units or marks between thousands."
+        )
+    elif single and statistics.median_high(counts.values()) >= _ROWS_OF_A_USUAL_LABEL:
+        warn(
+            f"{places[single[0]]} has the label {quote(single[0])}, which occurs nowhere else and counts as a class."
+            f"{suggest(single[0], counts.keys() - single)} If it is a slip, correct it."
+        )

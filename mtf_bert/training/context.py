@@ -2,36 +2,39 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 from mtf_bert import ops
 from mtf_bert.compat import mtf, tf
-from mtf_bert.config.bert import BertConfig
+from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.config.shapes import head_scope
 from mtf_bert.layout.plan import Plan
-from mtf_bert.model.bert import BertModel, Setup, weighted_mean
+from mtf_bert.model.bert_model import BertModel, Setup, layers_of, weighted_mean
 from mtf_bert.ops.variables import SeededNormal, variable
 
 Inputs = Mapping[str, mtf.Tensor]
 PACKED_FEATURES = {"position_ids": ("seq",), "example_ids": ("seq",)}
 
 
-@dataclass
-class Context:
-    """Makes a task's layers with the run's seed, precision and padding."""
-
+@dataclass(frozen=True)
+class GraphSettings:
     config: BertConfig
     is_training: bool
-    _plan: Plan
-    _seed: int = 0
-    _precision: str = "float32"
-    encoders: dict[tuple[str, mtf.Tensor], BertModel] = field(default_factory=dict)
-    _recompute: bool = False
-    _setup: Setup = field(default_factory=Setup)
-    _batch_mask: Any = None
-    _running: dict[str, list[mtf.Tensor]] = field(default_factory=dict)
-    _steps: int = 1
+    plan: Plan
+    seed: int = 0
+    precision: str = "float32"
+    recompute: bool = False
+    steps: int = 1
+
+
+class Context:
+    """Makes a task's layers with the run's seed, precision and padding. `Task.build` is given one."""
+
+    def __init__(self, settings: GraphSettings, setup: Setup, batch_mask: mtf.Tensor) -> None:
+        self.config, self.is_training = settings.config, settings.is_training
+        self._settings, self._setup, self._batch_mask = settings, setup, batch_mask
+        self.encoders: dict[tuple[str, mtf.Tensor], BertModel] = {}
+        self.running_totals: dict[str, list[mtf.Tensor]] = {}
 
     def encoder(
         self, inputs: Inputs, scope: str = "bert", config: BertConfig | None = None, *, tables_of: str | None = None
@@ -52,13 +55,13 @@ class Context:
                 inputs.get("input_mask"),
                 inputs.get("segment_ids"),
                 scope,
-                self._plan.mesh_shape,
-                self._plan.layout,
+                self._settings.plan.mesh_shape,
+                self._settings.plan.layout,
                 position_ids=inputs.get("position_ids"),
                 example_ids=inputs.get("example_ids"),
-                seed=self._seed,
-                dtype=tf.as_dtype(self._precision),
-                recompute=self._recompute,
+                seed=self._settings.seed,
+                dtype=tf.as_dtype(self._settings.precision),
+                recompute=self._settings.recompute,
                 _setup=Setup(self._first_row(inputs["input_ids"]), packing, tables_of),
             )
         return self.encoders[key]
@@ -69,11 +72,11 @@ class Context:
 
     def weights(self, name: str, dims: Sequence[mtf.Dimension], deviation: float) -> mtf.Tensor:
         """A float32 variable whose first values, a truncated normal, are the same on every layout."""
-        return variable(self._batch_mask.mesh, name, dims, SeededNormal(deviation, self._seed))
+        return variable(self._batch_mask.mesh, name, dims, SeededNormal(deviation, self._settings.seed))
 
     @functools.cached_property
     def _random(self) -> ops.RandomStream:
-        return ops.RandomStream.of_global_step(self._batch_mask.mesh, self._seed)
+        return ops.RandomStream.of_global_step(self._batch_mask.mesh, self._settings.seed)
 
     def dropout(self, x: mtf.Tensor, rate: float, name: str) -> mtf.Tensor:
         """In training only. `x` leads with the batch, and `name` sets its draws apart from others."""
@@ -84,21 +87,22 @@ class Context:
 
     def progress(self) -> mtf.Tensor:
         """The share of the training steps that came before this one."""
-        return (
-            mtf.to_float(self._random.step) + 0.01
-        ) / self._steps  # so that no stage's edge rounds to the step after
+        nudged = mtf.to_float(self._random.step) + 0.01  # so that no stage's edge rounds to the step after
+        return nudged / self._settings.steps
 
     def running_mean(self, figure: str) -> mtf.Tensor:
         """The mean of one of the task's `figures` over recent steps, not counting this one. At first it is 0."""
         mesh, names = self._batch_mask.mesh, (f"running/{figure}/total", f"running/{figure}/weight")
-        self._running[figure] = [variable(mesh, name, [], tf.zeros_initializer(), trainable=False) for name in names]
-        return weighted_mean(*self._running[figure])
+        self.running_totals[figure] = [
+            variable(mesh, name, [], tf.zeros_initializer(), trainable=False) for name in names
+        ]
+        return weighted_mean(*self.running_totals[figure])
 
     def head(
         self, model: BertModel, x: mtf.Tensor, outputs: mtf.Dimension, name: str, dropout: bool = True
     ) -> mtf.Tensor:
         """Float32 logits: a dense layer from the hidden states `x` to `outputs`."""
-        layers = model._layers
+        layers = layers_of(model)
         with tf.variable_scope(head_scope(name)):
             x = layers.dropout(x, "input") if dropout else x
         return mtf.to_float(layers.dense(x, [model.model_dim], [outputs], head_scope(name)))

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from mtf_bert.compat import internals, mtf, tf
+from mtf_bert.compat.internals import has_pending_allreduce
 from mtf_bert.ops import graphs
-from mtf_bert.ops.kernel import is_owed
 
 
 class _Turn(mtf.Operation):
@@ -46,7 +46,7 @@ class _Sums(mtf.Operation):
         """Slices that are whole but for their sum along `batch_axis`."""
         if batch_axis is None:
             return slices
-        if is_owed(slices) and batch_axis in slices.mesh_axes:
+        if has_pending_allreduce(slices) and batch_axis in slices.mesh_axes:
             others = [axis for axis in slices.mesh_axes if axis != batch_axis]
             return mesh_impl.allreduce(slices.laid_out_input, others, "SUM")
         return mesh_impl.slicewise(lambda x: x / mesh_impl.shape[batch_axis].size, slices)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from mtf_bert.compat import mtf, tf
+from mtf_bert.compat.internals import master_of
 from mtf_bert.data.stream import IS_REAL, Features
 from mtf_bert.messages import say
 from mtf_bert.sharding.placement import describe_placement
@@ -42,7 +43,7 @@ class _Specs(Step):
                 start.load(session)
                 say(start.report())
             elif program.local_start:
-                start_locally(session, [var._master for var in self._mesh.graph.trainable_variables], program.config)
+                start_locally(session, [master_of(var) for var in self._mesh.graph.trainable_variables], program.config)
 
         with mtf.utils.outside_all_rewrites():
             ready = tf.constant([], tf.string)  # the default asks every variable, in a graph as large as the model's

@@ -14,6 +14,7 @@ import numpy as np
 
 from mtf_bert.compat import environment, tf
 from mtf_bert.data.stream import IS_REAL
+from mtf_bert.families.stored import Stored
 from mtf_bert.messages import say
 from mtf_bert.runtime.group import Sent
 from mtf_bert.runtime.processors import Compiled, Processors
@@ -32,7 +33,6 @@ from mtf_bert.training.task import Outputs
 from mtf_bert.weights.bundle import write_checkpoint
 from mtf_bert.weights.checkpoint import checkpoint_weights
 from mtf_bert.weights.local_start import with_local_start
-from mtf_bert.weights.source import Stored
 from mtf_bert.weights.warm_start import WarmStart
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mtf_bert.compat import mtf, stablehlo, tf
+from mtf_bert.compat.internals import master_of
 from mtf_bert.data.stream import Features
 from mtf_bert.layout.plan import Plan
 from mtf_bert.messages import UserError
@@ -106,7 +107,7 @@ class PortableGraph:
             mesh_impl.checks,
         )
         variables = {
-            name: Variable(each.slicing, _later(each.variable._master.initial_value))
+            name: Variable(each.slicing, _later(master_of(each.variable).initial_value))
             for name, each in (slices if updated else read).items()
         }
         return WrittenProgram(program, {name: slicing for name, (_, slicing) in inputs.items()}, variables)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from mtf_bert.config.bert import BertConfig
+from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.optim.schedule import Recipe
 from mtf_bert.sharding.backend import Backend
 from mtf_bert.storage.run_folder import RunFolder

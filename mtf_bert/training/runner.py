@@ -29,12 +29,14 @@ class Feed:
     max_batches: int | None = None
     task: Task | None = None
     """Where it is not the program's own: one part of a multi-task model."""
-    rooms: tuple[int, ...] = ()
+    slot_lengths: tuple[int, ...] = ()
     """The most tokens that each place of a batch ever holds, if that is known."""
     skipped_batches: int = 0
 
     def program(self, whole: Program) -> Program:
-        return replace(whole, task=self.task or whole.task, batching=replace(whole.batching, rooms=self.rooms))
+        return replace(
+            whole, task=self.task or whole.task, batching=replace(whole.batching, slot_lengths=self.slot_lengths)
+        )
 
 
 class _LiveGraph:

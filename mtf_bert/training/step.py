@@ -6,10 +6,10 @@ from typing import Any
 
 from mtf_bert.compat import mtf, tf
 from mtf_bert.data.stream import IS_REAL, Features
-from mtf_bert.model.bert import weighted_mean
+from mtf_bert.model.bert_model import weighted_mean
 from mtf_bert.ops.exchange import reduced_together
 from mtf_bert.optim.update import Optimizer
-from mtf_bert.training.context import Context
+from mtf_bert.training.context import GraphSettings
 from mtf_bert.training.program import Program
 from mtf_bert.training.task_graph import TaskGraph
 
@@ -25,12 +25,12 @@ def count_batch(features: Features) -> Features:
 class Step(TaskGraph):
     def __init__(self, program: Program, features: Features, is_training: bool, params: Mapping[str, Any]) -> None:
         backend = program.backend
-        context = Context(program.config, is_training, backend.plan, program.seed, program.precision)
-        context._recompute, context._steps = program.recompute, program.recipe.num_train_steps
+        numerics = (program.seed, program.precision, program.recompute)
+        settings = GraphSettings(program.config, is_training, backend.plan, *numerics, program.recipe.num_train_steps)
         batching = program.batching if is_training else replace(program.batching, micro_batches=1)
         mesh_impl, placer = backend.mesh_impl(params), backend.variable_placer(params)
-        super().__init__(program.task, features, context, mesh_impl, batching, placer)
-        self._program, self._context = program, context
+        super().__init__(program.task, features, settings, mesh_impl, batching, placer)
+        self._program = program
 
     def _means(self, totals: Mapping[str, mtf.Tensor], weights: Mapping[str, mtf.Tensor]) -> dict[str, mtf.Tensor]:
         """Each by its name, and the task's whole `loss`."""
@@ -56,7 +56,7 @@ class Step(TaskGraph):
         figures["loss"] += extra
         update = optimizer.apply(sums[len(pairs) :], figures["loss"])
         operations = list(update.operations)
-        for name, running in self._context._running.items():
+        for name, running in self._context.running_totals.items():
             for old, new in zip(running, (totals[name], weights[name]), strict=True):
                 operations.append(mtf.assign(old, mtf.where(mtf.greater(update.is_taken, 0), _DECAY * old + new, old)))
         lowering, lowered = self.lower(figures | update.figures | {"is_taken": update.is_taken}, operations)

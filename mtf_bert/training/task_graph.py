@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from mtf_bert.compat import environment, mtf, tf
+from mtf_bert.compat.internals import master_of
 from mtf_bert.data.stream import IS_REAL, Features
 from mtf_bert.layout.packing import pack
-from mtf_bert.model.bert import Setup
+from mtf_bert.model.bert_model import Setup
 from mtf_bert.ops.graphs import upstream
 from mtf_bert.sharding.shared_mesh import SharedMeshImpl
-from mtf_bert.training.context import PACKED_FEATURES, Context
+from mtf_bert.training.context import PACKED_FEATURES, Context, GraphSettings
 from mtf_bert.training.micro_batches import MicroBatches
 from mtf_bert.training.task import Task, all_features
 from mtf_bert.weights.source import Source
@@ -21,28 +22,38 @@ from mtf_bert.weights.warm_start import WarmStart
 @dataclass(frozen=True)
 class Batching:
     micro_batches: int = 1
-    rooms: tuple[int, ...] = ()
+    slot_lengths: tuple[int, ...] = ()
     """The most tokens that each place of a batch ever holds, if that is known. The encoder then packs its rows."""
 
 
 class TaskGraph:
     def __init__(
-        self, task: Task, features: Features, context: Context, mesh_impl: Any, batching: Batching, placer: Any = None
+        self,
+        task: Task,
+        features: Features,
+        settings: GraphSettings,
+        mesh_impl: Any,
+        batching: Batching,
+        placer: Any = None,
     ) -> None:
         self._mesh, self._mesh_impl = mtf.Mesh(mtf.Graph(), "mesh", placer), mesh_impl
-        self._plan = context._plan
-        self._is_training, self._micro = context.is_training, MicroBatches(self._mesh, batching.micro_batches)
+        self._plan = settings.plan
+        self._is_training, self._micro = settings.is_training, MicroBatches(self._mesh, batching.micro_batches)
         declared = {**all_features(task), IS_REAL: ()}
         declared |= {name: dims for name, dims in PACKED_FEATURES.items() if name in features}
         inputs = {name: self._micro.feature(features[name], dims) for name, dims in declared.items()}
 
-        (batch_size, length), plan = features["input_ids"].shape.as_list(), context._plan
-        can_pack = not context.config.has_experts and not {"seq", "memory_seq"} & plan.rules.keys()
+        (batch_size, length), plan = features["input_ids"].shape.as_list(), settings.plan
+        can_pack = not settings.config.has_experts and not {"seq", "memory_seq"} & plan.rules.keys()
         shares = batching.micro_batches * plan.parts("batch")
-        packing = pack(batching.rooms, shares, length, context.config.d_model) if batching.rooms and can_pack else None
-        context._setup, context._batch_mask = Setup(self._micro.first_row(batch_size), packing), inputs["input_mask"]
+        packing = (
+            pack(batching.slot_lengths, shares, length, settings.config.d_model)
+            if batching.slot_lengths and can_pack
+            else None
+        )
+        self._context = Context(settings, Setup(self._micro.first_row(batch_size), packing), inputs["input_mask"])
         self.positions = shares * len(packing.rows) * packing.length if packing else batch_size * length
-        self.result = task.build(inputs, context)
+        self.result = task.build(inputs, self._context)
 
     def lower(
         self, exports: Mapping[str, mtf.Tensor], operations: Sequence[mtf.Operation] = ()
@@ -65,5 +76,5 @@ class TaskGraph:
         graph, outputs = self._mesh.graph, [] if self._is_training else self.result.outputs.values()
         needed = set(upstream(graph.operations, [x.operation for x in outputs]))
         required = {var.name for var in graph.trainable_variables if var in needed}
-        state = [var._master for var in graph.all_variables if not var.trainable and source.has_training_state]
-        return WarmStart.checked(source, [var._master for var in graph.trainable_variables], required, state)
+        state = [master_of(var) for var in graph.all_variables if not var.trainable and source.has_training_state]
+        return WarmStart.checked(source, [master_of(var) for var in graph.trainable_variables], required, state)

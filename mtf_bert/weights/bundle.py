@@ -12,8 +12,8 @@ import numpy as np
 
 from mtf_bert.compat import internals, tf
 from mtf_bert.data.tfrecord import masked
+from mtf_bert.families.stored import Stored
 from mtf_bert.storage import files
-from mtf_bert.weights.source import Stored
 
 _CHUNK_BYTES = 1 << 22
 _TABLE_MAGIC, _HANDLES_BYTES = 0xDB4775248B80FB57, 40

@@ -7,9 +7,9 @@ import re
 import numpy as np
 
 from mtf_bert.compat import tf
+from mtf_bert.families.stored import Stored
 from mtf_bert.messages import UserError
 from mtf_bert.storage.literal import literal_prefix
-from mtf_bert.weights.source import Stored
 
 _TRAINING_STATE = re.compile(
     r"^(optimizer|running)/|/(adam_[mv]|adafactor_[a-z]+|Adam(_1)?)$|_slot_(m|v|vr|vc)$|^beta\d_power$"

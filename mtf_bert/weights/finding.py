@@ -7,14 +7,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from mtf_bert.config.bert import BertConfig
+from mtf_bert.config.bert_config import BertConfig
+from mtf_bert.families.stored import Stored
 from mtf_bert.messages import UserError, warn
 from mtf_bert.storage import files, run_folder
 from mtf_bert.storage.run_folder import RunFolder
 from mtf_bert.tokenization.vocabulary_files import read_vocabulary
 from mtf_bert.weights.hugging_face.finder import WEIGHTS, WEIGHTS_INDEX, Hub, in_folder
-from mtf_bert.weights.hugging_face.reader import hugging_face_source
-from mtf_bert.weights.source import Source, Stored
+from mtf_bert.weights.hugging_face.read_model import hugging_face_source
+from mtf_bert.weights.source import Source
 from mtf_bert.weights.tensorflow_formats import foreign_source, run_source
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from mtf_bert.compat import tf
-from mtf_bert.config.bert import BertConfig
+from mtf_bert.config.bert_config import BertConfig
 
 _OFFSETS = (-1, 1, -1, 1)
 _MOST_WAVES, _FASTEST, _SLOWEST = 8, 2.4, 0.15  # radians a position

@@ -6,9 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from mtf_bert.config.shapes import POSITIONS, WORD_BIAS, WORDS
+from mtf_bert.families.stored import Stored
 from mtf_bert.messages import say
 from mtf_bert.tokenization.vocabulary import Vocabulary
-from mtf_bert.weights.source import Source, Stored
+from mtf_bert.weights.source import Source
 
 _STATE_BY_ROW = ("", "/adam_m", "/adam_v", "/adafactor_v", "/adafactor_rows")
 

@@ -4,26 +4,14 @@ import math
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-import numpy as np
-
-from mtf_bert.config.bert import BertConfig
+from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.config.heads import Head
+from mtf_bert.families.stored import Stored
 from mtf_bert.messages import UserError
 from mtf_bert.tokenization.vocabulary import Vocabulary
 
 SHARD_BYTES = 1_500_000_000
-
-
-class Stored(NamedTuple):
-    """A tensor that is read only when asked for, so that a model streams through memory."""
-
-    shape: tuple[int, ...]
-    read: Callable[[], np.ndarray]
-
-    def changed(self, shape: tuple[int, ...], change: Callable[[np.ndarray], np.ndarray]) -> "Stored":
-        return Stored(shape, lambda: change(self.read()))
 
 
 def summarise(names: Iterable[str]) -> str:

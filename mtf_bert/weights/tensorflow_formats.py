@@ -5,17 +5,19 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from mtf_bert.config.bert import BertConfig
+from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.config.heads import Head, heads_from_json, heads_to_json
 from mtf_bert.config.shapes import WORD_BIAS, WORDS, weight_shapes
+from mtf_bert.families.architectures import ARCHITECTURES
+from mtf_bert.families.google import google_naming, upstream_naming
+from mtf_bert.families.stored import Stored
 from mtf_bert.messages import UserError, warn
 from mtf_bert.storage import files, run_folder
 from mtf_bert.storage.run_folder import RunFolder
 from mtf_bert.storage.structured import read_versioned, write_json
 from mtf_bert.tokenization.vocabulary import Vocabulary
 from mtf_bert.tokenization.vocabulary_files import open_vocabulary, save_vocabulary
-from mtf_bert.weights.source import Source, Stored
-from mtf_bert.weights.tables import google_naming, upstream_naming
+from mtf_bert.weights.source import Source
 
 NOTES = "mtf_bert.json"
 """Beside a checkpoint in Google's format: what that format has no place for."""
@@ -71,8 +73,8 @@ def _google_source(folder: str, prefix: str, config: BertConfig, index: bytes) -
     if files.exists(files.join(folder, NOTES)):
         notes = read_versioned(files.join(folder, NOTES), _NOTES_FORMAT, _NOTES_VERSION)
         config, heads = config.replace(**notes["model"]), heads_from_json(notes["heads"])
-    elif b"squad/output_" in index:
-        heads = {"squad": Head.squad()}
+    elif own := [kind for kind, x in ARCHITECTURES.items() if x.google_scope and f"{kind}/output_".encode() in index]:
+        heads = {own[0]: Head(own[0], ARCHITECTURES[own[0]].labels)}
     elif re.search(rb"\x00\x0b.output_bias", index, re.S):  # a name of 11 letters that shares none with the last
         (count,) = _weights(prefix)["output_bias"].shape
         kind = "classification" if count > 1 else "regression"

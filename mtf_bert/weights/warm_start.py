@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from mtf_bert.compat import tf
 from mtf_bert.config.shapes import POOLER
+from mtf_bert.families.stored import Stored
 from mtf_bert.messages import UserError
-from mtf_bert.weights.source import Source, Stored, summarise
+from mtf_bert.weights.source import Source, summarise
 
 _VALUES_A_PORTION = 1 << 23
 

@@ -7,11 +7,11 @@ import pytest
 
 from mtf_bert.cli.flags import parse_flags
 from mtf_bert.cli.main import mtf_bert
-from mtf_bert.cli.reference import reference
 from mtf_bert.config.declare import make_settings
 from mtf_bert.config.text import BuildSettings
 from mtf_bert.messages import say
 from tests.support.samples import ROOT, logged, make_corpus, write_config
+from tools.settings_reference import reference
 
 
 def command(name, *arguments):

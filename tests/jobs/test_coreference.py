@@ -12,12 +12,11 @@ from numpy.testing import assert_allclose
 from mtf_bert import UserError, finetune, load
 from mtf_bert.cli.main import mtf_bert
 from mtf_bert.compat import tf2
-from mtf_bert.config.coreference import OBJECTIVES
-from mtf_bert.jobs.finetuning.reading import kind_of_file
-from mtf_bert.jobs.scoring import score
-from mtf_bert.text.coref.document import Document
-from mtf_bert.text.coref.predictions import clusters_of
-from mtf_bert.text.coref.reader import read_coref
+from mtf_bert.tasks.coreference.document import Document
+from mtf_bert.tasks.coreference.predictions import clusters_of
+from mtf_bert.tasks.coreference.reader import read_coref
+from mtf_bert.tasks.coreference.settings import OBJECTIVES
+from mtf_bert.tasks.registry import kind_of_file, score
 from mtf_bert.weights.finding import open_source
 from tests.support.coreference import stories, write_documents
 from tests.support.finetuning import from_nothing, write_table
@@ -199,7 +198,7 @@ def test_other_formats_get_the_encoder_alone(trained, capsys):
 
 def test_entity_tags_between_document_lines_are_still_tagging():
     Path("a.conll").write_text("#begin document (a)\n" + "w1 O\nw7 B-seven\n" * 9 + "#end document\n")
-    assert kind_of_file("a.conll", None) == "tagging"
+    assert kind_of_file("a.conll", None).name == "tagging"
 
 
 def test_bad_input_is_refused_before_training(data):

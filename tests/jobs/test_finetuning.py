@@ -10,12 +10,12 @@ from numpy.testing import assert_allclose, assert_array_equal
 from mtf_bert import UserError, finetune
 from mtf_bert.cli.main import mtf_bert
 from mtf_bert.config.declare import make_settings
-from mtf_bert.config.finetuning import TaskSettings
 from mtf_bert.config.heads import Head
 from mtf_bert.jobs.finetuning.reading import Stages, read_problem
 from mtf_bert.weights.source import Source
 from tests.support.finetuning import from_nothing, sentences, write_squad, write_table
 from tests.support.samples import logged, make_vocabulary, saved
+from tests.support.settings import TaskSettings
 
 
 def test_every_kind_of_head_learns(finetuned):

@@ -9,14 +9,15 @@ import pytest
 
 from mtf_bert import UserError, load
 from mtf_bert.config.heads import Head
-from mtf_bert.config.using import PredictSettings
-from mtf_bert.jobs.inference import _read_inputs
-from mtf_bert.serving.inputs import as_list
+from mtf_bert.jobs.inference import read_inputs
+from mtf_bert.tasks.classification.glue import read_benchmark
+from mtf_bert.tasks.classification.labels import check_pairs
+from mtf_bert.tasks.registry import kind_named
 from mtf_bert.text.corpus import corpus_files
-from mtf_bert.text.glue import read_benchmark
-from mtf_bert.text.labels import check_pairs
+from mtf_bert.text.inputs import as_list
 from mtf_bert.weights.bundle import write_checkpoint
 from mtf_bert.weights.checkpoint import checkpoint_weights
+from tests.support.settings import PredictSettings
 
 
 def test_a_corpus_with_links_to_its_parent_gives_each_file_once():
@@ -36,13 +37,13 @@ def test_a_glue_file_without_its_header():
 @pytest.mark.parametrize(("content", "warns"), [(b"a\nb\rc\nd\n", True), (b"a\rb\r", False), (b"a\r\nb\n", False)])
 def test_a_stray_carriage_return_draws_a_warning(content, warns, capsys):
     Path("new.txt").write_bytes(content)
-    _read_inputs("classification", PredictSettings(predict_file="new.txt"))
+    read_inputs(kind_named("classification")[1], PredictSettings(predict_file="new.txt"))
     assert ("carriage return" in capsys.readouterr().err) == warns
 
 
 def test_a_tab_in_one_line_to_predict_is_found():
     Path("new.txt").write_text("a\nb\tc\n")
-    inputs = _read_inputs("classification", PredictSettings(predict_file="new.txt"))
+    inputs = read_inputs(kind_named("classification")[1], PredictSettings(predict_file="new.txt"))
     with pytest.raises(UserError, match="line 2, split at its tab, has two texts"):
         check_pairs(inputs, Head("classification", ("a", "b"), is_pair=False))
 

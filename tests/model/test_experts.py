@@ -5,7 +5,7 @@ from scipy.special import softmax
 
 from mtf_bert import BertConfig, finetune
 from mtf_bert.compat import tf
-from mtf_bert.model.bert import BertModel
+from mtf_bert.model.bert_model import BertModel
 from mtf_bert.model.experts import route
 from tests.support.finetuning import from_nothing, write_squad
 from tests.support.meshes import run, shared_mesh, tensor

@@ -42,12 +42,12 @@ def cases(mesh, tuned):
         "add_bias": (pick(lambda: ops.add_bias(x, mask), lambda: x + mask), [x, mask]),
         "layer_norm": (
             pick(
-                lambda: ops.layer_norm(x, scale, bias, 1e-3),
+                lambda: ops.layer_norm(x, scale, bias, 1e-3, True),
                 lambda: norm(x - mtf.reduce_mean(x, reduced_dim=last)) + bias,
             ),
             [x, scale, bias],
         ),
-        "rms_norm": (pick(lambda: ops.layer_norm(x, scale, None, 1e-3), lambda: norm(x)), [x, scale]),
+        "rms_norm": (pick(lambda: ops.layer_norm(x, scale, None, 1e-3, False), lambda: norm(x)), [x, scale]),
         "softmax": (
             pick(lambda: ops.softmax(x, last, mask, scale=0.3), lambda: mtf.softmax(x * 0.3 + mask, last)),
             [x, mask],

@@ -14,10 +14,10 @@ import mtf_bert
 from mtf_bert import BertConfig
 from mtf_bert.cli.main import mtf_bert as command
 from mtf_bert.config.pretraining import PretrainSettings
-from mtf_bert.jobs.training.planning import settled_plan
 from mtf_bert.layout.hardware import plan_for
 from mtf_bert.planner import this_machine
 from mtf_bert.planner.machines import find_machine
+from mtf_bert.runs.auto_layout import settled_plan
 from tests.support.samples import ROOT, logged, placement
 
 CPU, GPUS = ["/device:CPU:0"], [f"/device:GPU:{number}" for number in range(8)]

@@ -15,7 +15,7 @@ import surface
 
 import mtf_bert
 from mtf_bert.cli.main import mtf_bert as command
-from mtf_bert.text.coref.reader import read_coref
+from mtf_bert.tasks.coreference.reader import read_coref
 
 WORDS = "the a cat dog bird sees likes hides from near red old".split()  # noqa: SIM905
 CONFIG = {

@@ -6,12 +6,12 @@ import inspect
 import mtf_bert
 from mtf_bert.cli.commands import SCRIPTS, SUBCOMMANDS
 from mtf_bert.config.declare import spellings
-from mtf_bert.config.finetuning import FinetuneSettings
 from mtf_bert.config.presets import PRESETS
 from mtf_bert.config.pretraining import PretrainSettings
-from mtf_bert.config.using import LoadSettings, PredictionOptions
+from mtf_bert.config.using import LoadSettings
 from mtf_bert.layout.registry import named_layouts
 from mtf_bert.serving.encoder import Encoded, Encoder
+from tests.support.settings import FinetuneSettings, PredictionOptions
 
 
 def _parameters(function):

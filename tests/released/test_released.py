@@ -11,7 +11,7 @@ from mtf_bert import UserError, finetune, load, pretrain
 from mtf_bert.cli.main import mtf_bert
 from mtf_bert.data.manifest import RecordFolder
 from mtf_bert.data.tfrecord import read_examples
-from mtf_bert.text.coref.reader import read_coref
+from mtf_bert.tasks.coreference.reader import read_coref
 from tests.released import served, surface
 from tests.support.samples import logged
 

@@ -113,7 +113,7 @@ def test_a_frozen_worker_is_noticed_and_retried(inputs, one_device, workers, mon
             workers.start(0)
 
     monkeypatch.setattr(
-        "mtf_bert.jobs.training.execution.time", type("Clock", (), {"monotonic": time.monotonic, "sleep": replace_it})
+        "mtf_bert.runs.execution.time", type("Clock", (), {"monotonic": time.monotonic, "sleep": replace_it})
     )
     at_step(monkeypatch, 4, lambda: first.send_signal(signal.SIGSTOP))
     run = pretrain(**inputs, workers=workers.addresses[:2], save_checkpoints_steps=3, mode="train")

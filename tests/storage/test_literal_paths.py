@@ -16,10 +16,10 @@ from mtf_bert import UserError, load, pretrain
 from mtf_bert.cli.commands import SCRIPTS, SUBCOMMANDS
 from mtf_bert.cli.main import mtf_bert
 from mtf_bert.config.declare import declared
+from mtf_bert.families.stored import Stored
 from mtf_bert.storage import files
 from mtf_bert.weights.bundle import write_checkpoint
 from mtf_bert.weights.checkpoint import checkpoint_weights
-from mtf_bert.weights.source import Stored
 from tests.support.finetuning import write_table
 from tests.support.processes import needs_jax
 from tests.support.samples import copy_as_of_step_3, logged, make_corpus

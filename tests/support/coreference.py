@@ -3,8 +3,8 @@
 import random
 from pathlib import Path
 
-from mtf_bert.text.coref.document import Document
-from mtf_bert.text.coref.writer import coref_text
+from mtf_bert.tasks.coreference.document import Document
+from mtf_bert.tasks.coreference.writer import coref_text
 
 
 def stories(count, seed, singletons=True):
@@ -41,7 +41,7 @@ def write_documents(path, documents):
 
 def b_cubed(truth, links):
     """By the project's scorer, where `links` has an earlier mention for each, or itself."""
-    from mtf_bert.text.coref.scores import count_document
+    from mtf_bert.tasks.coreference.scores import count_document
 
     def clusters(labels):
         return [[(n, n + 1) for n, label in enumerate(labels) if label == each] for each in set(labels)]

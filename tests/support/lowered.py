@@ -14,11 +14,11 @@ from mtf_bert.sharding.shared_mesh import SharedMeshImpl
 from mtf_bert.sharding.simulator import SimulatedTPU
 from mtf_bert.sharding.tpu import ExactSimdMeshImpl
 from mtf_bert.storage.run_folder import RunFolder
-from mtf_bert.tasks.adversarial import Adversarial
-from mtf_bert.tasks.classification import Classification
-from mtf_bert.tasks.electra import Electra
-from mtf_bert.tasks.masked_lm import MaskedLM
-from mtf_bert.tasks.tagging import Tagging
+from mtf_bert.tasks.classification.task import Classification
+from mtf_bert.tasks.self_supervised.adversarial import Adversarial
+from mtf_bert.tasks.self_supervised.electra import Electra
+from mtf_bert.tasks.self_supervised.masked_lm import MaskedLM
+from mtf_bert.tasks.tagging.task import Tagging
 from mtf_bert.training.model_fn import Modes, make_model_fn
 from mtf_bert.training.program import Program
 from mtf_bert.training.task import all_features

@@ -7,9 +7,10 @@ import numpy as np
 
 from mtf_bert import BertConfig
 from mtf_bert.config.shapes import weight_shapes
+from mtf_bert.families.stored import Stored
 from mtf_bert.tokenization.vocabulary import SPECIAL_TOKENS, Vocabulary
-from mtf_bert.weights.hugging_face.writer import write_hugging_face
-from mtf_bert.weights.source import Source, Stored
+from mtf_bert.weights.hugging_face.write_model import write_hugging_face
+from mtf_bert.weights.source import Source
 
 TOKENS = [*SPECIAL_TOKENS, "[unused1]", "[", "]", "unused", "##1", "the", "cat", "sat", "on", "mat"]
 

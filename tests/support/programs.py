@@ -3,11 +3,11 @@
 from mtf_bert import BertConfig
 from mtf_bert.data.manifest import RecordFolder
 from mtf_bert.data.masking import Masking
-from mtf_bert.data.pretraining import own_batches
+from mtf_bert.data.pretraining_batches import own_batches
 from mtf_bert.data.stream import Order
 from mtf_bert.optim.schedule import Recipe
 from mtf_bert.storage.run_folder import RunFolder
-from mtf_bert.tasks.masked_lm import MaskedLM
+from mtf_bert.tasks.self_supervised.masked_lm import MaskedLM
 from mtf_bert.training.program import Program
 from tests.support.samples import CONFIG
 

@@ -3,12 +3,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mtf_bert.config.finetuning import AnswerSettings
 from mtf_bert.config.heads import Head
-from mtf_bert.tasks.squad import Squad
-from mtf_bert.tasks.tagging import Tagging
-from mtf_bert.text.conll import Sentence
-from mtf_bert.text.squad import Question, usable_for_training
+from mtf_bert.tasks.squad.reader import Question, usable_for_training
+from mtf_bert.tasks.squad.settings import AnswerSettings
+from mtf_bert.tasks.squad.task import Squad
+from mtf_bert.tasks.tagging.reader import Sentence
+from mtf_bert.tasks.tagging.task import Tagging
 from mtf_bert.tokenization.tokenizer import Tokenizer, windows
 from mtf_bert.tokenization.vocabulary import SPECIAL_TOKENS, Vocabulary
 
@@ -16,7 +16,7 @@ VOCABULARY = Vocabulary.of([*SPECIAL_TOKENS, *"abc北京大学.", "##a", "##b"])
 
 
 def answer_of_a_perfect_model(question, length=12, **settings):
-    task = Squad("squad", Head.squad(0.0), AnswerSettings(**settings))
+    task = Squad("squad", Head("squad", ("start", "end"), 0.0), AnswerSettings(**settings))
     rows = task.encode(question, Tokenizer(VOCABULARY, length))
     logits = np.zeros((len(rows), length, 2), np.float32)
     for row, each in zip(rows, logits, strict=True):
@@ -57,7 +57,7 @@ def test_a_wrong_answer_start_is_repaired_or_skipped(capsys):
     st.lists(st.tuples(st.sampled_from(["a", "abab", "c.c", "\u200b"]), st.sampled_from("OX")), min_size=1, max_size=20)
 )
 def test_every_word_gets_its_own_tag_back(tagged):
-    sentence, task = Sentence(*zip(*tagged, strict=True)), Tagging("t", Head("tagging", ("O", "X")))
+    sentence, task = Sentence(*zip(*tagged, strict=True)), Tagging("t", Head("tagging", ("O", "X")), AnswerSettings())
     rows = task.encode(sentence, Tokenizer(VOCABULARY, 7))
     assert task.decode(sentence, rows, {"tags": [row["tags"] for row in rows]})["tags"] == list(sentence.tags)
 

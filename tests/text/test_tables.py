@@ -11,11 +11,12 @@ from mtf_bert import UserError
 from mtf_bert.config.declare import make_settings
 from mtf_bert.config.finetuning import TableSettings
 from mtf_bert.config.heads import Head
-from mtf_bert.text import conll, glue
+from mtf_bert.tasks.classification import glue
+from mtf_bert.tasks.classification.labels import find_head, numbered
+from mtf_bert.tasks.tagging import reader as conll
+from mtf_bert.tasks.tagging.tags import entities
 from mtf_bert.text.labelled import read_texts
-from mtf_bert.text.labels import find_head, numbered
 from mtf_bert.text.tables import looks_like_table, parse_table
-from mtf_bert.text.tags import entities
 
 
 def read(content, name="t.csv", **flags):

@@ -9,14 +9,15 @@ from pathlib import Path
 import pytest
 
 from mtf_bert import UserError
-from mtf_bert.config.finetuning import TableSettings, TaskSettings
+from mtf_bert.config.finetuning import TableSettings
 from mtf_bert.config.text import CorpusSettings
-from mtf_bert.config.using import PredictSettings
 from mtf_bert.data.google_records import inspect_google_records
 from mtf_bert.jobs.finetuning.reading import Stages, read_problem
-from mtf_bert.jobs.inference import _read_inputs
+from mtf_bert.jobs.inference import read_inputs
+from mtf_bert.tasks.registry import kind_named
 from mtf_bert.text.corpus import Corpus
 from mtf_bert.text.labelled import read_texts
+from tests.support.settings import PredictSettings, TaskSettings
 
 
 def zipped(*names, content="<x/>"):
@@ -62,7 +63,7 @@ def read(use, path):
     if command == "corpus":
         return list(Corpus(CorpusSettings(corpus=(path,))).passages())
     if command == "predict":
-        return _read_inputs(kind, PredictSettings(predict_file=path))
+        return read_inputs(kind_named(kind)[1], PredictSettings(predict_file=path))
     settings = TaskSettings(task_name=(kind,) if kind else (), train_file=path)
     return read_problem(settings, Stages(True, False, False), None, None, False)
 

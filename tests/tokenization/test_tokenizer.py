@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mtf_bert import UserError
+from mtf_bert.tasks.classification.labels import find_head
 from mtf_bert.text.labelled import LabelledText
-from mtf_bert.text.labels import find_head
 from mtf_bert.tokenization import tokenizer as module
 from mtf_bert.tokenization.tokenizer import Tokenizer, warn_of_lost_text
 from mtf_bert.tokenization.vocabulary import SPECIAL_TOKENS, Vocabulary, listable

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from mtf_bert import BertConfig, BertModel
 from mtf_bert.compat import mtf
 from mtf_bert.layout.packing import deal, pack
-from mtf_bert.model.bert import Setup
+from mtf_bert.model.bert_model import Setup
 from tests.support.meshes import run, shared_mesh, tensor
 from tests.support.samples import CONFIG
 
@@ -22,10 +22,10 @@ MASK = np.arange(24) < LENGTHS[:, None]
 def test_every_example_gets_a_place_with_room(lengths, shares, share_size):
     bands = deal(lengths, shares * share_size)
     assert sorted(bands[bands >= 0]) == list(range(len(lengths))) and (bands < 0).sum() < len(bands)
-    rooms = np.where(bands < 0, 1, np.array(lengths)[bands]).max(1)
-    if packing := pack(rooms.tolist(), shares, 200, 64):
+    slot_lengths = np.where(bands < 0, 1, np.array(lengths)[bands]).max(1)
+    if packing := pack(slot_lengths.tolist(), shares, 200, 64):
         positions, tokens = packing.positions(200), packing.tokens(200).ravel()
-        assert ((positions >= 0).sum(1) >= rooms.reshape(shares, -1)).all()
+        assert ((positions >= 0).sum(1) >= slot_lengths.reshape(shares, -1)).all()
         assert (tokens[positions[positions >= 0]] == np.flatnonzero(positions >= 0)).all()
 
 

@@ -9,8 +9,8 @@ from hypothesis.extra import numpy as st_numpy
 from numpy.testing import assert_array_equal
 
 from mtf_bert.compat import tf
+from mtf_bert.families.stored import Stored
 from mtf_bert.weights.bundle import write_checkpoint
-from mtf_bert.weights.source import Stored
 
 _ARRAYS = st_numpy.arrays(st.sampled_from(["float32", "int64"]), st_numpy.array_shapes(min_dims=0, min_side=0))
 

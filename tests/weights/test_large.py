@@ -10,10 +10,11 @@ from numpy.testing import assert_allclose
 from mtf_bert import BertConfig, finetune, load
 from mtf_bert.compat import tf2
 from mtf_bert.config.shapes import weight_shapes
+from mtf_bert.families.stored import Stored
 from mtf_bert.jobs.shipping import convert, export
 from mtf_bert.storage import files
-from mtf_bert.weights.hugging_face.writer import write_hugging_face
-from mtf_bert.weights.source import Source, Stored
+from mtf_bert.weights.hugging_face.write_model import write_hugging_face
+from mtf_bert.weights.source import Source
 from tests.support.finetuning import write_table
 from tests.support.samples import make_vocabulary
 

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from mtf_bert.config.finetuning import FinetuneSettings
-from mtf_bert.data.rows import RowFormat, dealt_batches, padded_length, row_batches, write_rows
+from mtf_bert.data.row_records import RowFormat, dealt_batches, padded_length, row_batches, write_rows
 from mtf_bert.data.stream import IS_REAL, Order
-from mtf_bert.jobs.training.run import Run
 from mtf_bert.layout.packing import deal
 from mtf_bert.layout.plan import Plan
+from mtf_bert.runs.run_plan import RunPlan
 from mtf_bert.storage import files
 from mtf_bert.tokenization.tokenizer import Row
 from mtf_bert.training.runner import Feed, Runner
@@ -38,7 +38,7 @@ class Batches(NamedTuple):
 class Feeds:
     """`defaults` shows the type and size of each feature that the rows may lack."""
 
-    run: Run[FinetuneSettings]
+    run: RunPlan[FinetuneSettings]
     plan: Plan
     place: str
     """The folder for the records."""
@@ -57,7 +57,7 @@ class Feeds:
         settings, stem = self.run.settings, files.join(self.place, name)
         parts = math.lcm(self.plan.parts("seq"), self.plan.parts("memory_seq"))
         form = RowFormat.of(
-            all_features(task), rows, padded_length(rows, settings.max_seq_length or 0, parts), defaults
+            all_features(task), rows, padded_length(rows, self.run.model.max_seq_length, parts), defaults
         )
         skipped = self.run.skipped_batches if order.shuffled else 0
         files.make_folder(self.place)
@@ -71,5 +71,7 @@ class Feeds:
         form = RowFormat({**form.shapes, IS_REAL: ()}, form.floats | {IS_REAL})
         dealt = (rows[row] | {IS_REAL: float(n >= 0)} for row, n in zip(filled.flat, bands.flat, strict=True))
         dataset = functools.partial(dealt_batches, write_rows(dealt, form, stem), form, order)
-        feed = Feed(size, dataset, task=task, rooms=tuple(lengths[filled].max(1).tolist()), skipped_batches=skipped)
+        feed = Feed(
+            size, dataset, task=task, slot_lengths=tuple(lengths[filled].max(1).tolist()), skipped_batches=skipped
+        )
         return Batches(feed, bands.T[bands.T >= 0])

@@ -2,26 +2,22 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from mtf_bert.config.coreference import CoreferenceSettings
-from mtf_bert.config.declare import declared
-from mtf_bert.config.finetuning import TaskSettings
-from mtf_bert.config.heads import Head
-from mtf_bert.jobs.finetuning import coreference
-from mtf_bert.jobs.finetuning.heads import settle_head
-from mtf_bert.jobs.finetuning.problem import Problem
-from mtf_bert.messages import UserError, quote, say, suggest, warn
+from mtf_bert.config.declare import declared, parse_values
+from mtf_bert.config.finetuning import FinetuneSettings, TaskSettings
+from mtf_bert.jobs.finetuning.head_choice import with_head
+from mtf_bert.messages import UserError, quote, say, warn
+from mtf_bert.runs.request import Request
 from mtf_bert.storage import files
-from mtf_bert.storage.decoding import open_text
-from mtf_bert.text import conll, glue, labelled, labels, squad
-from mtf_bert.text.coref.folders import conll_files, read_documents
-from mtf_bert.text.coref.reader import looks_like_coref
+from mtf_bert.storage.run_folder import is_prediction_file
+from mtf_bert.storage.structured import read_yaml
+from mtf_bert.tasks.kind import COLUMN_FLAGS, TaskKind
+from mtf_bert.tasks.problem import Paths, Problem
+from mtf_bert.tasks.registry import KINDS, kind_named, kind_of_file, with_task_settings
 from mtf_bert.weights.source import Source
-
-_GENERAL_TASKS = ("classification", "tagging", "squad", "coreference")
 
 
 class Stages(NamedTuple):
@@ -30,129 +26,92 @@ class Stages(NamedTuple):
     predict: bool
 
 
-def kind_of_file(path: str, encoding: str | None) -> str:
-    if files.is_folder(path) and any(kind_of_file(each, encoding) == "coreference" for each in conll_files(path)[:1]):
-        return "coreference"
-    with open_text(path, encoding, has_encoding_flag=True) as file:
-        if not file.can_rewind:
-            raise UserError(
-                f"{path} is a pipe, so a look at its kind would use it up. "
-                f"Give the kind with --task_name: {', '.join(_GENERAL_TASKS)}."
-            )
-        start = file.stream.read(1 << 16)
-    if looks_like_coref(start) and not conll.looks_tagged(start):
-        return "coreference"
-    if re.match(r"\s*\{", start) and '"paragraphs"' in start:
-        return "squad"
-    name = os.path.basename(path).lower()
-    is_named = re.search(r"conll|\.(iob|bio)", name) and conll.could_be_conll(start)
-    return "tagging" if is_named or (conll.looks_tagged(start) and ".csv" not in name) else "classification"
-
-
-def task_kind(settings: TaskSettings, encoding: str | None) -> str:
-    if settings.task_name:
-        kind, known = glue.plain_name(settings.task_name[0]), (*glue.BENCHMARKS, *_GENERAL_TASKS)
-        if kind not in known:
-            raise UserError(
-                f"unknown task {quote(settings.task_name[0])}.{suggest(kind, known)} Tasks: {', '.join(known)}."
-            )
-        return kind
+def named_task(settings: TaskSettings, encoding: str | None) -> tuple[TaskSettings, TaskKind]:
+    """Returns the settings with one `task_name`, which is found from the files if none was given, and its kind."""
     path = settings.train_file or settings.eval_file or settings.predict_file
-    if path is None:
+    if not (settings.task_name or path):
         raise UserError("give data: --task_name with --data_dir, or --train_file, --eval_file or --predict_file.")
-    return kind_of_file(path, encoding)
+    name, kind = kind_named(settings.task_name[0] if settings.task_name else kind_of_file(str(path), encoding).name)
+    return replace(settings, task_name=(name,)), kind
 
 
-def _paths(kind: str, settings: TaskSettings) -> list[dict[str, str]]:
-    """Of the training, evaluation and test sets."""
-    paths = [{"": path} if path else {} for path in (settings.train_file, settings.eval_file, settings.predict_file)]
-    if kind in glue.BENCHMARKS and settings.data_dir:
-        folder, benchmark = glue.benchmark_folder(kind, settings.data_dir), glue.BENCHMARKS[kind]
-        standard = ({"": benchmark.train.format(settings.language)}, benchmark.evaluation, benchmark.test)
-        paths = [
-            own or {k: files.join(folder, name) for k, name in names.items()}
-            for own, names in zip(paths, standard, strict=True)
-        ]
-    if not any(paths):
-        raise UserError(f"give the data of {kind}: {'--data_dir' if kind in glue.BENCHMARKS else '--train_file'}.")
-    return paths
+def tasks_asked(settings: FinetuneSettings) -> list[tuple[TaskSettings, TaskKind]]:
+    """A task's file overrides the flags, and the paths in it are relative to it."""
+    cls = with_task_settings(TaskSettings)
+    shared = cls(**{name: getattr(settings, name) for name in declared(cls)})
+    if len(settings.task_name) > 1 and (settings.train_file or settings.eval_file or settings.predict_file):
+        raise UserError("several tasks can't share --train_file and the like. Give each a YAML file, with --tasks.")
+    tasks = [replace(shared, task_name=(name,)) for name in settings.task_name]
+    for path in files.match(settings.tasks, "tasks"):
+        folder, name = os.path.split(path)
+        own = _with_paths_under(folder, read_yaml(path))
+        defaults = replace(shared, task_name=(), name=os.path.splitext(name)[0].replace("-", "_"))
+        tasks.append(replace(defaults, **parse_values(cls, own, source=path)))
+    return [named_task(each, settings.encoding) for each in tasks or [shared]]
 
 
-def _tag_column(settings: TaskSettings) -> int | None:
-    number = ",".join(settings.label_column)
-    return int(number) if re.fullmatch(r"[1-9]\d{0,5}", number, re.ASCII) else None
+def _with_paths_under(folder: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    def is_relative(value: Any) -> bool:
+        return isinstance(value, str) and not files.is_remote(value) and value[:1] != "~"
+
+    relative = [key for key, value in values.items() if key.endswith(("file", "dir")) and is_relative(value)]
+    return {**values, **{key: files.join(folder, values[key]) for key in relative}}
 
 
-def _reader(kind: str, settings: TaskSettings, encoding: str | None) -> Callable[[str, bool], Sequence[Any]]:
-    if kind == "squad":
-        return lambda path, _: squad.read_squad(path, encoding, has_encoding_flag=True)
-    if kind == "coreference":
-        return lambda path, _: read_documents(path, encoding)
-    if kind == "tagging":
-        return lambda path, has_labels: conll.read_conll(path, encoding, has_labels, _tag_column(settings))
-    if kind == "classification":
-        return lambda path, has_labels: labelled.read_texts(path, settings, encoding, has_labels)
-    return lambda path, has_labels: glue.read_benchmark(kind, path, settings.language, encoding, has_labels)
+def _warn_of_idle_flags(settings: TaskSettings, kind: TaskKind) -> None:
+    name = settings.task_name[0]
+    changed = {key for key, each in declared(type(settings)).items() if getattr(settings, key) != each.default}
+    if changed.intersection(COLUMN_FLAGS).difference(kind.column_flags(settings)):
+        warn(f"{name} has columns and labels of its own, so the flags that name them do nothing.")
+    for other in KINDS:  # the flags of a kind that can share a run may be meant for another of its tasks
+        if other is not kind and other.has_document_rows and changed & declared(other.settings).keys():
+            warn(f"{name} is not {other.name}, so the flags for {other.name} do nothing.")
 
 
 def read_problem(
     settings: TaskSettings, stages: Stages, encoding: str | None, source: Source | None, is_resumed: bool
 ) -> Problem | None:
-    """None if the task has no data for these stages."""
-    kind = task_kind(settings, encoding)
-    name = settings.name or kind
+    """Returns None if the task has no data for these stages."""
+    settings, kind = named_task(settings, encoding)
+    name = settings.name or settings.task_name[0]
     if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII):
         raise UserError(f"a task's name is made of letters, digits and underscores, unlike {quote(name)}.")
-    label_column = ("label",) if kind == "tagging" and _tag_column(settings) else settings.label_column
-    columns = (settings.text_column, settings.text_pair_column, label_column, settings.label_type)
-    if kind != "classification" and columns != ("text", None, ("label",), None):
-        warn(f"{kind} has columns and labels of its own, so the flags that name them do nothing.")
-    if kind != "coreference" and any(
-        getattr(settings, k) != each.default for k, each in declared(CoreferenceSettings).items()
-    ):
-        warn(f"{kind} is not coreference, so the flags for coreference do nothing.")
-    read = _reader(kind, settings, encoding)
-    train, evaluations, tests = (
-        paths if wanted else {} for paths, wanted in zip(_paths(kind, settings), stages, strict=True)
-    )
-    if not (train or evaluations or tests):
+    _warn_of_idle_flags(settings, kind)
+    if not any(given := kind.paths(settings)):
+        raise UserError(f"give the data of {kind.name}: --train_file.")
+    if not any(paths := Paths(*(each if is_wanted else {} for each, is_wanted in zip(given, stages, strict=True)))):
         return None
-    problem = Problem(name, settings, train=read(train[""], True) if train else ())
-    problem.evaluations = {prefix: read(path, True) for prefix, path in evaluations.items()}
-    problem.tests = {prefix: read(path, False) for prefix, path in tests.items()}
-    settle_head(kind, problem, source, is_resumed)
-    head = problem.head
-    assert head
-
-    if kind == "squad":
-        if train:
-            problem.train = squad.usable_for_training(list(problem.train), train[""], head.null_threshold is not None)
-        for prefix, questions in problem.evaluations.items():
-            squad.require_answers(questions, evaluations[prefix])
-        if tests and not evaluations and all(each.answers is not None for each in problem.tests[""]):
-            problem.evaluations = problem.tests
-    elif kind == "coreference":
-        coreference.check_data(problem, train, evaluations, tests)
-    elif kind == "tagging":
-        for sentences in (problem.train, *problem.evaluations.values()):
-            conll.check_tags(sentences, head)
-    else:
-        head = problem.head = (
-            replace(head, is_pair=problem.train[0].pair is not None) if train and not is_resumed else head
-        )
-        for examples in (problem.train, *problem.evaluations.values(), *problem.tests.values()):
-            labels.check_pairs(examples, head)
-        problem.train = labels.numbered(problem.train, head)
-        problem.evaluations = {prefix: labels.numbered(each, head) for prefix, each in problem.evaluations.items()}
-    say(_summary(problem, head))
-    return problem
-
-
-def _summary(problem: Problem, head: Head) -> str:
-    shown = ", ".join(head.labels[:8]) + (", ..." if head.labels[8:] else "")
-    listed = "" if head.kind in ("squad", "regression", "coreference") else f" with {len(head.labels)} labels ({shown})"
+    train, evaluations, tests = (
+        {prefix: kind.read(path, settings, encoding, has_labels) for prefix, path in each.items()}
+        for each, has_labels in zip(paths, (True, True, False), strict=True)
+    )
+    problem, head = with_head(kind, Problem(name, settings, train.get("", ()), evaluations, tests), source, is_resumed)
+    problem = kind.prepare(problem, head, paths, is_resumed)
     counts = [f"{len(problem.train):,} to train on"] if problem.train else []
     counts += [f"{len(each):,} to evaluate" for each in problem.evaluations.values()]
     counts += [f"{len(each):,} to predict" for each in problem.tests.values()]
-    language = f" ({problem.settings.language})" if problem.name == "xnli" else ""
-    return f"Task {problem.name}{language}: {head.kind}{listed}. Examples: {', '.join(counts)}."
+    language = f" ({settings.language})" if problem.name == "xnli" else ""
+    say(f"Task {problem.name}{language}: {kind.summary(head)}. Examples: {', '.join(counts)}.")
+    return problem
+
+
+def read_problems(
+    run: Request[FinetuneSettings], tasks: Sequence[TaskSettings], source: Source | None
+) -> list[Problem]:
+    settings, problems = run.settings, []
+    flags = (settings.do_train, settings.do_eval, settings.do_predict)
+    for task in tasks:
+        for path in filter(None, (task.train_file, task.eval_file, task.predict_file)):
+            if os.path.dirname(path) == run.folder.path and is_prediction_file(os.path.basename(path)):
+                raise UserError(f"{path} has the name of one of this run's outputs, which would replace it. Move it.")
+        defaults = (not any(flags), not any(flags) or "eval_file" in run.chosen, bool(task.predict_file))
+        stages = Stages(*(default if flag is None else flag for flag, default in zip(flags, defaults, strict=True)))
+        if problem := read_problem(task, stages, settings.encoding, source, bool(run.saved_step)):
+            problems.append(problem)
+    names = [problem.name for problem in problems]
+    if len(set(names)) < len(names):
+        raise UserError(f"two tasks have the same name, among {', '.join(names)}. Give each its own `name`.")
+    for is_asked, stage, data in zip(flags, ("train", "eval", "predict"), Paths._fields, strict=True):
+        if is_asked and not any(getattr(problem, data) for problem in problems):
+            raise UserError(f"--do_{stage} needs --{stage}_file.")
+    return problems

@@ -11,22 +11,23 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mtf_bert.compat.environment import no_collection
-from mtf_bert.config.bert import BertConfig
 from mtf_bert.config.finetuning import FinetuneSettings
-from mtf_bert.config.heads import heads_to_json
+from mtf_bert.config.heads import Head, heads_to_json
 from mtf_bert.jobs.finetuning.feeds import Batches, Feeds
-from mtf_bert.jobs.finetuning.prediction_files import write_predictions
-from mtf_bert.jobs.finetuning.problem import Problem
-from mtf_bert.jobs.training.evaluation import Evaluations, Measured
-from mtf_bert.jobs.training.execution import execute
-from mtf_bert.jobs.training.run import Run, RunResult
 from mtf_bert.messages import UserError, say
+from mtf_bert.runs.claim import FolderClaim
+from mtf_bert.runs.evaluation import Evaluations, Measured
+from mtf_bert.runs.execution import execute
+from mtf_bert.runs.request import Request, RunResult
+from mtf_bert.runs.resolution import Model
+from mtf_bert.runs.run_plan import RunPlan
 from mtf_bert.storage import files
-from mtf_bert.tasks.heads import extras_of, task_for
+from mtf_bert.tasks.head_task import HeadTask
+from mtf_bert.tasks.kind import TaskKind
 from mtf_bert.tasks.multitask import MultiTask
-from mtf_bert.text.labels import MultiHot
+from mtf_bert.tasks.problem import Problem
+from mtf_bert.tasks.registry import kind_of_head
 from mtf_bert.tokenization.tokenizer import Row, Tokenizer, warn_of_lost_text
-from mtf_bert.tokenization.vocabulary import Vocabulary
 from mtf_bert.training.runner import Feed, Runner
 from mtf_bert.training.task import Outputs, Task, Trained, all_features, decoded, in_order
 from mtf_bert.weights.source import Source
@@ -42,16 +43,15 @@ class _Predicted(NamedTuple):
 
 
 def _in_full(value: Any) -> Any:
-    """Release 0.3.0 took its digest over a mark for every label."""
-    return value.tolist() if isinstance(value, MultiHot) else str(value)
+    """Release 0.3.0 took its digest over a mark for every label, where rows now list the labels that they have."""
+    return value.tolist() if isinstance(value, Sequence) and hasattr(value, "tolist") else str(value)
 
 
 class FineTuning:
-    def __init__(
-        self, run: Run[FinetuneSettings], problems: list[Problem], config: BertConfig, vocabulary: Vocabulary
-    ) -> None:
-        self._run, self._problems, self._config, self._settings = run, problems, config, run.settings
-        self._tokenizer = Tokenizer(vocabulary, run.settings.max_seq_length or 0)
+    def __init__(self, run: Request[FinetuneSettings], model: Model, problems: list[Problem]) -> None:
+        assert model.vocabulary
+        self._problems, self._settings = problems, run.settings
+        self._tokenizer = Tokenizer(model.vocabulary, model.max_seq_length)
         self._tasks = self._make_tasks(None)
         self._whole = (
             MultiTask(self._tasks, [p.settings.loss_weight for p in problems]) if problems[1:] else self._tasks[0]
@@ -59,26 +59,25 @@ class FineTuning:
         self._train_rows, self._feature_examples = self._training_rows()
         an_epoch = len(self._train_rows) / run.settings.train_batch_size
         an_epoch = math.ceil(an_epoch) if run.settings.pack else an_epoch  # packed epochs don't share a batch
-        self._steps = run.settings.num_train_steps or math.ceil(round(an_epoch * run.settings.num_train_epochs, 6))
+        steps = run.settings.num_train_steps or math.ceil(round(an_epoch * run.settings.num_train_epochs, 6))
+        self._run = RunPlan.of(run, model, steps, int(steps * run.settings.warmup_proportion))
         self._prepared: dict[str, tuple[list[list[Row]], Batches]] = {}
         self._last_predicted: tuple[Any, ...] = ()
         # A start that does not train holds no lock, so it keeps clear of the records that others are reading.
         self._records = run.folder.file("records" if self._train_rows else f"records/start-{uuid.uuid4().hex}")
 
     def _make_tasks(self, trained: Source | None) -> list[Task]:
-        length = self._tokenizer.max_seq_length
-        return [
-            task_for(p.name, p.head, p.settings, length, trained and extras_of(trained, p.name, p.head))
-            if p.head
-            else p.own_task
-            for p in self._problems
-        ]
+        def task(problem: Problem, head: Head) -> Task:
+            kind, name = kind_of_head(head), problem.name
+            extras = trained and kind.read_extras(trained, name)
+            return kind.task_class()(name, head, problem.settings, self._tokenizer.max_seq_length, extras)
+
+        return [task(each, each.head) if each.head else each.own_task for each in self._problems]
 
     def _encode(self, task: Task, examples: Sequence[Any], where: str) -> list[list[Row]]:
         with no_collection():
             rows = [task.encode(example, self._tokenizer) for example in examples]
-        can_window = hasattr(task, "head") and task.head.kind != "squad"
-        fix = "Raise --max_seq_length" + (", or pass --long_texts windows," if can_window else " or --max_query_length")
+        fix = (kind_of_head(task.head) if isinstance(task, HeadTask) else TaskKind).fix_for_cuts
         warn_of_lost_text(rows, self._tokenizer, where, fix)
         return rows
 
@@ -100,7 +99,7 @@ class FineTuning:
             digest.update(json.dumps([row.get(name) for name in names], default=as_json).encode())
         return digest.hexdigest()
 
-    def execute(self) -> RunResult:
+    def execute(self, claim: FolderClaim) -> RunResult:
         run, rows, digest = self._run, len(self._train_rows), self._digest(str)
         trained_on = run.description.get("train_digest", digest)
         if rows and trained_on != digest and trained_on != self._digest(_in_full):
@@ -108,20 +107,19 @@ class FineTuning:
                 f"the run in {run.folder.path} was trained on other examples, or at another length.\n"
                 "Choose another --output_dir; to go on from this run, pass it as --init_checkpoint."
             )
-        run.claim_folder()
-        if rows:
-            run.find_checkpoint()
-        if rows and self._steps <= run.saved_step:
-            say(f"Nothing to do in training: {run.folder.path} is at step {run.saved_step:,} of {self._steps:,}.")
-            run.remember("cluster_epochs")  # a stage that may be added to a finished run
+        claim.make_folder(run)
+        self._run = run = run.resumed() if rows else run
+        heads = {problem.name: problem.head for problem in self._problems if problem.head}
+        if rows and self._run.steps <= run.saved_step:
+            say(f"Nothing to do in training: {run.folder.path} is at step {run.saved_step:,} of {self._run.steps:,}.")
+            for name in (name for head in heads.values() for name in kind_of_head(head).later_settings):
+                run.remember(name)
         elif rows:
-            heads = heads_to_json({problem.name: problem.head for problem in self._problems if problem.head})
-            run.write_folder(self._config, self._tokenizer.vocabulary, heads=heads, train_digest=digest)
-        warmup = int(self._steps * self._settings.warmup_proportion)
+            run.write(heads=heads_to_json(heads), train_digest=digest)
         longest = max((len(row["input_ids"]) for row in self._train_rows), default=1)
         segments = math.ceil(longest / self._tokenizer.max_seq_length)
         try:
-            return execute(run, self._whole, self._config, self._steps, warmup, self._work, segments=segments)
+            return execute(run, self._whole, self._work, segments=segments)
         finally:
             if not rows:
                 for name in files.names_in(self._records):
@@ -140,10 +138,10 @@ class FineTuning:
         evaluations = Evaluations(run, runner, functools.partial(self._measure, runner) if has_evaluation else None)
         if self._train_rows:
             an_epoch = math.ceil(len(self._train_rows) / settings.train_batch_size)
-            every = settings.steps_per_eval or (an_epoch if settings.keeps_best else self._steps)
-            metrics = evaluations.train(functools.cache(lambda: self._train_feed(runner)), self._steps, every)
+            every = settings.steps_per_eval or (an_epoch if settings.keeps_best else self._run.steps)
+            metrics = evaluations.train(functools.cache(lambda: self._train_feed(runner)), self._run.steps, every)
         else:
-            self._tasks = self._make_tasks(run.source if has_evaluation else None)
+            self._tasks = self._make_tasks(run.model.source if has_evaluation else None)
             metrics = evaluations.evaluate()
 
         first_predictions: list[Any] = []
@@ -151,7 +149,7 @@ class FineTuning:
         if best:
             say(f"The best weights are those of step {run.folder.best()['step']:,}: use {run.folder.file('best')}.")
         checkpoint = best or run.folder.latest_checkpoint()
-        trained = run_source(run.folder, checkpoint) if checkpoint else run.source
+        trained = run_source(run.folder, checkpoint) if checkpoint else run.model.source
         predict = functools.partial(self._predict_once, runner, checkpoint)
         for problem, task in zip(self._problems, self._tasks, strict=True):
             if problem.train and trained:
@@ -164,9 +162,13 @@ class FineTuning:
                 predictions = self._predict(runner, number, prefix, examples, True, best).predictions
                 first_predictions = first_predictions or predictions
                 if problem.head:
-                    write_predictions(
-                        run.folder, self._own_prefix(problem) + prefix, problem.head, examples, predictions
+                    texts, prefix = (
+                        kind_of_head(problem.head).prediction_files(examples, predictions),
+                        self._own_prefix(problem) + prefix,
                     )
+                    for name, text in texts.items():
+                        files.write(run.folder.file(prefix + name), text.encode(errors="replace"))
+                    say(f"Wrote {', '.join(prefix + name for name in texts)} in {run.folder.path}")
         return run.result(metrics, first_predictions)
 
     def _own_prefix(self, problem: Problem) -> str:
@@ -199,7 +201,7 @@ class FineTuning:
         task, purpose, folder = self._tasks[number], "predict" if is_test else "evaluate", self._run.folder
         name = f"{purpose}-{prefix}{self._problems[number].name}"
         key = (name, checkpoint or folder.latest_checkpoint())
-        if self._last_predicted[:1] == (key,):  # a SQuAD file with answers is both scored and answered
+        if self._last_predicted[:1] == (key,):  # a file to predict may be scored too
             return self._last_predicted[1]
         size = (is_test and self._settings.predict_batch_size) or self._settings.evaluation_batch_size
         ready = task.after_first_pass(examples, functools.partial(self._predict_once, runner, checkpoint))
@@ -210,13 +212,13 @@ class FineTuning:
                 self._feeds(runner).in_order(task, rows, self._feature_examples[number], name, size),
             )
         rows, batches = self._prepared[name]
-        if not self._train_rows or folder.saved_step() >= self._steps or ready is not examples:
+        if not self._train_rows or folder.saved_step() >= self._run.steps or ready is not examples:
             runner.close(but=batches.feed)  # each graph holds its own copy of the weights
         kept: dict[str, np.ndarray] = {}
 
         def computed() -> Iterator[tuple[int, Outputs]]:
             for row, outputs in batches.outputs(runner, checkpoint):
-                for output in outputs if task.metric_outputs is None else task.metric_outputs:
+                for output in outputs.keys() & (outputs if task.metric_outputs is None else task.metric_outputs):
                     if output not in kept:
                         kept[output] = np.zeros(
                             (len(batches.row_numbers), *outputs[output].shape), outputs[output].dtype

@@ -1,21 +1,21 @@
 """Finds the records that a pre-training run reads, and checks them against its model."""
 
-import math
 from dataclasses import dataclass, replace
 
-from mtf_bert.config.bert import BertConfig
+from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.config.pretraining import PretrainSettings
 from mtf_bert.data.google_records import GoogleFormat, inspect_google_records
 from mtf_bert.data.holdout import HELD_OUT, TRAIN
 from mtf_bert.data.manifest import RecordFolder
 from mtf_bert.data.records import RecordSet, index_files
 from mtf_bert.jobs.pretraining import own_records
-from mtf_bert.jobs.training.model import check_frozen, check_model, settle_config, settle_vocabulary
-from mtf_bert.jobs.training.run import Run
 from mtf_bert.messages import UserError
+from mtf_bert.runs.claim import FolderClaim
+from mtf_bert.runs.request import Request
+from mtf_bert.runs.resolution import Model, check_frozen, check_model, resolve_config, resolve_vocabulary
 from mtf_bert.storage import files
 from mtf_bert.storage.literal import require_utf_8
-from mtf_bert.tokenization.vocabulary import Vocabulary
+from mtf_bert.weights.source import Source
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Input:
     def held_out(self) -> "Input | None":
         return replace(self, part=HELD_OUT) if self.folder and HELD_OUT in self.folder.parts else None
 
-    def records(self, run: Run[PretrainSettings]) -> RecordSet:
+    def records(self, run: Request[PretrainSettings]) -> RecordSet:
         return self.folder.records(self.part) if self.folder else index_files(self.paths, run.folder.file("records"))
 
 
@@ -47,8 +47,6 @@ class Input:
 class PretrainingData:
     train: Input | None
     evaluation: Input | None
-    vocabulary: Vocabulary | None
-    config: BertConfig
 
 
 def _find(patterns: tuple[str, ...], flag: str) -> Input | None:
@@ -74,11 +72,11 @@ def _find(patterns: tuple[str, ...], flag: str) -> Input | None:
     return Input(paths[0], paths=tuple(paths), google=inspect_google_records(paths))
 
 
-def _check_records(run: Run[PretrainSettings], found: Input, config: BertConfig) -> None:
+def _check_records(run: Request[PretrainSettings], found: Input, config: BertConfig, length: int) -> None:
     settings, google = run.settings, found.google
-    if found.length != settings.max_seq_length:
+    if found.length != length:
         raise UserError(
-            f"the records in {found.name} have length {found.length}, but max_seq_length is {settings.max_seq_length}. "
+            f"the records in {found.name} have length {found.length}, but max_seq_length is {length}. "
             "Leave out --max_seq_length, or build all records at one length."
         )
     if google is None:
@@ -95,7 +93,9 @@ def _check_records(run: Run[PretrainSettings], found: Input, config: BertConfig)
         )
 
 
-def prepare_data(run: Run[PretrainSettings]) -> PretrainingData:
+def prepare_data(
+    run: Request[PretrainSettings], source: Source | None, claim: FolderClaim
+) -> tuple[Model, PretrainingData]:
     settings = run.settings
     if settings.corpus and settings.input_train_files:
         raise UserError("give --corpus or --input_train_files, not both.")
@@ -105,15 +105,16 @@ def prepare_data(run: Run[PretrainSettings]) -> PretrainingData:
     if evaluation and not (train or only_evaluates or settings.corpus):
         raise UserError("--input_eval_files needs --corpus or --input_train_files to train on, or --mode eval.")
     found = [each for each in (train, evaluation) if each]
-    vocabulary = settle_vocabulary(run, *((each.name, each.folder.vocabulary()) for each in found if each.folder))
-    if found and "max_seq_length" not in run.chosen:  # the records' own, over what a resumed run had
-        run.settings = replace(settings, max_seq_length=found[0].length)
-    config = settle_config(run, len(vocabulary) if vocabulary else None)
-    run.settle(max_seq_length=min(128, config.max_position_embeddings))
-    length = run.settings.max_seq_length or 0
+    source, vocabulary = resolve_vocabulary(run, source, *((x.name, x.folder.vocabulary()) for x in found if x.folder))
+    # The records' own length goes before the one that a resumed run had.
+    length = run.chosen.get("max_seq_length", found[0].length if found else settings.max_seq_length)
+    source, config = resolve_config(
+        run.with_settings(max_seq_length=length), source, len(vocabulary) if vocabulary else None
+    )
+    length = length or min(128, config.max_position_embeddings)
     for each in found:
-        _check_records(run, each, config)
-    check_model(run, config, length)
+        _check_records(run, each, config, length)
+    check_model(run, model := Model(source, config, vocabulary, length))
     check_frozen(run, config, {})
     if (settings.max_predictions_per_seq or 0) > length and "max_predictions_per_seq" in run.chosen:
         raise UserError(
@@ -125,17 +126,12 @@ def prepare_data(run: Run[PretrainSettings]) -> PretrainingData:
     if train is None and not only_evaluates:
         if evaluation and evaluation.google and vocabulary is None:
             raise UserError("--input_eval_files are in Google's format: give their vocabulary with --vocab_file.")
-        folder, vocabulary = own_records.build(run, vocabulary, evaluation is not None)
+        folder, vocabulary = own_records.build(run, model, claim, evaluation is not None)
         train = Input(folder.path, folder)
-        config = settle_config(run, len(vocabulary))
-    if settings.objective == "electra" and config.embedding_size and not run.source:
+        source, config = resolve_config(run, source, len(vocabulary))
+    if settings.objective == "electra" and config.embedding_size and not source:
         config = config.replace(pooler_activation="gelu")  # which is all that the ELECTRA format can hold
     is_other_text = train and train.name == run.folder.file(own_records.OTHER_TEXT)
     evaluation = evaluation or (train if is_other_text else None)
     evaluation = (evaluation.held_out() or evaluation) if evaluation else train and train.held_out()
-    return PretrainingData(train, evaluation, vocabulary, config)
-
-
-def predictions_per_example(settings: PretrainSettings) -> int:
-    length = settings.max_seq_length or 0
-    return min(settings.max_predictions_per_seq or math.ceil(round(length * settings.mask_prob, 6)), length)
+    return Model(source, config, vocabulary, length), PretrainingData(train, evaluation)

@@ -5,17 +5,19 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mtf_bert.config.pretraining import PretrainSettings
+from mtf_bert.config.training import predictions_per_example
 from mtf_bert.data.masking import Masking
-from mtf_bert.data.pretraining import google_batches, own_batches
+from mtf_bert.data.pretraining_batches import google_batches, own_batches
 from mtf_bert.data.records import RecordSet
 from mtf_bert.data.stream import Order
-from mtf_bert.jobs.pretraining.data import Input, PretrainingData, predictions_per_example
-from mtf_bert.jobs.training.evaluation import Evaluations, Measured
-from mtf_bert.jobs.training.execution import execute
-from mtf_bert.jobs.training.run import Run
-from mtf_bert.tasks.adversarial import Adversarial
-from mtf_bert.tasks.electra import Electra
-from mtf_bert.tasks.masked_lm import MaskedLM
+from mtf_bert.jobs.pretraining.data import Input, PretrainingData
+from mtf_bert.runs.evaluation import Evaluations, Measured
+from mtf_bert.runs.execution import execute
+from mtf_bert.runs.resolution import Model
+from mtf_bert.runs.run_plan import RunPlan
+from mtf_bert.tasks.self_supervised.adversarial import Adversarial
+from mtf_bert.tasks.self_supervised.electra import Electra
+from mtf_bert.tasks.self_supervised.masked_lm import MaskedLM
 from mtf_bert.training.runner import Feed, Runner
 from mtf_bert.training.task import Task
 
@@ -31,12 +33,12 @@ def _task(settings: PretrainSettings, *sources: Input | None) -> Task:
     return Adversarial(student, settings.teacher_hidden_size) if has_teacher else student
 
 
-def _masking(settings: PretrainSettings, data: PretrainingData, ratios: Sequence[float], trains: bool) -> Masking:
-    assert data.vocabulary
+def _masking(settings: PretrainSettings, model: Model, ratios: Sequence[float], trains: bool) -> Masking:
+    assert model.vocabulary
     share = settings.adversarial_share if settings.masking_strategy == "mixed" and trains else 1.0
     return Masking(
-        data.vocabulary,
-        predictions_per_example(settings),
+        model.vocabulary,
+        predictions_per_example(model.max_seq_length, settings.mask_prob, settings.max_predictions_per_seq),
         settings.mask_prob,
         settings.masking_strategy,
         ratios,
@@ -45,7 +47,7 @@ def _masking(settings: PretrainSettings, data: PretrainingData, ratios: Sequence
 
 
 def train_and_evaluate(
-    run: Run[PretrainSettings], data: PretrainingData, records: Mapping[Input, RecordSet], ratios: Sequence[float]
+    run: RunPlan[PretrainSettings], data: PretrainingData, records: Mapping[Input, RecordSet], ratios: Sequence[float]
 ) -> dict[str, float]:
     settings = run.settings
 
@@ -53,9 +55,9 @@ def train_and_evaluate(
         # Every evaluation sees the same examples and masks, so that they compare.
         seed, single_pass = (settings.seed, settings.single_pass) if trains else (0, True)
         order = Order(seed, settings.shuffle_size, settings.input_threads, single_pass)
-        options: dict[str, Any] = {"form": source.google, "config": data.config}
+        options: dict[str, Any] = {"form": source.google, "config": run.model.config}
         if not source.google:
-            masking = _masking(settings, data, ratios, trains)
+            masking = _masking(settings, run.model, ratios, trains)
             options = {"length": source.length, "masking": masking, "is_packed": source.is_packed}
         make: Any = google_batches if source.google else own_batches
         dataset = functools.partial(make, records[source], order, next_sentence=settings.next_sentence, **options)
@@ -72,7 +74,6 @@ def train_and_evaluate(
 
     train = feed(data.train, True) if data.train else None
     evaluation = feed(data.evaluation, False) if data.evaluation else None
-    steps = settings.num_train_steps or 0
 
     def work(runner: Runner) -> dict[str, float]:
         def measure() -> Measured:
@@ -86,7 +87,7 @@ def train_and_evaluate(
         evaluations = Evaluations(run, runner, measure if evaluation else None)
         if train is None:
             return evaluations.evaluate()
-        return evaluations.train(lambda: train, steps, settings.steps_per_eval or _STEPS_PER_EVAL)
+        return evaluations.train(lambda: train, run.steps, settings.steps_per_eval or _STEPS_PER_EVAL)
 
     paths = [path for each in records.values() for path in each.paths]
-    return execute(run, _task(settings, data.train), data.config, steps, settings.num_warmup_steps or 0, work, paths)
+    return execute(run, _task(settings, data.train), work, paths)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mtf_bert.text.coref.document import Document, Mention
+from mtf_bert.tasks.coreference.document import Document, Mention
 
 
 def _numbered(*groups: str) -> dict[str, int]:

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from mtf_bert.tasks.coreference.cues import DETERMINERS, KINDS, NAME, NOUN, Cues, quotations
-from mtf_bert.text.coref.document import Document
+from mtf_bert.tasks.coreference.document import Document
 
 CANDIDATES, PAIR_STATE_SIZE = 32, 32
 _NEAREST, _FURTHEST = 20, 1000

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from mtf_bert import ops
 from mtf_bert.compat import mtf, tf
-from mtf_bert.tasks.coreference.layers import softplus
+from mtf_bert.tasks.coreference.head_layers import softplus
 from mtf_bert.tasks.coreference.rewards import regrets
 
 _MOST_REGRET = 4.0

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from mtf_bert import ops
 from mtf_bert.compat import mtf, tf
 from mtf_bert.tasks.coreference.features import CANDIDATES, MENTION_FEATURES, PAIR_FEATURES, PAIR_KINDS, PAIR_STATE_SIZE
-from mtf_bert.tasks.coreference.layers import HeadLayers
+from mtf_bert.tasks.coreference.head_layers import HeadLayers
 from mtf_bert.training.context import Inputs
 
 PLACES = ("first", "last", "head", "before", "after")

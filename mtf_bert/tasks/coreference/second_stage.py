@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 
 from mtf_bert.messages import say
 from mtf_bert.tasks.coreference.agent import Agent
-from mtf_bert.tasks.coreference.search import learn
+from mtf_bert.tasks.coreference.learning_to_search import learn
 from mtf_bert.training.task import Task, Trained
 
 _DOCUMENTS_A_PASS = 256  # their outputs are all padded to the longest

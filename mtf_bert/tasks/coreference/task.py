@@ -2,46 +2,45 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from mtf_bert.compat import mtf
-from mtf_bert.config.coreference import CoreferenceSettings
-from mtf_bert.config.heads import Head
 from mtf_bert.config.shapes import head_scope
 from mtf_bert.messages import UserError
 from mtf_bert.tasks.coreference import features
-from mtf_bert.tasks.coreference.agent import Agent, Evidence, ranked_links
+from mtf_bert.tasks.coreference.agent import Evidence, ranked_links
 from mtf_bert.tasks.coreference.agent_file import save_agent, trained_epochs
 from mtf_bert.tasks.coreference.cues import find_cues
-from mtf_bert.tasks.coreference.layers import WORD_INPUTS, HeadLayers, document_row
+from mtf_bert.tasks.coreference.document import Document
+from mtf_bert.tasks.coreference.head_layers import WORD_INPUTS, HeadLayers, document_row
 from mtf_bert.tasks.coreference.objectives import Objectives
+from mtf_bert.tasks.coreference.plain import PlainDocument
+from mtf_bert.tasks.coreference.predictions import clusters_of, linked_clusters, prediction
 from mtf_bert.tasks.coreference.proposals import Proposals, span_logits, span_losses
 from mtf_bert.tasks.coreference.ranker import PAIR_INPUTS, PLACES, rank
+from mtf_bert.tasks.coreference.scores import score_clusters
 from mtf_bert.tasks.coreference.second_stage import train_cluster_ranker
-from mtf_bert.text.coref.document import Document
-from mtf_bert.text.coref.plain import PlainDocument
-from mtf_bert.text.coref.predictions import clusters_of, linked_clusters, prediction
-from mtf_bert.text.coref.scores import score_clusters
+from mtf_bert.tasks.coreference.settings import CoreferenceSettings
+from mtf_bert.tasks.head_task import HeadTask
 from mtf_bert.tokenization.tokenizer import Row, Tokenizer
 from mtf_bert.training.context import Context, Inputs
-from mtf_bert.training.task import Loss, Outputs, Predict, Task, TaskOutput, Trained
+from mtf_bert.training.task import Loss, Outputs, Predict, TaskOutput, Trained
 
 _MENTION_INPUTS = (*PLACES, "mention_features", "clusters")
 
 
 @dataclass
-class Coreference(Task):
-    name: str
-    head: Head
-    segment_length: int
-    settings: CoreferenceSettings = field(default_factory=CoreferenceSettings)
-    agent: Agent | None = None
-    """Ranks clusters, in place of linking each mention to its best antecedent."""
+class Coreference(HeadTask):
     padded_dims = ("words", "mentions", "pairs")
-    metric_outputs = ("loss", "weight")
+
+    def __post_init__(self) -> None:
+        # An agent ranks clusters, in place of linking each mention to its best antecedent.
+        self.agent = self.extras and self.extras.choose(self.settings.cluster_ranking)
+        if not isinstance(self.settings, CoreferenceSettings):
+            self.settings = CoreferenceSettings(mentions=self.settings.mentions)
 
     def features(self) -> Mapping[str, tuple[str, ...]]:
         return WORD_INPUTS | dict.fromkeys(_MENTION_INPUTS, ("mentions",)) | dict.fromkeys(PAIR_INPUTS, ("pairs",))
@@ -59,7 +58,7 @@ class Coreference(Task):
 
     def build(self, inputs: Inputs, context: Context) -> TaskOutput:
         layers = HeadLayers(context, self.name)
-        words = layers.word_states(inputs, self.segment_length)
+        words = layers.word_states(inputs, self.max_seq_length)
         ranking = rank(layers, words, inputs)
         is_mention = mtf.to_float(mtf.greater(inputs["clusters"], 0))
         weights = is_mention * inputs["is_real"]
@@ -94,7 +93,7 @@ class Coreference(Task):
         def score(links: list[list[int]]) -> Mapping[str, float]:
             return self.score(documents, list(map(self._linked, documents, links)))
 
-        examination = Examination(self.name, self.head, self.segment_length, replace(self.settings, mentions=None))
+        examination = Examination(self.name, self.head, replace(self.settings, mentions=None), self.max_seq_length)
         agent, history = train_cluster_ranker(trained, epochs, examination, score)
         save_agent(agent, trained.source, self.name, history)
 
@@ -106,7 +105,7 @@ class Coreference(Task):
         lacks = [asked == "proposed" or not are_marked or isinstance(each, PlainDocument) for each in examples]
         if not any(lacks):
             return examples
-        proposed = iter(predict(Proposals(self.name, self.segment_length), list(itertools.compress(examples, lacks))))
+        proposed = iter(predict(Proposals(self.name, self.max_seq_length), list(itertools.compress(examples, lacks))))
         return [next(proposed) if is_lacking else each for each, is_lacking in zip(examples, lacks, strict=True)]
 
     def encode(self, example: Document, tokenizer: Tokenizer) -> list[Row]:

@@ -5,7 +5,7 @@ from numpy.testing import assert_allclose
 from mtf_bert.ops import MASKED
 from mtf_bert.tasks.coreference.agent import Agent, Evidence, ranked_links, turns
 from mtf_bert.tasks.coreference.features import PAIR_STATE_SIZE
-from mtf_bert.tasks.coreference.search import Expert, explore, learn, risk
+from mtf_bert.tasks.coreference.learning_to_search import Expert, explore, learn, risk
 from tests.support.coreference import b_cubed
 
 

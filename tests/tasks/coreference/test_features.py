@@ -2,14 +2,14 @@ import numpy as np
 import pytest
 
 from mtf_bert import UserError
-from mtf_bert.config.coreference import CoreferenceSettings
 from mtf_bert.tasks.coreference import features
 from mtf_bert.tasks.coreference.cues import FEMALE, MALE, find_cues, quotations
-from mtf_bert.tasks.coreference.layers import document_row
-from mtf_bert.text.coref.document import Document
-from mtf_bert.text.coref.folders import read_documents
-from mtf_bert.text.coref.plain import plain_document
-from mtf_bert.text.coref.predictions import linked_clusters
+from mtf_bert.tasks.coreference.document import Document
+from mtf_bert.tasks.coreference.folders import read_documents
+from mtf_bert.tasks.coreference.head_layers import document_row
+from mtf_bert.tasks.coreference.plain import plain_document
+from mtf_bert.tasks.coreference.predictions import linked_clusters
+from mtf_bert.tasks.coreference.settings import CoreferenceSettings
 from mtf_bert.tokenization.tokenizer import Tokenizer
 from tests.support.coreference import stories, write_documents
 from tests.support.samples import make_vocabulary

@@ -6,11 +6,11 @@ from numpy.testing import assert_allclose
 from scipy.special import logsumexp
 
 from mtf_bert.compat import mtf, tf
-from mtf_bert.config.coreference import OBJECTIVES
 from mtf_bert.ops import MASKED
 from mtf_bert.tasks.coreference.objectives import Objectives
 from mtf_bert.tasks.coreference.proposals import WIDTHS, likely_mentions, span_losses
 from mtf_bert.tasks.coreference.rewards import regrets
+from mtf_bert.tasks.coreference.settings import OBJECTIVES
 from tests.support.coreference import b_cubed
 
 COUNTS, PADDED, CHOICES, COSTS = (13, 7), 14, 5, (0.8, 0.4, 1.0)

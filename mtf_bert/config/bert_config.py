@@ -1,0 +1,203 @@
+"""The shape of a BERT, in upstream's, Google's or Hugging Face's spelling."""
+
+import dataclasses
+import json
+import math
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from mtf_bert.config.architecture import blocks, tables
+from mtf_bert.config.declare import declared, parse_values, setting, spellings
+from mtf_bert.config.foreign_keys import without_foreign_keys
+from mtf_bert.config.presets import PRESETS
+from mtf_bert.messages import UserError, quote, suggest
+from mtf_bert.storage import files
+from mtf_bert.storage.structured import read_json
+
+ACTIVATIONS = ("gelu", "gelu_tanh", "relu", "tanh", "linear")
+LAYER_KINDS = ("attention", "feedforward", "moe")
+_MAX_WIDTH, _MOST_LAYERS, _MOST_PARAMETERS = 1 << 20, 16, 2 * 10**12
+_KEYS_IN_0_3_0 = 25
+
+
+def _size(default: int | None, help: str, *aliases: str, at_most: int = _MAX_WIDTH) -> Any:
+    return setting(default, help, aliases=aliases, at_least=1, at_most=at_most)
+
+
+def _dropout(default: float, help: str, *aliases: str) -> Any:
+    return setting(default, help, aliases=aliases, at_least=0, below=1)
+
+
+@dataclasses.dataclass(init=False, slots=True)
+class BertConfig:
+    """Takes keys in any spelling: `BertConfig(30522, d_model=256)` equals `BertConfig(30522, hidden_size=256)`."""
+
+    vocab_size: int = _size(30522, "Rows of the word embedding table.", at_most=1 << 24)
+    d_model: int = _size(768, "Width of the hidden states.", "hidden_size")
+    position_signal: str = setting(
+        "embedding", "How the model learns of order.", choices=("embedding", "relative_attention_bias")
+    )
+    max_position_embeddings: int = _size(512, "Longest sequence, with position embeddings.")
+    num_blocks: int = _size(12, "Number of blocks.", "num_hidden_layers", at_most=1024)
+    block_layers: tuple[str, ...] = setting(("attention", "feedforward"), "Layers of a block.", choices=LAYER_KINDS)
+    layer_output_dropout_prob: float = _dropout(0.1, "Dropout on embeddings and layers.", "hidden_dropout_prob")
+    residual_structure: str = setting(
+        "original", "Normalise after each residual sum, or before each layer (direct).", choices=("original", "direct")
+    )
+    use_bias: bool = setting(True, "Give dense layers and norms a bias.")
+    attention_num_heads: int = _size(12, "Attention heads.", "num_attention_heads")
+    attention_head_size: int | None = _size(None, "Width of a head. Default: d_model over the number of heads.")
+    attention_probs_dropout_prob: float = _dropout(0.1, "Dropout on attention weights.")
+    feedforward_intermediate_size: int = _size(3072, "Width inside a feed-forward layer.", "intermediate_size")
+    feedforward_intermediate_act: str = setting(
+        "gelu", "Its activation. gelu is the exact form.", aliases=("hidden_act",), choices=ACTIVATIONS
+    )
+    feedforward_intermediate_dropout_prob: float = _dropout(0.0, "Dropout after that activation.")
+    moe_num_experts: int = _size(32, "Experts in a moe layer.")
+    moe_intermediate_size: int = _size(6144, "Width inside an expert.")
+    type_vocab_size: int = setting(16, "Number of token types (segments); 0 ignores them.", at_least=0, at_most=1024)
+    initializer_range: float = setting(
+        0.02, "Deviation of new weights; 0 scales it by each layer's inputs.", at_least=0
+    )
+    layer_norm_eps: float = setting(1e-12, "Added to the variance in layer norm.", above=0)
+    embedding_size: int | None = _size(None, "Width of the embeddings, projected to d_model. Default: d_model.")
+    normalize_embeddings: bool = setting(True, "Apply layer norm to the embeddings.")
+    pooler_activation: str = setting("tanh", "Activation of the pooled output.", choices=ACTIVATIONS)
+    moe_capacity_factor: float = setting(
+        1.25, "Tokens that an expert takes in training, over an even share.", at_least=0.01, at_most=64
+    )
+    moe_loss_coef: float = setting(0.01, "Weight of the loss that balances the experts.", at_least=0)
+    norm_type: str | None = setting(
+        None, "Default: layer_norm with biases, and rms_norm without.", choices=("layer_norm", "rms_norm")
+    )
+    family: str | None = setting(None, "The model_type that `convert` writes. Default: the one that fits the model.")
+
+    def __init__(self, *values: Any, **keys: Any) -> None:
+        self._fill({**dict(zip(declared(BertConfig), values, strict=False)), **keys}, "BertConfig")
+
+    def _fill(self, keys: Mapping[str, Any], source: str) -> None:
+        values = parse_values(BertConfig, without_foreign_keys(keys, source), source=source)
+        for name, each in declared(BertConfig).items():
+            setattr(self, name, values.get(name, each.default))
+        if self.embedding_size == self.d_model:
+            self.embedding_size = None
+        if self.norm_type == ("layer_norm" if self.use_bias else "rms_norm"):
+            self.norm_type = None
+        if self.attention_head_size is None and self.d_model % self.attention_num_heads:
+            raise UserError(
+                f"{source}: a hidden size of {self.d_model} does not divide into {self.attention_num_heads} heads. "
+                "Change one, or set attention_head_size."
+            )
+        if self.has_experts and self.moe_num_experts < 2:
+            raise UserError(f"{source}: each token goes to two experts, so moe_num_experts must be at least 2.")
+        if len(self.block_layers) > _MOST_LAYERS:
+            raise UserError(f"{source}: a block may have {_MOST_LAYERS} layers. For more depth, raise num_blocks.")
+        if (size := self._rough_size()) > _MOST_PARAMETERS:
+            raise UserError(f"{source}: about {size:.0e} parameters is past the limit of 2e+12. Check the sizes.")
+
+    def _rough_size(self) -> int:
+        kernels = (each.inputs + each.outputs for layer in blocks(self)[0] for each in layer.dense.values())
+        rows = sum(size for _, size in tables(self).values()) + (self.d_model if self.embedding_size else 0)
+        a_block = sum(math.prod(size for _, size in shape) for shape in kernels)
+        return rows * (self.embedding_size or self.d_model) + self.num_blocks * a_block
+
+    def __getattr__(self, name: str) -> Any:
+        each = spellings(BertConfig).get(name)
+        if each is None or each.name == name:
+            raise AttributeError(f"BertConfig has no attribute {name!r}")
+        return getattr(self, each.name)
+
+    @classmethod
+    def from_dict(cls, keys: Mapping[str, Any], source: str = "BertConfig") -> "BertConfig":
+        config = cls.__new__(cls)
+        config._fill(keys, source)  # noqa: SLF001
+        return config
+
+    @classmethod
+    def from_json_file(cls, json_file: str | os.PathLike[str]) -> "BertConfig":
+        return cls.from_dict(read_json(os.fspath(json_file)), os.fspath(json_file))
+
+    @classmethod
+    def preset(cls, name: str, **changes: Any) -> "BertConfig":
+        """A named size, such as `tiny`, `base` or `5b`."""
+        if name not in PRESETS:
+            raise UserError(f"{quote(name)} is not a preset.{suggest(name, PRESETS)} Presets: {', '.join(PRESETS)}.")
+        return cls(**PRESETS[name]).replace(**changes)
+
+    def replace(self, **changes: Any) -> "BertConfig":
+        """A checked copy, with `changes` in any spelling."""
+        known = spellings(BertConfig)
+        return BertConfig(**self.to_dict() | {known[k].name if k in known else k: v for k, v in changes.items()})
+
+    def to_dict(self) -> dict[str, Any]:
+        """Returns the keys. Those that came after release 0.3.0 are left out while they have their defaults."""
+        known = declared(BertConfig)
+        unset = [name for name in [*known][_KEYS_IN_0_3_0:] if getattr(self, name) == known[name].default]
+        keys = {name: getattr(self, name) for name in known if name not in unset}
+        layers = self.block_layers
+        return keys | {"block_layers": layers if isinstance(layers, str) else ",".join(layers)}
+
+    def in_googles_spelling(self) -> dict[str, Any]:
+        """The keys that Google's and Hugging Face's BERT share."""
+        names = [alias for each in declared(BertConfig).values() for alias in each.aliases]
+        names += ["vocab_size", "max_position_embeddings", "type_vocab_size", "attention_probs_dropout_prob"]
+        return {name: getattr(self, name) for name in names} | {"initializer_range": self.initializer_range or 0.02}
+
+    def to_json_string(self) -> str:
+        return json.dumps(self.to_dict(), indent=2, sort_keys=True) + "\n"
+
+    def layer_scopes(self) -> list[tuple[str, str]]:
+        """Returns the scope and the kind of each layer of a block. A repeated kind is numbered."""
+        return [(layer.scope.rpartition("/")[2], layer.kind) for layer in blocks(self)[0]]
+
+    def narrowed(self, share: float) -> "BertConfig":
+        """As deep, with a `share` of the width, and no experts: a helper network, such as ELECTRA's generator."""
+        return self.replace(
+            d_model=max(round(self.d_model * share), 2),
+            attention_num_heads=max(round(self.attention_num_heads * share), 1),
+            attention_head_size=self.head_size,
+            feedforward_intermediate_size=max(round(self.feedforward_intermediate_size * share), 1),
+            block_layers=tuple(kind.replace("moe", "feedforward") for kind in self.block_layers),
+            embedding_size=None,
+        )
+
+    @property
+    def has_experts(self) -> bool:
+        return "moe" in self.block_layers
+
+    @property
+    def has_position_table(self) -> bool:
+        return self.position_signal == "embedding"
+
+    @property
+    def subtracts_mean(self) -> bool:
+        """Whether the norm is layer norm, and not RMS norm."""
+        return self.norm_type == "layer_norm" if self.norm_type else self.use_bias
+
+    @property
+    def head_size(self) -> int:
+        return self.attention_head_size or self.d_model // self.attention_num_heads
+
+
+def check_length(config: BertConfig, length: int, fix: str = "Shorten the input, or raise that in the config") -> None:
+    if config.has_position_table and length > config.max_position_embeddings:
+        raise UserError(
+            f"the sequence length is {length}, but the model's max_position_embeddings is "
+            f"{config.max_position_embeddings}. {fix}."
+        )
+
+
+def read_config(name_or_path: str) -> tuple[BertConfig, bool]:
+    """The config in a file or preset, and whether it fixes the size of the vocabulary."""
+    if files.exists(name_or_path) and not files.is_folder(name_or_path):
+        keys = read_json(name_or_path)
+        has_size = any(key.strip().lower() == "vocab_size" and value is not None for key, value in keys.items())
+        return BertConfig.from_dict(keys, name_or_path), has_size
+    name = name_or_path.lower().removeprefix("bert-").replace("-", "_")
+    if name not in PRESETS:
+        raise UserError(
+            f"--bert_config_file {name_or_path} is neither a file nor a preset.{suggest(name, PRESETS)}\n"
+            f"Presets: {', '.join(PRESETS)}."
+        )
+    return BertConfig.preset(name), False

@@ -1,0 +1,1 @@
+"""Models that run without mtf-bert, at any batch size and length."""

@@ -1,0 +1,78 @@
+"""What a model family must say about itself. Its defaults are those of BERT in `transformers`."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from mtf_bert.config.bert_config import BertConfig
+from mtf_bert.config.declare import declared, spellings
+from mtf_bert.config.foreign_keys import changes_the_model
+from mtf_bert.config.heads import Head
+from mtf_bert.config.shapes import POSITIONS, TYPES, WORD_BIAS, WORDS, head_scope
+from mtf_bert.families.architectures import ARCHITECTURES
+from mtf_bert.families.google import LAYERS
+from mtf_bert.families.naming import Naming
+from mtf_bert.messages import UserError
+
+_DOTTED = {ours: theirs.replace("layer_{}", "layer.{}").replace("/", ".") for ours, theirs in LAYERS.items()}
+BERT_ENCODER = {ours: theirs.removeprefix("bert.") for ours, theirs in _DOTTED.items() if ours.startswith("bert/")}
+_BERT_HEADS = {ours: theirs for ours, theirs in _DOTTED.items() if ours.startswith("cls/")}
+_FREE_EVERYWHERE = ("attention_head_size", "feedforward_intermediate_dropout_prob", "layer_norm_eps", "family")
+
+
+class Family:
+    model_type, class_name, prefix = "bert", "Bert", "bert."
+    encoder: Mapping[str, str] = BERT_ENCODER
+    """Our scopes, and theirs after the prefix. Several of ours under one of their names are fused, in order."""
+    tables: Mapping[str, str] = {x: f"embeddings.{x.rpartition('/')[2]}.weight" for x in (WORDS, POSITIONS, TYPES)}
+    outside: Mapping[str, str] = _BERT_HEADS | {"cls/seq_relationship": "cls.seq_relationship"}
+    """The layers that take no prefix."""
+    word_bias = "cls.predictions.bias"
+    classifier = "classifier"
+    """The last layer of a head over the whole text."""
+    implied: Mapping[str, Any] = {}
+    """The values that its configs always have, in our terms, where they are not plain BERT's."""
+    free: Collection[str] = ()
+    """Our keys that it can hold at any value, beside those that Google's BERT has."""
+    renamed: Mapping[str, str] = {}
+    """Its config keys, with Google's for the same thing."""
+
+    def claims(self, config: BertConfig, has_discriminator: bool) -> bool:
+        """Says whether a model that names no family converts to this one."""
+        return False
+
+    def to_config(self, keys: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns our keys from those of config.json. Trainers leave all sorts there; shapes confirm the rest."""
+        ours = {self.renamed.get(key, key): value for key, value in keys.items() if key not in self.renamed.values()}
+        known = {*BertConfig().in_googles_spelling(), *BertConfig().to_dict()} - {"embedding_size"} | {*self.free}
+        ours = {key: x for key, x in ours.items() if key != "model_type" and (key in known or changes_the_model(key))}
+        return {"type_vocab_size": 2, **ours, **self.implied}
+
+    def to_keys(self, config: BertConfig) -> dict[str, Any]:
+        """Returns the keys of config.json."""
+        keys: dict[str, Any] = config.in_googles_spelling() | {"layer_norm_eps": config.layer_norm_eps}
+        keys["hidden_act"] = keys["hidden_act"].replace("gelu_tanh", "gelu_pytorch_tanh")
+        theirs = {ours: key for key, ours in self.renamed.items()}
+        return {theirs.get(key, key): value for key, value in keys.items() if key not in self.implied}
+
+    def check(self, config: BertConfig, format_name: str) -> None:
+        """Refuses, by name, a variant that the format can't hold."""
+        plain = BertConfig(**self.implied)
+        free = {
+            spellings(BertConfig)[key].name for key in (*plain.in_googles_spelling(), *_FREE_EVERYWHERE, *self.free)
+        }
+        fixed = [key for key in declared(BertConfig) if key in self.implied or (key not in free and "moe_" not in key)]
+        refused = [key for key in fixed if getattr(config, key) != getattr(plain, key)]
+        refused += ["type_vocab_size"] * (not config.type_vocab_size and "type_vocab_size" not in self.implied)
+        refused += ["attention_head_size"] * (config.head_size * config.attention_num_heads != config.d_model)
+        if refused:
+            values = ", ".join(f"{key} = {getattr(config, key)}" for key in refused)
+            raise UserError(f"{format_name} can't hold a model with {values}. `mtf-bert export` can.")
+
+    def naming(self, heads: Mapping[str, Head], has_prefix: bool = True) -> Naming:
+        prefix = self.prefix * has_prefix
+        layers = {ours: prefix + theirs for ours, theirs in self.encoder.items()} | dict(self.outside)
+        for name, head in heads.items():
+            architecture = ARCHITECTURES[head.kind]
+            layers[head_scope(name)] = self.classifier if architecture.problem_type else architecture.layer
+        tables = {ours: prefix + theirs for ours, theirs in self.tables.items()} | {WORD_BIAS: self.word_bias}
+        return Naming(layers, {"bias": ".bias", "": ".weight"}, tables, transposed="")

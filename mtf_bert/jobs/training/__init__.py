@@ -1,1 +1,0 @@
-"""What pre-training and fine-tuning share: the run, its model, its backend and its evaluations."""

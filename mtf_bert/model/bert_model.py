@@ -1,0 +1,186 @@
+"""The encoder."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from mtf_bert import ops
+from mtf_bert.compat import mtf, tf
+from mtf_bert.config.bert_config import BertConfig, check_length
+from mtf_bert.layout.packing import Packing
+from mtf_bert.messages import UserError
+from mtf_bert.model import pretraining_heads as heads
+from mtf_bert.model.attention import attention_biases
+from mtf_bert.model.dims import Dims
+from mtf_bert.model.embeddings import embed
+from mtf_bert.model.layers import Layers
+from mtf_bert.model.packed import Packer
+from mtf_bert.model.stack import Stack
+
+HeadOutput = tuple[mtf.Tensor, mtf.Tensor, mtf.Tensor]
+_TOKENS_A_ROW = 65537  # more than the longest sequence
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What only the trainer knows."""
+
+    first_row: mtf.Tensor | None = None
+    """Where this micro-batch starts in the step's batch."""
+    packing: Packing | None = None
+    tables_of: str | None = None
+
+
+_PLAIN = Setup()
+
+
+class BertModel:
+    """BERT, from mtf tensors to mtf tensors.
+
+    Args:
+        is_training: whether dropout is on.
+        input_ids: integers of shape [batch, sequence]. The two dimensions may have any names.
+        input_mask: 1 for tokens and 0 for padding. Default: all tokens.
+        token_type_ids: each token's segment. Default: 0.
+        scope: prefix of the variables' names. Default: `bert`.
+        mesh_shape, layout: those that the graph will be lowered with. They are needed only where the mesh does not
+            divide the vocabulary, the heads, the intermediate size or the experts, which are then padded.
+        position_ids, example_ids: for rows that pack several examples. Tokens attend only to their own example.
+        seed: decides the first weights and, with the global step, dropout. Default: the graph's seed, or 0.
+        dtype: of the activations. Weights are always float32.
+        recompute: keep only each block's input for the backward pass, and compute the block again there.
+    """
+
+    def __init__(
+        self,
+        config: BertConfig,
+        is_training: bool,
+        input_ids: mtf.Tensor,
+        input_mask: mtf.Tensor | None = None,
+        token_type_ids: mtf.Tensor | None = None,
+        scope: str | None = None,
+        mesh_shape: Any = None,
+        layout: Any = None,
+        *,
+        position_ids: mtf.Tensor | None = None,
+        example_ids: mtf.Tensor | None = None,
+        seed: int | None = None,
+        dtype: tf.DType = tf.float32,
+        recompute: bool = False,
+        _setup: Setup = _PLAIN,
+    ) -> None:
+        if not isinstance(input_ids, mtf.Tensor) or input_ids.shape.ndims != 2:
+            raise UserError("input_ids must be an mtf tensor of [batch, sequence]. Make one with mtf.import_tf_tensor.")
+        self.config, self._mesh = config.replace(), input_ids.mesh
+        mesh, (batch, seq) = self._mesh, input_ids.shape.dims
+        if position_ids is None:
+            check_length(config, seq.size)
+        seed = (tf.get_default_graph().seed or 0) if seed is None else seed
+        random = ops.RandomStream.of_global_step(mesh, seed) if is_training else None
+        rows, places = mtf.range(mesh, batch, tf.int32), mtf.range(mesh, seq, tf.int32)
+        rows = rows if _setup.first_row is None else rows + _setup.first_row
+        tokens = mtf.add(rows * _TOKENS_A_ROW, places, input_ids.shape)
+        positions = places if position_ids is None else mtf.to_int32(position_ids)
+        self._dims = Dims.of(self.config, input_ids.shape, mesh_shape, layout)
+        self._layers = layers = Layers(self.config, self._dims, seed, random, dtype, rows, tokens, positions)
+        mask = mtf.ones(mesh, input_ids.shape, tf.int32) if input_mask is None else input_mask
+
+        self._packer = packer = _setup.packing and Packer(_setup.packing, input_ids.shape)
+        if packer:
+            input_ids, mask, tokens, positions, example_ids = map(packer.pack, (input_ids, mask, tokens, places, rows))
+            token_type_ids = token_type_ids and packer.pack(token_type_ids)
+            dims = Dims.of(self.config, input_ids.shape, mesh_shape, layout)
+            layers = replace(layers, dims=dims, tokens=tokens, positions=positions)
+
+        with tf.variable_scope(scope, default_name="bert"):
+            with tf.variable_scope("embeddings"):
+                self._embeddings = embed(layers, input_ids, token_type_ids, _setup.tables_of)
+            with tf.variable_scope("encoder"):
+                biases = attention_biases(layers, mask, example_ids)
+            self._stack = stack = Stack(layers, self._embeddings.output, mask, biases, recompute and is_training)
+            self._sequence = self._unpacked(stack.output)
+            if packer:
+                first = packer.by_example(stack.output_at(packer.first_positions(mesh)))
+            else:
+                first = stack.output_at(mtf.zeros(mesh, [batch, mtf.Dimension("first", 1)], tf.int32))
+                first = mtf.reshape(first, [batch, self.model_dim])
+            self._pooled = heads.pool(self._layers, first)
+
+    def _unpacked(self, states: mtf.Tensor) -> mtf.Tensor:
+        return self._packer.unpack(states) if self._packer else states
+
+    def get_sequence_output(self) -> mtf.Tensor:
+        """[batch, sequence, hidden]"""
+        return self._sequence
+
+    def get_pooled_output(self) -> mtf.Tensor:
+        """[batch, hidden], from the first token."""
+        return self._pooled
+
+    def get_all_encoder_layers(self) -> list[mtf.Tensor]:
+        """The output of each block."""
+        return list(map(self._unpacked, self._stack.blocks))
+
+    def get_embedding_table(self) -> mtf.Tensor:
+        """[vocab, hidden]"""
+        return self._embeddings.table
+
+    def get_word_embedding_output(self) -> mtf.Tensor:
+        """Rows of the table, before positions and types are added."""
+        return self._unpacked(self._embeddings.words)
+
+    def get_embedding_output(self) -> mtf.Tensor:
+        """The input of the first block."""
+        return self._unpacked(self._embeddings.output)
+
+    def get_extra_loss(self) -> mtf.Tensor:
+        """A scalar to add to the training loss: that which balances the experts, if there are any."""
+        return mtf.add_n(self._stack.extra_losses or [mtf.constant(self._mesh, 0.0, dtype=tf.float32)])
+
+    def get_masked_lm_output(
+        self, positions: mtf.Tensor, label_ids: mtf.Tensor, label_weights: mtf.Tensor
+    ) -> HeadOutput:
+        """Weighted mean cross-entropy, that of each position, and the logits. Arguments are [batch, predictions]."""
+        positions = ops.check_ids(positions, self.seq_dim.size, "a masked position", "the length")
+        states = (
+            ops.lookup(self._sequence, positions, self.seq_dim) if self._packer else self._stack.output_at(positions)
+        )
+        logits = heads.masked_lm_logits(self._layers, states, self._embeddings.table)
+        labels = ops.check_ids(label_ids, self.config.vocab_size, "a masked label", "vocab_size", allow_negative=True)
+        losses, weights = ops.cross_entropy(logits, labels, self.vocab_dim), mtf.to_float(label_weights)
+        return weighted_mean(mtf.reduce_sum(losses * weights), mtf.reduce_sum(weights)), losses, logits
+
+    def get_next_sentence_output(self, labels: mtf.Tensor) -> HeadOutput:
+        """Mean cross-entropy, that of each example, and the logits. Label 0: the second segment follows the first."""
+        logits = heads.next_sentence_logits(self._layers, self._pooled)
+        labels = ops.check_ids(labels, heads.CLASSES.size, "a next-sentence label", "the number of classes")
+        losses = ops.cross_entropy(logits, labels, heads.CLASSES)
+        return mtf.reduce_mean(losses), losses, logits
+
+    @property
+    def model_dim(self) -> mtf.Dimension:
+        return self._dims.hidden
+
+    @property
+    def vocab_dim(self) -> mtf.Dimension:
+        """Padded, if the mesh does not divide it. Logits of padding are too low to matter."""
+        return self._dims.vocab
+
+    @property
+    def seq_dim(self) -> mtf.Dimension:
+        return self._dims.seq
+
+    @property
+    def dense_initializer(self) -> Any:
+        """For a head of the caller's own, so that its weights too are the same on every layout."""
+        return self._layers.initializer([self._dims.hidden])
+
+
+def layers_of(model: BertModel) -> Layers:
+    """Returns what makes more layers with a model's seed, precision and padding. It is no part of the public class."""
+    return model._layers  # noqa: SLF001
+
+
+def weighted_mean(total: mtf.Tensor, weight: mtf.Tensor) -> mtf.Tensor:
+    """Zero, not NaN, where nothing has weight."""
+    weight = mtf.stop_gradient(weight)
+    return total / (weight + mtf.to_float(mtf.equal(weight, 0.0)))

@@ -1,0 +1,37 @@
+"""The pooler and the pre-training heads."""
+
+from mtf_bert import ops
+from mtf_bert.compat import mtf, tf
+from mtf_bert.model.layers import Layers
+from mtf_bert.ops.variables import logical_size, variable
+
+CLASSES = mtf.Dimension("class", 2)
+
+
+def pool(layers: Layers, states: mtf.Tensor, scope: str = "pooler") -> mtf.Tensor:
+    hidden = [layers.dims.hidden]
+    return ops.activation(layers.dense(states, hidden, hidden, scope), layers.config.pooler_activation)
+
+
+def masked_lm_logits(layers: Layers, x: mtf.Tensor, table: mtf.Tensor) -> mtf.Tensor:
+    """Scores of each token for the states `x`, through the word embedding `table`."""
+    dims = layers.dims
+    with tf.variable_scope("cls/predictions"):
+        with tf.variable_scope("transform"):
+            x = layers.normalize(layers.activate(layers.dense(x, [dims.hidden], [dims.embedding], "dense")))
+        bias = variable(x.mesh, "output_bias", [dims.vocab], tf.zeros_initializer())
+        if logical_size(dims.vocab) < dims.vocab.size:
+            bias += ops.padding_bias(x.mesh, dims.vocab)
+        return ops.add_bias(mtf.einsum([x, ops.cast(table, x.dtype)], x.shape - dims.embedding + dims.vocab), bias)
+
+
+def replaced_token_logits(layers: Layers, sequence: mtf.Tensor) -> mtf.Tensor:
+    """ELECTRA's discriminator: for each token, the log-odds that the generator replaced it."""
+    hidden, one = [layers.dims.hidden], mtf.Dimension("replaced", 1)
+    x = layers.activate(layers.dense(sequence, hidden, hidden, "discriminator/dense"))
+    return mtf.reduce_sum(mtf.to_float(layers.dense(x, hidden, [one], "discriminator/prediction")), reduced_dim=one)
+
+
+def next_sentence_logits(layers: Layers, pooled: mtf.Tensor) -> mtf.Tensor:
+    """Class 0 means that the second segment follows the first, as in released weights."""
+    return layers.dense(pooled, [layers.dims.hidden], [CLASSES], "cls/seq_relationship")

@@ -1,0 +1,1 @@
+"""What every training job shares. A `Request` is resolved into a frozen `RunPlan`, which `execution` carries out."""

@@ -1,0 +1,100 @@
+"""Planning a training job once its devices are known: `--layout auto`, and the warning that it will not fit."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from mtf_bert.config.bert_config import BertConfig
+from mtf_bert.config.run import RunSettings
+from mtf_bert.config.training import predictions_per_example
+from mtf_bert.layout.hardware import TPU_VARIABLE, backend_name, simulated_topology
+from mtf_bert.layout.plan import Plan
+from mtf_bert.messages import UserError, say, warn
+from mtf_bert.planner import this_machine
+from mtf_bert.planner.estimate import Estimate, estimate
+from mtf_bert.planner.machines import Machine, find_machine, this_cpu, this_gpu
+from mtf_bert.planner.search import flags_that_fit, ranked
+from mtf_bert.planner.workload import EVERY_TOKEN, Workload
+
+
+def in_bytes(count: float) -> str:
+    unit, size = next((each for each in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)) if count >= each[1]), ("kB", 1e3))
+    return f"{count / size:,.{0 if count / size >= 99.95 else 1}f} {unit}" if count else "0"
+
+
+def workload_of(settings: Any, config: BertConfig) -> Workload:
+    """From any command's settings. Fine-tuning is taken at its dearest: a head on every token."""
+    given = vars(settings)
+    values = {each.name: given[each.name] for each in dataclasses.fields(Workload) if given.get(each.name) is not None}
+    masking = (given.get("mask_prob", 1), given.get("max_predictions_per_seq"))
+    values |= {
+        "objective": given.get("objective", EVERY_TOKEN),
+        "max_predictions_per_seq": predictions_per_example(settings.max_seq_length, *masking),
+        "teacher_hidden_size": settings.teacher_hidden_size if getattr(settings, "has_teacher", False) else None,
+        "other_batch_sizes": tuple(filter(None, map(given.get, ("eval_batch_size", "predict_batch_size")))),
+    }
+    return Workload(config=config, **values)
+
+
+def _real_tpu() -> Machine:
+    try:
+        return find_machine(os.environ.get(TPU_VARIABLE, ""))[0]
+    except UserError:
+        return replace(find_machine("v3")[0], name=f"TPU core, taken to be a v3's since ${TPU_VARIABLE} names no other")
+
+
+def machine_of(settings: RunSettings, plan: Plan, devices: Sequence[str]) -> Machine:
+    """`devices` are the backend's. A TPU lists none, and has a core for each processor."""
+    backend = backend_name(settings)
+    if backend == "tpu":
+        return replace(_real_tpu(), devices=plan.size)
+    if backend == "simulated_tpu":
+        tpu = find_machine(simulated_topology(settings).name.replace("v2", "v3"))[0]
+        memory = min(tpu.memory, this_machine.memory() / plan.size + tpu.reserved_bytes)
+        return replace(tpu, name="simulated TPU core", memory=memory, devices=plan.size)
+    if "GPU" in devices[0]:
+        machine = this_gpu() or replace(find_machine("a100")[0], memory=math.inf)
+    else:
+        machine = this_cpu()
+        if backend == "local":  # virtual devices share one memory
+            machine = replace(machine, memory=machine.memory / len(devices))
+    name = f"{machine.name}, if the workers are like this machine" if backend == "cluster" else machine.name
+    return replace(machine, name=name, devices=len(devices))
+
+
+def shortfall(workload: Workload, result: Estimate, machine: Machine) -> str:
+    """Says how far a job is from fitting, and what would help."""
+    plan = result.plan
+    if flags := flags_that_fit(workload, plan, machine):
+        fix = f"It should fit with {flags}, which changes no result."
+    elif (best := ranked(workload, machine)[0]).fits:
+        fix = f"It should fit with --mesh_shape {best.plan.mesh_shape} --layout '{best.plan.layout}'."
+    else:
+        fix = "Try more devices, a smaller model or --optimizer adafactor."
+    return (
+        f"this job needs about {in_bytes(result.bytes_held)} of memory on a device, with rows at full length, and "
+        f"there is room for {in_bytes(result.room)} ({machine.name}). {fix}"
+    )
+
+
+def settled_plan(
+    settings: RunSettings,
+    config: BertConfig,
+    plan: Plan,
+    devices: Sequence[str] | Machine,
+    has_steps: bool,
+    segments: int = 1,
+) -> Plan:
+    """The backend's `plan`, or for `--layout auto` the best that fits. Warns if training would run out of memory."""
+    workload = replace(workload_of(settings, config), segments=segments)
+    machine = devices if isinstance(devices, Machine) else machine_of(settings, plan, devices)
+    if plan.is_provisional:
+        plan = ranked(workload, machine, plan.mesh if settings.mesh_shape else None)[0].plan
+        say(f"--layout auto chose --mesh_shape {plan.mesh_shape} --layout '{plan.layout}'.")
+    trains = has_steps and getattr(settings, "mode", None) != "eval" and workload.batches_divide(plan)
+    if trains and not (result := estimate(workload, plan, machine)).fits:
+        warn(f"{shortfall(workload, result, machine)} See `mtf-bert plan`.")
+    return plan

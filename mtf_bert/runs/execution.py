@@ -1,0 +1,119 @@
+"""The part of a training job that needs TensorFlow: opening the backend, and doing so again when it is lost."""
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from mtf_bert.compat import environment, tf2
+from mtf_bert.config.mesh import MeshSettings
+from mtf_bert.config.training import MaskingSettings
+from mtf_bert.layout.hardware import backend_name, plan_for
+from mtf_bert.layout.plan import Plan
+from mtf_bert.messages import DeviceLost, warn
+from mtf_bert.optim.schedule import Recipe
+from mtf_bert.runs.auto_layout import settled_plan
+from mtf_bert.runs.request import Request
+from mtf_bert.runs.resolution import check_model
+from mtf_bert.runs.run_plan import RunPlan
+from mtf_bert.sharding.backend import Backend
+from mtf_bert.sharding.cluster import open_cluster
+from mtf_bert.sharding.local import open_local
+from mtf_bert.sharding.pjrt import PjrtBackend, open_pjrt
+from mtf_bert.sharding.simulator import open_simulated_tpu
+from mtf_bert.sharding.tpu import TpuBackend, open_tpu
+from mtf_bert.tasks.self_supervised import adversarial
+from mtf_bert.training.errors import plain_errors
+from mtf_bert.training.monitor import Monitor
+from mtf_bert.training.pjrt_runner import PjrtRunner
+from mtf_bert.training.program import Program
+from mtf_bert.training.runner import Runner
+from mtf_bert.training.saving import Saving
+from mtf_bert.training.task import Task
+from mtf_bert.training.task_graph import Batching
+from mtf_bert.training.tpu_runner import TpuRunner
+
+T = TypeVar("T")
+
+_BACKENDS: dict[str, Callable[[MeshSettings], Backend]] = {
+    "local": open_local,
+    "cluster": open_cluster,
+    "tpu": open_tpu,
+    "simulated_tpu": open_simulated_tpu,
+}
+_RUNNERS: dict[type, type[Runner]] = {TpuBackend: TpuRunner, PjrtBackend: PjrtRunner}
+_PAUSE_SECONDS = 2.0
+
+
+def _program(run: RunPlan[Any], task: Task, backend: Backend, monitor: Monitor) -> Program:
+    settings, config, plan = run.settings, run.model.config, backend.plan
+    rate = settings.learning_rate * (plan.parts("batch") if settings.scale_lr else 1)
+    own_rates = {adversarial.SCOPE: settings.teacher_learning_rate} if isinstance(settings, MaskingSettings) else {}
+    scales_loss, local_start = settings.precision == "float16", bool(getattr(settings, "local_start", False))
+    recipe = Recipe(rate, run.steps, run.warmup_steps, settings, {}, own_rates, config.num_blocks, scales_loss, plan)
+    keeping = (settings.keep_checkpoint_max, settings.keep_checkpoint_every_n_hours)
+    saving = Saving(settings.save_checkpoints_steps, *keeping, settings.save_checkpoints_secs)
+    program = Program(
+        task, config, backend, run.folder, recipe, settings.seed, settings.precision, saving, run.model.source
+    )
+    batching = Batching(settings.num_accumulation_steps)
+    return replace(program, monitor=monitor, batching=batching, recompute=settings.recompute, local_start=local_start)
+
+
+def _open_backend(run: Request[Any]) -> Backend:
+    name = backend_name(run.settings)
+    if name == "pjrt":
+        return open_pjrt(run.settings, run.group, functools.partial(plan_for, run.settings))
+    return _BACKENDS[name](run.settings)
+
+
+def plan_on_devices(run: Request[Any]) -> Plan:
+    """For defaults that depend on how many there are."""
+    with environment.defaults():
+        return retrying(lambda: _open_backend(run).plan, run.settings, lambda: 0)
+
+
+def execute(
+    run: RunPlan[Any], task: Task, work: Callable[[Runner], T], record_paths: Sequence[str] = (), segments: int = 1
+) -> T:
+    """`work` may be called again after a device is lost, and must then go on from the latest checkpoint."""
+    settings = run.settings
+    if settings.verbose_logging:
+        tf2.get_logger().setLevel("INFO")
+    monitor = Monitor(run.folder, run.steps, settings.log_every_steps, run.started, settings.profile_step)
+
+    def attempt() -> T:
+        backend = _open_backend(run)
+        devices = backend.machine() if isinstance(backend, PjrtBackend) else backend.devices
+        has_steps = run.steps > run.saved_step
+        backend.plan = settled_plan(settings, run.model.config, backend.plan, devices, has_steps, segments)
+        check_model(run, run.model, backend.plan)  # again, now that the devices are known
+        backend.plan.warn_of_idle_axes()
+        runner = _RUNNERS.get(type(backend), Runner)(_program(run, task, backend, monitor))
+        with backend.active(), contextlib.closing(runner):
+            return work(runner)
+
+    with environment.defaults(), plain_errors(record_paths), contextlib.closing(monitor):
+        return retrying(attempt, settings, lambda: monitor.furthest_step)
+
+
+def retrying(attempt: Callable[[], T], settings: MeshSettings, progress: Callable[[], int]) -> T:
+    """Try for --retry_seconds after a loss. The clock starts afresh once there has been `progress`."""
+    if settings.platform:  # its processes start and end together
+        return attempt()
+    seconds, deadline, progress_at_loss = settings.retry_seconds, 0.0, -1
+    while True:
+        try:
+            return attempt()
+        except DeviceLost as loss:
+            if progress() > progress_at_loss:
+                deadline, progress_at_loss = time.monotonic() + seconds, progress()
+                if seconds:
+                    warn(f"{loss}. Retrying for {seconds:g} s.")
+            if time.monotonic() >= deadline:
+                raise DeviceLost(
+                    f"{loss}.\nStart it again, then run the same command: it resumes from the last checkpoint."
+                ) from None
+            time.sleep(_PAUSE_SECONDS)

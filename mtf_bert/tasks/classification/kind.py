@@ -1,0 +1,80 @@
+"""Classification and regression, as the commands see them."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from mtf_bert.config.heads import TEXT_KINDS, Head
+from mtf_bert.messages import UserError
+from mtf_bert.storage import files
+from mtf_bert.tasks.classification import glue, labels
+from mtf_bert.tasks.kind import COLUMN_FLAGS, TaskKind, json_lines
+from mtf_bert.tasks.problem import Paths, Problem
+from mtf_bert.text.inputs import as_texts
+from mtf_bert.text.labelled import LabelledText, read_texts
+
+
+def _benchmark(settings: Any) -> glue.Benchmark | None:
+    return glue.BENCHMARKS.get(settings.task_name[0])
+
+
+class ClassificationKind(TaskKind):
+    name, head_kinds, benchmarks = "classification", TEXT_KINDS, glue.BENCHMARKS
+    fix_for_cuts = "Raise --max_seq_length, or pass --long_texts windows,"
+
+    def likeness(self, path: str, start: str) -> int:
+        return 1
+
+    def paths(self, settings: Any) -> Paths:
+        given, benchmark = super().paths(settings), _benchmark(settings)
+        if benchmark and not (settings.data_dir or any(given)):
+            raise UserError(f"give the data of {settings.task_name[0]}: --data_dir.")
+        if not (benchmark and settings.data_dir):
+            return given
+        folder = glue.benchmark_folder(settings.task_name[0], settings.data_dir)
+        names = ({"": benchmark.train.format(settings.language)}, benchmark.evaluation, benchmark.test)
+        usual = ({prefix: files.join(folder, name) for prefix, name in each.items()} for each in names)
+        return Paths(*(own or standard for own, standard in zip(given, usual, strict=True)))
+
+    def column_flags(self, settings: Any) -> Collection[str]:
+        return () if _benchmark(settings) else COLUMN_FLAGS
+
+    def read(self, path: str, settings: Any, encoding: str | None, has_labels: bool) -> Sequence[LabelledText]:
+        if _benchmark(settings):
+            return glue.read_benchmark(settings.task_name[0], path, settings.language, encoding, has_labels)
+        return read_texts(path, settings, encoding, has_labels)
+
+    def head_for(self, problem: Problem) -> Head | None:
+        if benchmark := _benchmark(problem.settings):
+            return benchmark.head
+        return labels.find_head(problem.train, problem.settings.label_type) if problem.train else None
+
+    def prepare(self, problem: Problem, head: Head, paths: Paths, is_resumed: bool) -> Problem:
+        if problem.train and not is_resumed:
+            head = replace(head, is_pair=problem.train[0].pair is not None)
+        for examples in (problem.train, *problem.evaluations.values(), *problem.tests.values()):
+            labels.check_pairs(examples, head)
+        train = labels.numbered(problem.train, head)
+        evaluations = {prefix: labels.numbered(each, head) for prefix, each in problem.evaluations.items()}
+        return replace(problem, head=head, train=train, evaluations=evaluations)
+
+    def task_class(self) -> Any:
+        from mtf_bert.tasks.classification.task import Classification
+
+        return Classification
+
+    def prediction_files(self, examples: Sequence[Any], predictions: Sequence[Any]) -> Mapping[str, str]:
+        rows = ("\t".join(f"{number:.8g}" for number in _numbers(each)) + "\n" for each in predictions)
+        return {"test_results.tsv": "".join(rows), "predictions.jsonl": json_lines(predictions)}
+
+    def as_example(self, value: Any, number: int) -> LabelledText:
+        return value if isinstance(value, LabelledText) else LabelledText(*as_texts(value))
+
+    def check_inputs(self, examples: Sequence[Any], head: Head) -> None:
+        labels.check_pairs(examples, head)
+
+
+def _numbers(prediction: Any) -> list[float]:
+    if "probabilities" in prediction:
+        return list(prediction["probabilities"].values())
+    return prediction["score"] if isinstance(prediction["score"], list) else [prediction["score"]]

@@ -1,0 +1,33 @@
+"""Metrics of classification and regression, as fractions of 1."""
+
+import numpy as np
+
+
+def label_scores(truth: np.ndarray, predicted: np.ndarray, classes: int) -> dict[str, float]:
+    """F1 is that of the second of two classes, or the mean over more. No table of classes by classes is made."""
+    real, found, right = (
+        np.bincount(each, minlength=classes).astype(float) for each in (truth, predicted, truth[truth == predicted])
+    )
+    f1, count = 2 * right / np.maximum(real + found, 1), len(truth)
+    spread = np.sqrt((count**2 - real @ real) * (count**2 - found @ found))
+    return {
+        "eval_accuracy": right.sum() / count,
+        "eval_f1": f1[1] if classes == 2 else f1[real + found > 0].mean(),
+        "eval_mcc": (right.sum() * count - real @ found) / spread if spread else 0.0,
+    }
+
+
+def multilabel_scores(real: np.ndarray, found: np.ndarray, right: np.ndarray) -> dict[str, float]:
+    """Each argument counts every example's labels. F1 is pooled, and an example is accurate if all are right."""
+    return {
+        "eval_accuracy": ((real == right) & (found == right)).mean(),
+        "eval_f1": 2 * right.sum() / max(real.sum() + found.sum(), 1),
+    }
+
+
+def number_scores(truth: np.ndarray, predicted: np.ndarray) -> dict[str, float]:
+    from scipy import stats
+
+    if np.ptp(truth) == 0 or np.ptp(predicted) == 0:  # a correlation with a constant is undefined
+        return {"eval_pearson": 0.0, "eval_spearman": 0.0}
+    return {"eval_pearson": stats.pearsonr(truth, predicted)[0], "eval_spearman": stats.spearmanr(truth, predicted)[0]}

@@ -1,0 +1,81 @@
+"""A text or a pair, to one label, several labels or a number."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mtf_bert import ops
+from mtf_bert.compat import mtf, tf2
+from mtf_bert.tasks.classification.scores import label_scores, multilabel_scores, number_scores
+from mtf_bert.tasks.head_task import HeadTask, labelled_outputs, probabilities
+from mtf_bert.text.labelled import LabelledText
+from mtf_bert.tokenization.tokenizer import Row, Tokenizer
+from mtf_bert.training.context import Context, Inputs
+from mtf_bert.training.task import Loss, Outputs, TaskOutput
+
+
+class Classification(HeadTask):
+    def features(self) -> Mapping[str, tuple[str, ...]]:
+        dims = {"classification": (), "multilabel": (f"{self.name}_present",), "regression": (f"{self.name}_labels",)}
+        return {"label": dims[self.head.kind]}
+
+    def feature_examples(self) -> Row:
+        values = {"classification": 0, "multilabel": [0], "regression": [0.0] * len(self.head.labels)}
+        return {"label": values[self.head.kind]}
+
+    def build(self, inputs: Inputs, context: Context) -> TaskOutput:
+        model, truth = context.encoder(inputs), inputs["label"]
+        labels = mtf.Dimension(f"{self.name}_labels", len(self.head.labels))
+        logits = context.head(model, model.get_pooled_output(), labels, self.name)
+        if self.head.kind == "classification":
+            losses = ops.cross_entropy(logits, truth, labels)
+        elif self.head.kind == "multilabel":
+            truth = mtf.reduce_sum(mtf.one_hot(truth - 1, labels), output_shape=logits.shape)
+            losses = mtf.reduce_mean(ops.binary_cross_entropy(logits, truth), reduced_dim=labels)
+        else:
+            losses = mtf.reduce_mean(mtf.square(logits - truth), reduced_dim=labels)
+        return TaskOutput({f"{self.name}_loss": Loss.of(losses, inputs["is_real"])}, {"logits": logits, "loss": losses})
+
+    def exported(self, logits: Any, input_mask: Any) -> dict[str, Any]:
+        if self.head.kind == "classification":
+            return labelled_outputs(logits, self.head.labels)
+        return {"logits": logits} | ({"probabilities": tf2.sigmoid(logits)} if self.head.kind == "multilabel" else {})
+
+    def encode(self, example: LabelledText, tokenizer: Tokenizer) -> list[Row]:
+        if self.head.windowed:
+            rows = tokenizer.windowed_rows(example.text, example.pair, self.settings.doc_stride)
+        else:
+            rows = [tokenizer.row(example.text, example.pair)]
+        return rows if example.label is None else [row | {"label": example.label} for row in rows]
+
+    def decode(self, example: LabelledText, rows: Sequence[Row], outputs: Outputs) -> dict[str, Any]:
+        logits, names = outputs["logits"].mean(0), self.head.labels
+        if self.head.kind == "regression":
+            return {"score": float(logits[0]) if len(names) == 1 else logits.tolist()}
+        if self.head.kind == "classification":
+            chances = dict(zip(names, probabilities(logits).tolist(), strict=True))
+            best = names[int(logits.argmax())]
+            return {"label": best, "score": chances[best], "probabilities": chances}
+        chances = dict(zip(names, np.exp(-np.logaddexp(0, -logits.astype(np.float64))).tolist(), strict=True))
+        return {"labels": [name for name in names if chances[name] > 0.5], "probabilities": chances}
+
+    @functools.cached_property
+    def _numbers(self) -> dict[str, int]:
+        return {name: number for number, name in enumerate(self.head.labels)}
+
+    def verdict(self, example: LabelledText, prediction: Any) -> Any:
+        if self.head.kind == "multilabel":
+            found = {self._numbers[name] + 1 for name in prediction["labels"]}
+            return len(example.label), len(found), len(found.intersection(example.label))
+        return prediction["score"] if self.head.kind == "regression" else self._numbers[prediction["label"]]
+
+    def score(self, examples: Sequence[LabelledText], predictions: Sequence[Any]) -> Mapping[str, float]:
+        verdicts = np.array(predictions)
+        if self.head.kind == "multilabel":
+            return multilabel_scores(*verdicts.T)
+        truth = np.array([example.label for example in examples])
+        if self.head.kind == "regression":
+            return number_scores(truth[:, 0], verdicts)
+        return label_scores(truth, verdicts, len(self.head.labels))

@@ -1,0 +1,89 @@
+"""Coreference, as the commands see it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mtf_bert.config.heads import Head
+from mtf_bert.messages import UserError
+from mtf_bert.storage import files
+from mtf_bert.tasks.coreference.document import Document
+from mtf_bert.tasks.coreference.folders import conll_files, read_documents
+from mtf_bert.tasks.coreference.plain import plain_document
+from mtf_bert.tasks.coreference.predictions import predictions_as_conll
+from mtf_bert.tasks.coreference.reader import looks_like_coref, parse_coref
+from mtf_bert.tasks.coreference.settings import CoreferenceSettings, MentionSettings
+from mtf_bert.tasks.kind import TaskKind, json_lines
+from mtf_bert.tasks.problem import Problem
+from mtf_bert.text.inputs import as_texts, read_inputs
+from mtf_bert.text.tables import read_table_text
+
+
+class CoreferenceKind(TaskKind):
+    name, score_name, settings, options = "coreference", "coref", CoreferenceSettings, MentionSettings
+    takes_pairs, has_document_rows, learning_rate_factor, later_settings = False, True, 2.0, ("cluster_epochs",)
+
+    def likeness(self, path: str, start: str) -> int:
+        return 3 * looks_like_coref(start)
+
+    def files_in(self, folder: str) -> Sequence[str]:
+        return conll_files(folder)
+
+    def read(self, path: str, settings: Any, encoding: str | None, has_labels: bool) -> Sequence[Document]:
+        documents = read_documents(path, encoding)
+        if (has_labels or settings.mentions == "given") and not any(each.clusters for each in documents):
+            raise UserError(f"{path} marks no mentions. Its last column must hold clusters, such as (7).")
+        return documents
+
+    def head_for(self, problem: Problem) -> Head | None:
+        has_singletons = any(len(own) == 1 for each in problem.train for own in each.clusters)
+        return Head(self.name, (), has_singletons=has_singletons) if problem.train else None
+
+    def reuse(self, stored: Head, wanted: Head, trains: bool) -> Head:
+        return wanted
+
+    def run_defaults(self, problem: Problem, chosen: Mapping[str, Any]) -> Mapping[str, Any]:
+        problem.settings.stages()
+        if chosen.get("cluster_epochs") and not problem.train:
+            raise UserError("--cluster_epochs needs documents to learn from. Give --train_file.")
+        if problem.train and problem.settings.cluster_ranking and not problem.settings.cluster_epochs:
+            raise UserError("--cluster_ranking needs a cluster ranker. Train one too, with --cluster_epochs.")
+        is_scored = problem.train and problem.evaluations
+        return {"num_train_epochs": 8.0, "best_metric": "eval_conll_f1" if is_scored else None}
+
+    def task_class(self) -> Any:
+        from mtf_bert.tasks.coreference.task import Coreference
+
+        return Coreference
+
+    def prediction_files(self, examples: Sequence[Any], predictions: Sequence[Any]) -> Mapping[str, str]:
+        conll = predictions_as_conll(examples, predictions)
+        return {"predictions.conll": conll, "predictions.jsonl": json_lines(predictions)}
+
+    def read_extras(self, source: Any, name: str) -> Any:
+        from mtf_bert.tasks.coreference.agent_file import find_agent
+
+        return find_agent(source, name)
+
+    def read_inputs(self, path: str, has_format: bool, settings: Any) -> Sequence[Any]:
+        if files.is_folder(path):
+            return read_documents(path, settings.encoding)
+        text = read_table_text(path, settings.encoding)
+        return parse_coref(text, path) if looks_like_coref(text) else read_inputs(text, path, settings, False)
+
+    def as_example(self, value: Any, number: int) -> Document:
+        if isinstance(value, Document):
+            return value
+        text, pair = as_texts(value)
+        if pair is not None:
+            raise UserError(f"input {number + 1} is a pair of texts, and coreference takes one. Join them.")
+        return plain_document(text, str(number + 1))
+
+    def output_text(self, inputs: Sequence[Any], predictions: Sequence[Any], path: str) -> str:
+        if not path.endswith("conll"):
+            return json_lines(predictions)
+        return predictions_as_conll([self.as_example(each, n) for n, each in enumerate(inputs)], predictions)
+
+    def score_files(self, gold: str, predictions: str) -> Mapping[str, Any]:
+        from mtf_bert.tasks.coreference.file_scores import score_files
+
+        return score_files(gold, predictions)

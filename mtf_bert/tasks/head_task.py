@@ -1,0 +1,40 @@
+"""The `Task` of a head that runs store by name, and so can be loaded and exported without the user's code."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from mtf_bert.compat import tf2
+from mtf_bert.config.heads import Head
+from mtf_bert.training.task import Task
+
+
+@dataclass
+class HeadTask(Task):
+    name: str
+    head: Head
+    settings: Any = None
+    """The settings of fine-tuning, or the options of `predict`."""
+    max_seq_length: int = 0
+    extras: Any = None
+    """What its kind's `read_extras` found, unless the weights are about to change."""
+    metric_outputs = ("loss", "weight")
+    reads_tokens: ClassVar[bool] = False
+    """Whether its dense layer reads every token's state, or the pooled one."""
+
+    def exported(self, logits: Any, input_mask: Any) -> dict[str, Any]:
+        """Returns the outputs of its signature in an export. These are plain TensorFlow tensors."""
+        return {"logits": logits}
+
+
+def probabilities(logits: np.ndarray) -> np.ndarray:
+    scaled = np.exp(logits.astype(np.float64) - logits.max(-1, keepdims=True))
+    return scaled / scaled.sum(-1, keepdims=True)
+
+
+def labelled_outputs(logits: Any, labels: Sequence[str]) -> dict[str, Any]:
+    """Returns an export's outputs for a head that picks one label."""
+    best = tf2.gather(list(labels), tf2.argmax(logits, -1))
+    return {"logits": logits, "probabilities": tf2.nn.softmax(logits), "labels": best}

@@ -1,0 +1,131 @@
+"""All that the commands need to know about a kind of task. None of it loads TensorFlow."""
+
+import abc
+import json
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from mtf_bert.config.declare import NoSettings
+from mtf_bert.config.heads import Head
+from mtf_bert.messages import UserError
+from mtf_bert.tasks.problem import Paths, Problem
+from mtf_bert.text.inputs import read_inputs
+from mtf_bert.text.tables import read_table_text
+
+if TYPE_CHECKING:
+    from mtf_bert.tasks.head_task import HeadTask
+    from mtf_bert.weights.source import Source
+
+COLUMN_FLAGS = ("text_column", "text_pair_column", "label_column", "label_type")
+
+
+def json_lines(values: Iterable[Any]) -> str:
+    return "".join(json.dumps(value) + "\n" for value in values)
+
+
+class TaskKind(abc.ABC):
+    """A subclass gives a `name` and the four abstract methods. The rest have defaults."""
+
+    name: str
+    benchmarks: Collection[str] = ()
+    """Further names for --task_name, each of a public data set."""
+    settings: type = NoSettings
+    """A dataclass of its own flags in fine-tuning."""
+    options: type = NoSettings
+    """Those of its flags that `predict` takes too."""
+    later_settings: Sequence[str] = ()
+    """The settings of a stage that may be added to a finished run."""
+    training_length, serving_length = 128, 512
+    learning_rate_factor = 1.0
+    takes_pairs = True
+    has_document_rows = False
+    """Whether a row is a whole document. Such a task trains alone, on batches as small as the layout allows."""
+    fix_for_cuts = "Raise --max_seq_length"
+    exclusive_format = ""
+    """The name of its files' format, if no other kind of head can predict from them."""
+    score_name = ""
+    """Its name in `mtf-bert score`, if it has `score_files`."""
+
+    @property
+    def head_kinds(self) -> Sequence[str]:
+        return (self.name,)
+
+    @abc.abstractmethod
+    def read(self, path: str, settings: Any, encoding: str | None, has_labels: bool) -> Sequence[Any]:
+        """Returns a file's examples."""
+
+    @abc.abstractmethod
+    def head_for(self, problem: Problem) -> Head | None:
+        """Returns the head that the data asks for, or None if only a trained head can say."""
+
+    @abc.abstractmethod
+    def task_class(self) -> "type[HeadTask]":
+        """Imports and returns its `Task`, which loads TensorFlow."""
+
+    @abc.abstractmethod
+    def as_example(self, value: Any, number: int) -> Any:
+        """Returns the example for one input of `predict`: a text, a pair, a dict, a `LabelledText` or an example."""
+
+    def likeness(self, path: str, start: str) -> int:
+        """Says how surely a file that starts so is one of its own, from 0 to 5. The likest kind reads it."""
+        return 0
+
+    def files_in(self, folder: str) -> Sequence[str]:
+        """Returns the files that it would read from a folder, if it reads folders."""
+        return ()
+
+    def paths(self, settings: Any) -> Paths:
+        given = (settings.train_file, settings.eval_file, settings.predict_file)
+        return Paths(*({"": path} if path else {} for path in given))
+
+    def column_flags(self, settings: Any) -> Collection[str]:
+        """Returns those of `COLUMN_FLAGS` that it follows."""
+        return ()
+
+    def reuse(self, stored: Head, wanted: Head, trains: bool) -> Head | None:
+        """Returns the head that goes on from a source's weights, or None if a new one must be trained."""
+        theirs, ours = ({label.casefold() for label in each.labels} for each in (stored, wanted))
+        return stored if theirs == ours or not trains else None
+
+    def as_asked(self, head: Head, options: Any) -> Head:
+        """Returns the head with those of the user's choices that were made."""
+        return head if options.long_texts is None else replace(head, windowed=options.long_texts == "windows")
+
+    def prepare(self, problem: Problem, head: Head, paths: Paths, is_resumed: bool) -> Problem:
+        """Checks the examples against the head, and returns them as the `Task` takes them."""
+        return problem
+
+    def summary(self, head: Head) -> str:
+        shown = ", ".join(head.labels[:8]) + (", ..." if head.labels[8:] else "")
+        return f"{head.kind} with {len(head.labels)} labels ({shown})" if head.labels[1:] else head.kind
+
+    def run_defaults(self, problem: Problem, chosen: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Returns its own defaults for a run's settings. `chosen` has those that the user gave."""
+        return {}
+
+    def prediction_files(self, examples: Sequence[Any], predictions: Sequence[Any]) -> Mapping[str, str]:
+        """Returns the name and text of each file that a run writes."""
+        return {"predictions.jsonl": json_lines(predictions)}
+
+    def read_extras(self, source: "Source", name: str) -> Any:
+        """Reads what a trained head keeps beside its weights."""
+        return None
+
+    def read_inputs(self, path: str, has_format: bool, settings: Any) -> Sequence[Any]:
+        """Reads the input of `mtf-bert predict`. By default it is a table, or has one text a line.
+
+        `has_format` says that the file is in some task's own format.
+        """
+        return read_inputs(read_table_text(path, settings.encoding), path, settings, self.takes_pairs)
+
+    def check_inputs(self, examples: Sequence[Any], head: Head) -> None:  # noqa: B027
+        """Refuses inputs of `predict` that do not suit a trained head."""
+
+    def output_text(self, inputs: Sequence[Any], predictions: Sequence[Any], path: str) -> str:
+        """Returns what `mtf-bert predict` writes to that path."""
+        return json_lines(predictions)
+
+    def score_files(self, gold: str, predictions: str) -> Mapping[str, Any]:
+        """Scores a file of predictions against a file of answers, in percent."""
+        raise UserError(f"{self.name} has no scorer of files.")

@@ -1,0 +1,30 @@
+"""One fine-tuning task, with its data and its head."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from mtf_bert.config.heads import Head
+
+
+class Paths(NamedTuple):
+    """Each stage's files, by the prefix of their results."""
+
+    train: Mapping[str, str]
+    evaluations: Mapping[str, str]
+    tests: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Problem:
+    name: str
+    settings: Any
+    """The `TaskSettings`, together with the settings of every kind of task."""
+    train: Sequence[Any] = ()
+    evaluations: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    tests: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    head: Head | None = None
+    head_in_source: str | None = None
+    order_in_source: Sequence[int] = ()
+    """Which output of that head each of ours is, where --labels gives another order."""
+    own_task: Any = None

@@ -1,0 +1,66 @@
+"""The kinds of task, by name."""
+
+from typing import Any
+
+from mtf_bert.config.declare import combined
+from mtf_bert.config.heads import Head
+from mtf_bert.messages import UserError, quote, suggest
+from mtf_bert.storage import files
+from mtf_bert.storage.decoding import open_text
+from mtf_bert.tasks.classification.glue import plain_name
+from mtf_bert.tasks.classification.kind import ClassificationKind
+from mtf_bert.tasks.coreference.kind import CoreferenceKind
+from mtf_bert.tasks.kind import TaskKind
+from mtf_bert.tasks.squad.kind import SquadKind
+from mtf_bert.tasks.tagging.kind import TaggingKind
+
+# The first reads any file that no other recognises.
+KINDS: list[TaskKind] = [ClassificationKind(), TaggingKind(), SquadKind(), CoreferenceKind()]
+
+
+def with_task_settings(cls: type) -> Any:
+    """Returns a class of settings that also has those of every kind of task."""
+    return combined(*(each.settings for each in reversed(KINDS)), cls)
+
+
+def with_task_options(cls: type) -> Any:
+    """Returns a class of settings that also has every kind's options for predicting."""
+    return combined(*(each.options for each in reversed(KINDS)), cls)
+
+
+def kind_named(asked: str) -> tuple[str, TaskKind]:
+    """Returns a --task_name as we spell it, and its kind."""
+    known = {name: kind for kind in KINDS for name in (*kind.benchmarks, kind.name)}
+    for name, kind in known.items():
+        if plain_name(name) == plain_name(asked):
+            return name, kind
+    raise UserError(f"unknown task {quote(asked)}.{suggest(plain_name(asked), known)} Tasks: {', '.join(known)}.")
+
+
+def kind_of_head(head: Head) -> TaskKind:
+    for kind in KINDS:
+        if head.kind in kind.head_kinds:
+            return kind
+    raise UserError(f"this model has a {quote(head.kind)} head, which no known task has. Upgrade mtf-bert.")
+
+
+def kind_of_file(path: str, encoding: str | None) -> TaskKind:
+    for kind in KINDS if files.is_folder(path) else ():
+        if any(kind_of_file(each, encoding) is kind for each in kind.files_in(path)[:1]):
+            return kind
+    with open_text(path, encoding, has_encoding_flag=True) as file:
+        if not file.can_rewind:
+            raise UserError(
+                f"{path} is a pipe, so a look at its kind would use it up. "
+                f"Give the kind with --task_name: {', '.join(each.name for each in KINDS)}."
+            )
+        start = file.stream.read(1 << 16)
+    return max(KINDS, key=lambda kind: kind.likeness(path, start))
+
+
+def score(name: str, gold: str, predictions: str) -> Any:
+    """Does what `mtf-bert score` does."""
+    scorers = {kind.score_name: kind for kind in KINDS if kind.score_name}
+    if name not in scorers:
+        raise UserError(f"there is no scorer for {quote(name)}. Choose from: {', '.join(scorers)}.")
+    return scorers[name].score_files(gold, predictions)

@@ -1,0 +1,89 @@
+"""Question answering, as the commands see it."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from mtf_bert.config.finetuning import TableSettings
+from mtf_bert.config.heads import Head
+from mtf_bert.messages import UserError
+from mtf_bert.tasks.kind import TaskKind
+from mtf_bert.tasks.problem import Paths, Problem
+from mtf_bert.tasks.squad import reader, scores
+from mtf_bert.tasks.squad.settings import AnswerSettings
+from mtf_bert.text.inputs import as_texts, lines_in, table_in
+from mtf_bert.text.labelled import texts_in
+from mtf_bert.text.tables import read_table_text
+
+_FILES = {"predictions.json": "answer", "nbest_predictions.json": "n_best", "null_odds.json": "null_odds"}
+
+
+class SquadKind(TaskKind):
+    name = score_name = "squad"
+    settings = options = AnswerSettings
+    training_length = serving_length = 384
+    exclusive_format, fix_for_cuts = "SQuAD", "Raise --max_seq_length or --max_query_length"
+
+    def likeness(self, path: str, start: str) -> int:
+        return 5 * bool(re.match(r"\s*\{", start) and '"paragraphs"' in start)
+
+    def read(self, path: str, settings: Any, encoding: str | None, has_labels: bool) -> Sequence[reader.Question]:
+        return reader.read_squad(path, encoding, has_encoding_flag=True)
+
+    def head_for(self, problem: Problem) -> Head:
+        sets = [problem.train] if problem.train else [*problem.evaluations.values(), *problem.tests.values()]
+        return Head(self.name, ("start", "end"), 0.0 if any(each[0].may_be_impossible for each in sets) else None)
+
+    def reuse(self, stored: Head, wanted: Head, trains: bool) -> Head:
+        return wanted if trains or stored.null_threshold is None else stored
+
+    def as_asked(self, head: Head, options: Any) -> Head:
+        asked, may_decline = options.null_score_diff_threshold, options.version_2_with_negative
+        threshold = head.null_threshold if asked is None else asked
+        if may_decline is not None:
+            threshold = (threshold or 0.0) if may_decline else None
+        return replace(head, null_threshold=threshold)
+
+    def prepare(self, problem: Problem, head: Head, paths: Paths, is_resumed: bool) -> Problem:
+        may_decline = head.null_threshold is not None
+        train = problem.train and reader.usable_for_training(list(problem.train), paths.train[""], may_decline)
+        for prefix, questions in problem.evaluations.items():
+            reader.require_answers(questions, paths.evaluations[prefix])
+        has_answers = all(each.answers is not None for each in problem.tests.get("", ()))
+        return replace(problem, train=train, evaluations=problem.evaluations or (problem.tests if has_answers else {}))
+
+    def summary(self, head: Head) -> str:
+        return self.name
+
+    def task_class(self) -> Any:
+        from mtf_bert.tasks.squad.task import Squad
+
+        return Squad
+
+    def prediction_files(self, examples: Sequence[Any], predictions: Sequence[Any]) -> Mapping[str, str]:
+        return {name: json.dumps({x["id"]: x[key] for x in predictions}, indent=1) for name, key in _FILES.items()}
+
+    def read_inputs(self, path: str, has_format: bool, settings: Any) -> Sequence[Any]:
+        if has_format:
+            return self.read(path, settings, settings.encoding, False)
+        text = read_table_text(path, settings.encoding)
+        if not (table := table_in(text, path, "question", settings.text_column != "text")):
+            return [line.split("\t", 1) if "\t" in line else line for line in lines_in(text)]
+        texts = texts_in(table, TableSettings(text_column="question", text_pair_column="context"), has_labels=False)
+        ids = (row.cells.get("id", number) for number, row in enumerate(table.rows))
+        return [{"id": each, "question": x.text, "context": x.pair} for each, x in zip(ids, texts, strict=True)]
+
+    def as_example(self, value: Any, number: int) -> reader.Question:
+        if isinstance(value, reader.Question):
+            return value
+        question, context = as_texts(value, ("question", "context"))
+        if context is None:
+            raise UserError(f"input {number + 1} has no context. Give a question and a context.")
+        return reader.Question(
+            str(value.get("id", number) if isinstance(value, Mapping) else number), question, context
+        )
+
+    def score_files(self, gold: str, predictions: str) -> Mapping[str, Any]:
+        return scores.score_files(gold, predictions)

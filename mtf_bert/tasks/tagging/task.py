@@ -1,0 +1,90 @@
+"""A tag for each word, read at the word's first piece."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mtf_bert import ops
+from mtf_bert.compat import mtf
+from mtf_bert.tasks.head_task import HeadTask, labelled_outputs
+from mtf_bert.tasks.tagging.reader import Sentence
+from mtf_bert.tasks.tagging.tags import entities, entity_scores
+from mtf_bert.tokenization.tokenizer import Row, Tokenizer, windows
+from mtf_bert.training.context import Context, Inputs
+from mtf_bert.training.task import Loss, Outputs, TaskOutput
+
+
+class Tagging(HeadTask):
+    """An example is a `Sentence`, or plain text that the tokenizer splits into words. Long ones get windows."""
+
+    reads_tokens = True
+
+    def features(self) -> Mapping[str, tuple[str, ...]]:
+        return {"tags": ("seq",), "tag_weights": ("seq",)}
+
+    def feature_examples(self) -> Row:
+        return {"tags": [0], "tag_weights": [0.0]}
+
+    def build(self, inputs: Inputs, context: Context) -> TaskOutput:
+        model, weights = context.encoder(inputs), inputs["tag_weights"]
+        tags = mtf.Dimension(f"{self.name}_tags", len(self.head.labels))
+        logits = context.head(model, model.get_sequence_output(), tags, self.name)
+        losses = ops.cross_entropy(logits, inputs["tags"], tags)
+        outputs = {
+            "tags": ops.argmax(logits, tags),
+            "loss": mtf.reduce_sum(losses * weights, reduced_dim=model.seq_dim),
+            "weight": mtf.reduce_sum(weights, reduced_dim=model.seq_dim),
+        }
+        return TaskOutput({f"{self.name}_loss": Loss.of(losses, weights * inputs["is_real"])}, outputs)
+
+    def exported(self, logits: Any, input_mask: Any) -> dict[str, Any]:
+        return labelled_outputs(logits, self.head.labels)
+
+    def encode(self, example: Sentence | str, tokenizer: Tokenizer) -> list[Row]:
+        spans: list[tuple[int, int]] = []
+        if isinstance(example, str):
+            found = tokenizer.tokenize(example)
+            tokens = zip(found.word_ids, found.ids, found.offsets, strict=True)
+            words = [list(group) for _, group in itertools.groupby(tokens, lambda token: token[0])]
+            pieces, spans = [[token[1] for token in word] for word in words], [(w[0][2][0], w[-1][2][1]) for w in words]
+        else:
+            pieces = list(map(tokenizer.word, example.words))
+        ids = [piece for word in pieces for piece in word]
+        word_at = dict(zip(itertools.accumulate(map(len, pieces), initial=0), range(len(pieces)), strict=False))
+        tags = [] if isinstance(example, str) else list(map(self.head.labels.index, example.tags))
+
+        rows = []
+        for window in windows(len(ids), tokenizer.room(1), self.settings.doc_stride):
+            row = tokenizer.join(ids[window.start : window.stop])
+            row |= {"_words": {1 + at - window.start: word_at[at] for at in window if at in word_at}, "_spans": spans}
+            if tags:
+                row["tags"] = [0, *(tags[word_at[at]] if at in word_at else 0 for at in window)]
+                row["tag_weights"] = [0.0, *(float(at in word_at) for at in window)]
+            rows.append(row)
+        return rows
+
+    def decode(self, example: Sentence | str, rows: Sequence[Row], outputs: Outputs) -> dict[str, Any]:
+        """Each word takes its tag from the window where it has the most context on its poorer side."""
+        best: dict[int, tuple[int, int]] = {}
+        for row, predicted in zip(rows, outputs["tags"], strict=True):
+            for place, word in row["_words"].items():
+                context = min(place, len(row["input_ids"]) - 1 - place)
+                if context > best.get(word, (0, 0))[0]:
+                    best[word] = (context, predicted[place])
+        tags = [self.head.labels[best[word][1]] for word in range(len(best))]
+        marked = entities(tags, self.head.labels)
+        if not isinstance(example, str):
+            found = [{"type": kind, "text": " ".join(example.words[a:b])} for kind, a, b in marked]
+            return {"words": list(example.words), "tags": tags, "entities": found}
+        spans = rows[0]["_spans"]
+        places = [(kind, spans[first][0], spans[end - 1][1]) for kind, first, end in marked]
+        return {
+            "words": [example[start:end] for start, end in spans],
+            "tags": tags,
+            "entities": [{"type": kind, "text": example[a:b], "start": a, "end": b} for kind, a, b in places],
+        }
+
+    def score(self, examples: Sequence[Sentence], predictions: Sequence[Any]) -> Mapping[str, float]:
+        return entity_scores(
+            [example.tags for example in examples], [each["tags"] for each in predictions], self.head.labels
+        )

@@ -1,0 +1,142 @@
+"""Reads Hugging Face models, from a folder or the hub. Only safetensors: a pickle can run code."""
+
+import contextlib
+import functools
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from mtf_bert.config.bert_config import BertConfig
+from mtf_bert.config.heads import Head
+from mtf_bert.config.limits import MAX_SEQ_LENGTH
+from mtf_bert.config.shapes import WORD_BIAS, WORDS, weight_shapes
+from mtf_bert.families.architectures import ARCHITECTURES
+from mtf_bert.families.family import Family
+from mtf_bert.families.naming import Naming
+from mtf_bert.families.registry import family_for, family_named
+from mtf_bert.families.stored import Stored
+from mtf_bert.messages import UserError, quote
+from mtf_bert.storage.structured import read_json, typed
+from mtf_bert.tokenization.pretrained import Finder, find_vocabulary, read_options
+from mtf_bert.weights.hugging_face.finder import WEIGHTS, WEIGHTS_INDEX
+from mtf_bert.weights.source import Source
+
+_TIED_OR_DERIVED = re.compile(r"position_ids$|(decoder|vocab_projector|generator_lm_head)\.weight$|decoder\.bias$")
+_FLOATS = ("F16", "BF16", "F32", "F64")
+MAX_LABELS = 1 << 20
+
+
+def _config(keys: Mapping[str, Any], name: str) -> tuple[Family, BertConfig]:
+    family = family_named(keys.get("model_type", "bert"), name)
+    if keys.get("auto_map") or keys.get("quantization_config"):
+        raise UserError(f"{name} has model code of its own or is quantized, which mtf-bert can't represent.")
+    config = BertConfig.from_dict(family.to_config(keys), name)
+    return family, config if family_for(config) is family else config.replace(family=family.model_type)
+
+
+def _heads(keys: Mapping[str, Any], file: str) -> dict[str, Head]:
+    architecture = str(keys.get("architectures"))
+    count = typed(keys, "num_labels", int, file) or typed(keys, "_num_labels", int, file) or 2
+    if not 0 < count <= MAX_LABELS:
+        raise UserError(f"{file} has {quote(count)} for num_labels, which must be from 1 to {MAX_LABELS:,}.")
+    named = keys.get("id2label") or {n: f"LABEL_{n}" for n in range(count)}
+    if not isinstance(named, dict) or not all(re.fullmatch(r"\d{1,9}", str(number)) for number in named):
+        raise UserError("id2label in config.json must map each output's number to its name.")
+    labels = tuple(str(named[number]) for number in sorted(named, key=int))
+    kinds = {each.problem_type: kind for kind, each in ARCHITECTURES.items() if each.ending in architecture}
+    if None in kinds:
+        threshold = typed(keys, "null_score_diff_threshold", int | float, file)
+        return {kinds[None]: Head(kinds[None], ARCHITECTURES[kinds[None]].labels or labels, threshold)}
+    if not kinds:
+        return {}
+    kind = kinds.get(str(keys.get("problem_type")), "classification")
+    kind = "regression" if kind == "classification" and len(labels) == 1 else kind
+    return {kind: Head(kind, labels, None, bool(keys.get("mtf_bert_windowed")), keys.get("mtf_bert_is_pair"))}
+
+
+def _weight_files(find: Finder, name: str) -> dict[str, set[str]]:
+    """Each file, with the tensors that the index places in it."""
+    if path := find(WEIGHTS):
+        return {path: set()}
+    if not (index := find(WEIGHTS_INDEX)):
+        raise UserError(
+            f"{name} has no {WEIGHTS}. mtf-bert does not read pytorch_model.bin, since a pickle can run code: "
+            "load a model that you trust in `transformers`, and save it again."
+        )
+    places = typed(read_json(index), "weight_map", dict, index)
+    if not places:
+        raise UserError(f"{index} lists no weights in its weight_map. Fetch it again.")
+    listed: dict[str, set[str]] = {}
+    for key, part in places.items():
+        listed.setdefault(os.path.basename(str(part)), set()).add(key)
+    found = {}
+    for part in sorted(listed):
+        if not (path := find(part)):
+            raise UserError(f"{name} lacks {part}, which {WEIGHTS_INDEX} lists. Copy it again.")
+        found[path] = listed[part]
+    return found
+
+
+def _read(path: str, key: str) -> np.ndarray:
+    import safetensors
+
+    with contextlib.suppress(ImportError):
+        import ml_dtypes  # noqa: F401  (it teaches NumPy bfloat16)
+    with safetensors.safe_open(path, "numpy") as file:  # for each tensor, so that the mapped pages are given back
+        return file.get_tensor(key)
+
+
+def _stored(paths: Mapping[str, set[str]]) -> dict[str, Stored]:
+    import safetensors
+
+    stored, listed = {}, set[str]().union(*paths.values())
+    for path, expected in paths.items():
+        try:
+            with safetensors.safe_open(path, "numpy") as file:
+                slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+                headers = {key: (tuple(each.get_shape()), each.get_dtype()) for key, each in slices.items()}
+        except safetensors.SafetensorError as error:
+            raise UserError(f"{path} is damaged, or is only a Git LFS pointer ({error}). Fetch it again.") from None
+        if missing := sorted(key for key in expected - headers.keys() if not _TIED_OR_DERIVED.search(key)):
+            raise UserError(f"{path} lacks {missing[0]}, which {WEIGHTS_INDEX} places there. Fetch them both again.")
+        for key, (shape, dtype) in headers.items():
+            if key in listed and key not in expected:  # a stale copy of what another file holds
+                continue
+            if key.endswith(".weight") and dtype not in _FLOATS:
+                raise UserError(f"{path} holds {key} as {dtype}, so it is quantized. Use the model's float weights.")
+            modern = re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", key))
+            stored[modern] = Stored(shape, functools.partial(_read, path, key))
+    return stored
+
+
+def _with_ties(stored: Mapping[str, Stored], naming: Naming) -> dict[str, Stored]:
+    """Of two tied tensors, a file may hold only the decoder's."""
+    copies = {
+        naming.whole_names[WORD_BIAS if key.endswith("bias") else WORDS]: each
+        for key, each in stored.items()
+        if _TIED_OR_DERIVED.search(key) and not key.endswith("_ids")
+    }
+    return copies | {key: each for key, each in stored.items() if not _TIED_OR_DERIVED.search(key)}
+
+
+def _trained_length(keys: Mapping[str, Any], find: Finder, config: BertConfig) -> int | None:
+    """Most tokenizers give the model's whole room as their limit, which says nothing of training."""
+    ours, limit = keys.get("mtf_bert_max_seq_length"), read_options(find).get("model_max_length")
+    lengths = (ours, limit if isinstance(limit, int) and limit < config.max_position_embeddings else None)
+    return next((each for each in lengths if isinstance(each, int) and 5 <= each <= MAX_SEQ_LENGTH), None)
+
+
+def hugging_face_source(name: str, find: Finder) -> Source:
+    path = find("config.json")
+    if path is None:
+        raise UserError(f"{name} has no config.json, which a Hugging Face model needs beside its weights.")
+    keys = read_json(path)
+    family, config = _config(keys, name)
+    heads, vocabulary = _heads(keys, path), find_vocabulary(find, name, config.vocab_size)
+    stored = _stored(_weight_files(find, name))
+    naming = family.naming(heads, any(key.startswith(family.prefix) for key in stored))
+    tensors = naming.to_ours(_with_ties(stored, naming), weight_shapes(config, heads), name)
+    return Source(name, config, vocabulary, lambda: tensors, heads, _trained_length(keys, find, config))

@@ -1,0 +1,54 @@
+"""Writes docs/settings.md from the declared settings: `make docs`."""
+
+from typing import Any
+
+from mtf_bert.cli.commands import SCRIPTS, SUBCOMMANDS
+from mtf_bert.cli.flags import describe
+from mtf_bert.config.bert_config import BertConfig
+from mtf_bert.config.declare import Setting, declared
+from mtf_bert.config.presets import PRESETS
+from mtf_bert.config.run import RunSettings
+
+_INTRODUCTION = """# Settings
+
+Generated from the code by `make docs`.
+
+Flags take dashes or underscores, and `--flag value` or `--flag=value`. Booleans take `--flag`, `--flag=False` and
+`--noflag`. Lists take commas or several words. `--config run.yaml` gives the same settings as `name: value` lines,
+and flags win. In Python, they are keyword arguments.
+"""
+
+
+def _table(title: str, summary: str, settings: list[Setting]) -> str:
+    rows = [f"| `{each.name}` | {describe(each)} |" for each in settings]
+    return "\n".join(
+        [f"## {title}", "", summary, *(["", "| Name | Meaning |", "| --- | --- |", *rows] if rows else []), ""]
+    )
+
+
+def reference() -> str:
+    shared = list(declared(RunSettings).values())
+    sections = [_INTRODUCTION, _table("Every training command", "Commands that train share these.", shared)]
+    commands: dict[str, Any] = SCRIPTS | {f"mtf-bert {name}": command for name, command in SUBCOMMANDS.items()}
+    for name, command in commands.items():
+        left_out = shared if issubclass(command.settings, RunSettings) else []
+        summary = command.summary
+        if name == "mtf-bert finetune":
+            left_out = [
+                x for other in ("run_classifier", "run_squad") for x in declared(SCRIPTS[other].settings).values()
+            ]
+            summary += " It takes the settings of `run_classifier` and `run_squad`, and these."
+        own = [each for each in declared(command.settings).values() if each not in left_out]
+        sections.append(_table(" ".join([name, *command.words]), summary, own))
+    sections.append(_table("Model config", "Keys of `--bert_config_file`.", list(declared(BertConfig).values())))
+    presets = ["## Presets", "", "| Name | Blocks | Hidden | Heads | Residual |", "| --- | --- | --- | --- | --- |"]
+    for name in PRESETS:
+        c = BertConfig.preset(name)
+        presets.append(
+            f"| `{name}` | {c.num_blocks} | {c.d_model} | {c.attention_num_heads} | {c.residual_structure} |"
+        )
+    return "\n".join(sections + presets)
+
+
+if __name__ == "__main__":
+    print(reference())
