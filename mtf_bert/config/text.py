@@ -63,5 +63,5 @@ class BuildSettings(RecordSettings):
     vocab_file: str | None = setting(None, "WordPiece vocabulary, one token a line.", is_path=True)
     output_dir: str | None = setting(None, "Folder for the records.", is_path=True)
     max_seq_length: int = setting(
-        128, "Tokens in an example, with [CLS] and [SEP].", at_least=5, at_most=MAX_SEQ_LENGTH
+        128, "Tokens in an example, with its special tokens.", at_least=5, at_most=MAX_SEQ_LENGTH
     )

@@ -5,13 +5,14 @@ import re
 
 from mtf_bert.messages import UserError, quote, warn
 from mtf_bert.storage.decoding import read_text
-from mtf_bert.tokenization.vocabulary import Vocabulary
+from mtf_bert.tokenization.vocabulary import CONTINUATION, Vocabulary
 from mtf_bert.tokenization.vocabulary_files import MAX_CHARACTERS
 
 _NUMBER = r'"?((?:\d{1,17}(?:[.,]\d*+)?|\.\d++)(?:[eE][-+]?\d{1,3})?)"?[ \t\xa0,;|]*+'
 _SPACED = re.compile(rf"([^ \t]++)[ \t]++{_NUMBER}", re.ASCII)
 _SEPARATED = re.compile(
-    rf'("(?:[^" \t]|"")++"|(?:##)?[,;|"]|[^\s\xa0,;|"]++)(?:[ \t\xa0]*+[,;|]|[ \t\xa0])[ \t\xa0]*+{_NUMBER}', re.ASCII
+    rf'("(?:[^" \t]|"")++"|(?:{CONTINUATION})?[,;|"]|[^\s\xa0,;|"]++)(?:[ \t\xa0]*+[,;|]|[ \t\xa0])[ \t\xa0]*+{_NUMBER}',
+    re.ASCII,
 )
 _HEADER = re.compile(r'\W*+[\w ]{1,30}[\s,;|"]++(ratio|weight)s?\W*+', re.IGNORECASE)
 _LINES_TO_FIND_A_HEADER = 30
@@ -26,7 +27,7 @@ def _token(written: str, vocabulary: Vocabulary) -> str:
 
 
 def _entry(line: str, vocabulary: Vocabulary) -> tuple[str, str] | None:
-    """A token may itself end in a separator, as `##,` does."""
+    """A token may itself end in a separator, as a comma that continues a word does."""
     spaced = _SPACED.fullmatch(line)
     found = spaced if spaced and spaced[1] in vocabulary.ids else _SEPARATED.fullmatch(line)
     return (_token(found[1], vocabulary), found[2]) if found else None

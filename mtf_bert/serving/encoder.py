@@ -30,7 +30,7 @@ class Encoded:
 
     sequence_output: np.ndarray
     pooled_output: np.ndarray
-    """From the pooler; for a model that has none, the state of [CLS]."""
+    """The pooler's output; for a model that has none, the first token's state."""
     input_ids: np.ndarray
     input_mask: np.ndarray
 

@@ -159,17 +159,17 @@ class FineTuning:
             self._tasks = self._make_tasks(trained)
         for number, problem in enumerate(self._problems):
             for prefix, examples in problem.tests.items():
-                predictions = self._predict(runner, number, prefix, examples, True, best).predictions
+                predictions = self._predict(runner, number, prefix, True, best).predictions
                 first_predictions = first_predictions or predictions
                 if problem.head:
-                    texts, prefix = (
-                        kind_of_head(problem.head).prediction_files(examples, predictions),
-                        self._own_prefix(problem) + prefix,
-                    )
-                    for name, text in texts.items():
-                        files.write(run.folder.file(prefix + name), text.encode(errors="replace"))
-                    say(f"Wrote {', '.join(prefix + name for name in texts)} in {run.folder.path}")
+                    texts = kind_of_head(problem.head).prediction_files(examples, predictions)
+                    self._write({self._own_prefix(problem) + prefix + name: text for name, text in texts.items()})
         return run.result(metrics, first_predictions)
+
+    def _write(self, texts: dict[str, str]) -> None:
+        for name, text in texts.items():
+            files.write(self._run.folder.file(name), text.encode(errors="replace"))
+        say(f"Wrote {', '.join(texts)} in {self._run.folder.path}")
 
     def _own_prefix(self, problem: Problem) -> str:
         return f"{problem.name}_" if self._problems[1:] else ""
@@ -180,7 +180,7 @@ class FineTuning:
         for number, (problem, task) in enumerate(zip(self._problems, self._tasks, strict=True)):
             for prefix, examples in problem.evaluations.items():
                 is_test, whole_prefix = problem.evaluations is problem.tests, self._own_prefix(problem) + prefix
-                outputs, verdicts, predictions = self._predict(runner, number, prefix, examples, is_test)
+                outputs, verdicts, predictions = self._predict(runner, number, prefix, is_test)
                 scores = {**task.metrics(outputs), **task.score(examples, verdicts)}
                 results |= {whole_prefix + name: value for name, value in scores.items()}
                 where = {"set": whole_prefix.rstrip("_") or problem.name}
@@ -190,16 +190,12 @@ class FineTuning:
         return Measured(results, lambda: records)
 
     def _predict(
-        self,
-        runner: Runner,
-        number: int,
-        prefix: str,
-        examples: Sequence[Any],
-        is_test: bool,
-        checkpoint: str | None = None,
+        self, runner: Runner, number: int, prefix: str, is_test: bool, checkpoint: str | None = None
     ) -> _Predicted:
+        problem = self._problems[number]
+        examples = (problem.tests if is_test else problem.evaluations)[prefix]
         task, purpose, folder = self._tasks[number], "predict" if is_test else "evaluate", self._run.folder
-        name = f"{purpose}-{prefix}{self._problems[number].name}"
+        name = f"{purpose}-{prefix}{problem.name}"
         key = (name, checkpoint or folder.latest_checkpoint())
         if self._last_predicted[:1] == (key,):  # a file to predict may be scored too
             return self._last_predicted[1]
@@ -207,10 +203,8 @@ class FineTuning:
         ready = task.after_first_pass(examples, functools.partial(self._predict_once, runner, checkpoint))
         if name not in self._prepared or ready is not examples:
             rows = self._encode(task, ready, f"to {purpose}")
-            self._prepared[name] = (
-                rows,
-                self._feeds(runner).in_order(task, rows, self._feature_examples[number], name, size),
-            )
+            defaults = self._feature_examples[number]
+            self._prepared[name] = rows, self._feeds(runner).in_order(task, rows, defaults, name, size)
         rows, batches = self._prepared[name]
         if not self._train_rows or folder.saved_step() >= self._run.steps or ready is not examples:
             runner.close(but=batches.feed)  # each graph holds its own copy of the weights
@@ -219,15 +213,14 @@ class FineTuning:
         def computed() -> Iterator[tuple[int, Outputs]]:
             for row, outputs in batches.outputs(runner, checkpoint):
                 for output in outputs.keys() & (outputs if task.metric_outputs is None else task.metric_outputs):
+                    value = outputs[output]
                     if output not in kept:
-                        kept[output] = np.zeros(
-                            (len(batches.row_numbers), *outputs[output].shape), outputs[output].dtype
-                        )
-                    kept[output][row] = outputs[output]
+                        kept[output] = np.zeros((len(batches.row_numbers), *value.shape), value.dtype)
+                    kept[output][row] = value
                 yield row, outputs
 
         is_read = is_test or self._settings.save_eval_predictions or self._run.scorer
-        is_scored = not is_test or self._problems[number].evaluations is self._problems[number].tests
+        is_scored = not is_test or problem.evaluations is problem.tests
         found = in_order(
             (n, (task.verdict(examples[n], each) if is_scored else None, each if is_read else None))
             for n, each in decoded(task, ready, rows, computed())
