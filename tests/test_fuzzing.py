@@ -23,12 +23,13 @@ from safetensors.numpy import save_file
 
 from mtf_bert import UserError
 from mtf_bert.cli.flags import parse_flags
-from mtf_bert.config.bert_config import BertConfig, read_config
+from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.config.declare import chosen_values, declared
 from mtf_bert.config.finetuning import TableSettings
 from mtf_bert.config.text import CorpusSettings
 from mtf_bert.data.ratios import read_ratios
 from mtf_bert.data.tfrecord import encode_record, first_damage, read_examples
+from mtf_bert.families.registry import read_config
 from mtf_bert.layout.notation import MAX_PROCESSORS, parse_mesh, parse_rules, spell
 from mtf_bert.layout.plan import make_plan
 from mtf_bert.layout.registry import read_layout

@@ -15,7 +15,7 @@ from mtf_bert.planner.machines import find_machine
 from mtf_bert.planner.step_costs import count_parameters, tally_step
 from mtf_bert.planner.workload import Workload
 from mtf_bert.serving.encoder import Encoder
-from tests.support.models import random_source
+from tests.support.models import MODERN, random_source
 
 VARIANTS = {
     "plain": {},
@@ -27,6 +27,9 @@ VARIANTS = {
         "moe_num_experts": 3,
         "moe_intermediate_size": 5,
     },
+    "roberta": {"position_offset": 11, "type_vocab_size": 1, "pooling": "mean", "tie_word_embeddings": False},
+    "mpnet": {"position_offset": 2, "position_signal": "both", "type_vocab_size": 0},
+    "modern": MODERN,
 }
 TEXTS = ["the cat sat on the mat on the mat", "cat"]
 

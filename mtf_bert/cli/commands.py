@@ -111,7 +111,9 @@ SCRIPTS = {
 }
 SUBCOMMANDS = {
     "vocab": Command(
-        "Learn a WordPiece vocabulary from a corpus.", text.VocabSettings, _job("preparation", "make_vocabulary")
+        "Learn a WordPiece, BPE or Unigram vocabulary from a corpus.",
+        text.VocabSettings,
+        _job("preparation", "make_vocabulary"),
     ),
     "layouts": Command("List the named layouts.", NoSettings, _layouts),
     "plan": Command(

@@ -28,6 +28,9 @@ class LayerSpec(NamedTuple):
     """Whether the branch's input is normalized."""
     norm_after: bool
     """Whether the residual sum is."""
+    is_local: bool = False
+    """Whether its attention sees only `attention_window` tokens on each side."""
+    rope_theta: float | None = None
 
 
 def _kernels(config: "BertConfig", kind: str) -> dict[str, Dense]:
@@ -44,7 +47,7 @@ def _kernels(config: "BertConfig", kind: str) -> dict[str, Dense]:
         }
     heads = (("num_heads", config.attention_num_heads), ("attention_head", config.head_size))
     wide = heads if kind == "attention" else (("intermediate", config.feedforward_intermediate_size),)
-    names = ("query", "key", "value") if kind == "attention" else ("intermediate",)
+    names = ("query", "key", "value") if kind == "attention" else ("intermediate", *["gate"] * config.gated_feedforward)
     return dict.fromkeys(names, Dense(hidden, wide, has_bias)) | {"output": Dense(wide, hidden, has_bias)}
 
 
@@ -55,8 +58,14 @@ def blocks(config: "BertConfig") -> list[list[LayerSpec]]:
     kernels = {kind: _kernels(config, kind) for kind in kinds}
 
     def layer(block: int, place: int) -> LayerSpec:
-        kind = kinds[place]
-        return LayerSpec(f"encoder/block_{block}/{names[place]}", kind, kernels[kind], is_pre_norm, not is_pre_norm)
+        kind, has_norm = kinds[place], bool(block or place or config.normalize_first_layer)
+        scope = f"encoder/block_{block}/{names[place]}"
+        spec = LayerSpec(scope, kind, kernels[kind], is_pre_norm and has_norm, not is_pre_norm)
+        if kind != "attention":
+            return spec
+        is_local = config.attention_pattern[block % len(config.attention_pattern)] == "local"
+        theta = (is_local and config.local_rope_theta) or config.rope_theta
+        return spec._replace(is_local=is_local, rope_theta=theta if config.position_signal == "rotary" else None)
 
     return [[layer(block, place) for place in range(len(kinds))] for block in range(config.num_blocks)]
 
@@ -67,9 +76,10 @@ def layer_specs(config: "BertConfig") -> list[LayerSpec]:
 
 def tables(config: "BertConfig") -> dict[str, Dim]:
     """Returns the embedding tables whose rows are added, by name, each with the dimension of its rows."""
+    positions = config.position_offset + config.max_position_embeddings
     rows = {
         "word_embeddings": ("vocab", config.vocab_size),
         "token_type_embeddings": ("token_type_vocab", config.type_vocab_size),
-        "position_embeddings": ("max_position_embeddings", config.max_position_embeddings * config.has_position_table),
+        "position_embeddings": ("max_position_embeddings", positions * config.has_position_table),
     }
     return {name: dim for name, dim in rows.items() if dim[1]}

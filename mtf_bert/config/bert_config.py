@@ -12,7 +12,6 @@ from mtf_bert.config.declare import declared, parse_values, setting, spellings
 from mtf_bert.config.foreign_keys import without_foreign_keys
 from mtf_bert.config.presets import PRESETS
 from mtf_bert.messages import UserError, quote, suggest
-from mtf_bert.storage import files
 from mtf_bert.storage.structured import read_json
 
 ACTIVATIONS = ("gelu", "gelu_tanh", "relu", "tanh", "linear")
@@ -36,7 +35,9 @@ class BertConfig:
     vocab_size: int = _size(30522, "Rows of the word embedding table.", at_most=1 << 24)
     d_model: int = _size(768, "Width of the hidden states.", "hidden_size")
     position_signal: str = setting(
-        "embedding", "How the model learns of order.", choices=("embedding", "relative_attention_bias")
+        "embedding",
+        "How the model learns of order. both is the first two together, as in MPNet.",
+        choices=("embedding", "relative_attention_bias", "both", "rotary"),
     )
     max_position_embeddings: int = _size(512, "Longest sequence, with position embeddings.")
     num_blocks: int = _size(12, "Number of blocks.", "num_hidden_layers", at_most=1024)
@@ -71,6 +72,26 @@ class BertConfig:
     norm_type: str | None = setting(
         None, "Default: layer_norm with biases, and rms_norm without.", choices=("layer_norm", "rms_norm")
     )
+    position_offset: int = setting(
+        0,
+        "The first token's row of the position table. As in RoBERTa, the id below it is padding, and is not counted.",
+        at_least=0,
+        at_most=1 << 24,
+    )
+    rope_theta: float = setting(10000.0, "The base of the wavelengths of rotary positions.", above=1)
+    local_rope_theta: float | None = setting(None, "That in local attention. Default: rope_theta.", above=1)
+    attention_pattern: tuple[str, ...] = setting(
+        ("global",), "Each block's kind of attention. The list repeats with depth.", choices=("global", "local")
+    )
+    attention_window: int = _size(64, "Tokens that local attention sees on each side.")
+    gated_feedforward: bool = setting(False, "Multiply the activation by a second projection: GeGLU, with gelu.")
+    normalize_first_layer: bool = setting(True, "With direct: false leaves out the norm before the very first layer.")
+    head_transform: bool = setting(
+        False, "Heads read through the masked-LM head's dense layer and norm, as in ModernBERT, and there is no pooler."
+    )
+    transform_activation: str | None = setting(None, "Of that dense layer. Default: hidden_act.", choices=ACTIVATIONS)
+    tie_word_embeddings: bool = setting(True, "The masked-LM head scores tokens with the word embedding table.")
+    pooling: str = setting("first", "The state that stands for a whole text.", choices=("first", "mean"))
     family: str | None = setting(None, "The model_type that `convert` writes. Default: the one that fits the model.")
 
     def __init__(self, *values: Any, **keys: Any) -> None:
@@ -84,10 +105,16 @@ class BertConfig:
             self.embedding_size = None
         if self.norm_type == ("layer_norm" if self.use_bias else "rms_norm"):
             self.norm_type = None
+        if self.transform_activation == self.feedforward_intermediate_act:
+            self.transform_activation = None
         if self.attention_head_size is None and self.d_model % self.attention_num_heads:
             raise UserError(
                 f"{source}: a hidden size of {self.d_model} does not divide into {self.attention_num_heads} heads. "
                 "Change one, or set attention_head_size."
+            )
+        if self.position_signal == "rotary" and self.head_size % 2:
+            raise UserError(
+                f"{source}: rotary positions turn pairs of values, so a head can't be {self.head_size} wide."
             )
         if self.has_experts and self.moe_num_experts < 2:
             raise UserError(f"{source}: each token goes to two experts, so moe_num_experts must be at least 2.")
@@ -135,8 +162,7 @@ class BertConfig:
         known = declared(BertConfig)
         unset = [name for name in [*known][_KEYS_IN_0_3_0:] if getattr(self, name) == known[name].default]
         keys = {name: getattr(self, name) for name in known if name not in unset}
-        layers = self.block_layers
-        return keys | {"block_layers": layers if isinstance(layers, str) else ",".join(layers)}
+        return {name: ",".join(value) if isinstance(value, tuple | list) else value for name, value in keys.items()}
 
     def in_googles_spelling(self) -> dict[str, Any]:
         """The keys that Google's and Hugging Face's BERT share."""
@@ -168,7 +194,15 @@ class BertConfig:
 
     @property
     def has_position_table(self) -> bool:
-        return self.position_signal == "embedding"
+        return self.position_signal in ("embedding", "both")
+
+    @property
+    def has_relative_bias(self) -> bool:
+        return self.position_signal in ("relative_attention_bias", "both")
+
+    @property
+    def heads_have_bias(self) -> bool:
+        return self.use_bias or self.head_transform
 
     @property
     def subtracts_mean(self) -> bool:
@@ -186,18 +220,3 @@ def check_length(config: BertConfig, length: int, fix: str = "Shorten the input,
             f"the sequence length is {length}, but the model's max_position_embeddings is "
             f"{config.max_position_embeddings}. {fix}."
         )
-
-
-def read_config(name_or_path: str) -> tuple[BertConfig, bool]:
-    """The config in a file or preset, and whether it fixes the size of the vocabulary."""
-    if files.exists(name_or_path) and not files.is_folder(name_or_path):
-        keys = read_json(name_or_path)
-        has_size = any(key.strip().lower() == "vocab_size" and value is not None for key, value in keys.items())
-        return BertConfig.from_dict(keys, name_or_path), has_size
-    name = name_or_path.lower().removeprefix("bert-").replace("-", "_")
-    if name not in PRESETS:
-        raise UserError(
-            f"--bert_config_file {name_or_path} is neither a file nor a preset.{suggest(name, PRESETS)}\n"
-            f"Presets: {', '.join(PRESETS)}."
-        )
-    return BertConfig.preset(name), False

@@ -27,4 +27,6 @@ def generator_config(config: BertConfig, share: float) -> BertConfig:
 def teacher_config(config: BertConfig, share: float) -> BertConfig:
     """The network that picks positions in adversarial masking."""
     without_dropout = {key: 0.0 for key in config.to_dict() if key.endswith("dropout_prob")}
-    return config.narrowed(share).replace(num_blocks=min(config.num_blocks, _TEACHER_BLOCKS), **without_dropout)
+    return config.narrowed(share).replace(
+        num_blocks=min(config.num_blocks, _TEACHER_BLOCKS), head_transform=False, **without_dropout
+    )

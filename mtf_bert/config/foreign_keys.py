@@ -28,7 +28,6 @@ _ONLY_VALUE = {
     "is_decoder": False,
     "is_encoder_decoder": False,
     "add_cross_attention": False,
-    "tie_word_embeddings": True,
     "pruned_heads": {},
 }
 _ACTIVATION_NAMES = {"gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "gelu_fast": "gelu_tanh"}
@@ -40,7 +39,7 @@ def without_foreign_keys(keys: Mapping[str, Any], source: str) -> dict[str, Any]
         if key in _ONLY_VALUE:
             if value is not None and value != _ONLY_VALUE[key]:
                 raise UserError(f"{source}: {key} is {quote(value)}, and mtf-bert builds only {_ONLY_VALUE[key]!r}.")
-        elif key in ("hidden_act", "feedforward_intermediate_act") and isinstance(value, str):
+        elif key in ("hidden_act", "feedforward_intermediate_act", "transform_activation") and isinstance(value, str):
             kept[key] = _ACTIVATION_NAMES.get(value, value)
         elif key not in _IGNORED and not key.startswith(("_", "mtf_bert_")):
             kept[key] = value

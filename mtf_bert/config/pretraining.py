@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from mtf_bert.config.declare import setting
 from mtf_bert.config.limits import MAX_STEPS
 from mtf_bert.config.run import RunSettings
-from mtf_bert.config.text import RecordSettings
+from mtf_bert.config.text import RecordSettings, VocabularyKindSettings
 from mtf_bert.config.training import MaskingSettings
 
 
 @dataclass(frozen=True, kw_only=True)
-class PretrainSettings(MaskingSettings, RecordSettings, RunSettings):
+class PretrainSettings(MaskingSettings, VocabularyKindSettings, RecordSettings, RunSettings):
     input_train_files: tuple[str, ...] = setting(
         (), "A folder from build_pretraining_dataset, or records in Google's format.", is_path=True
     )
@@ -29,7 +29,10 @@ class PretrainSettings(MaskingSettings, RecordSettings, RunSettings):
         remembered=False,
     )
     objective: str = setting("mlm", "Predict masked tokens, or detect replaced ones.", choices=("mlm", "electra"))
-    next_sentence: bool = setting(True, "With mlm: also learn whether the second segment follows the first.")
+    next_sentence: bool = setting(
+        True,
+        "With mlm: also learn whether the second segment follows the first. Later families do so only if asked.",
+    )
     local_start: bool | None = setting(
         None,
         "Without --init_checkpoint: start with some heads looking at a token's neighbours, which saves a small model "

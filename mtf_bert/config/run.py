@@ -27,7 +27,7 @@ class RunSettings(EvaluationSettings, OptimizerSettings, PackSettings, MeshSetti
         False, "Carry the source's weights over to another vocabulary, or to a greater max_seq_length."
     )
     vocab_file: str | None = setting(
-        None, "WordPiece vocabulary. Default: the source's or the records'.", is_path=True, remembered=False
+        None, "A vocab.txt or a tokenizer.json. Default: the source's or the records'.", is_path=True, remembered=False
     )
     max_seq_length: int | None = setting(
         None,

@@ -13,6 +13,8 @@ POSITIONS = "bert/embeddings/position_embeddings"
 TYPES = "bert/embeddings/token_type_embeddings"
 RELATIVE_BIAS = "bert/encoder/relative_attention_bias"
 WORD_BIAS = "cls/predictions/output_bias"
+DECODER = "cls/predictions/decoder"
+TRANSFORM = "cls/predictions/transform/"
 POOLER = "bert/pooler"
 
 
@@ -48,7 +50,7 @@ def weight_shapes(config: BertConfig, heads: Mapping[str, Head]) -> dict[str, We
 
     for name, (_, rows) in tables(config).items():
         weights[f"bert/embeddings/{name}"] = Weight((rows, *embedding))
-    if config.position_signal == "relative_attention_bias":
+    if config.has_relative_bias:
         weights[RELATIVE_BIAS] = Weight((config.attention_num_heads, DISTANCE_BUCKETS))
     if config.normalize_embeddings:
         norm("bert/embeddings", embedding)
@@ -62,14 +64,22 @@ def weight_shapes(config: BertConfig, heads: Mapping[str, Head]) -> dict[str, We
             layer(f"bert/{spec.scope}/{name}", "kernel", Weight(outputs, inputs), each.has_bias)
     if config.residual_structure == "direct":
         norm("bert")
-    dense(POOLER, hidden, hidden)
+    if not config.head_transform:
+        dense(POOLER, hidden, hidden)
 
     dense("cls/predictions/transform/dense", hidden, embedding)
     norm("cls/predictions/transform", embedding)
+    if not config.tie_word_embeddings:
+        weights[DECODER] = weights[WORDS]
     weights[WORD_BIAS] = Weight((config.vocab_size,))
     dense("cls/seq_relationship", hidden, (2,))
     dense("discriminator/dense", hidden, hidden)
     dense("discriminator/prediction", hidden, (1,))
     for name, head in dense_heads(heads).items():
-        dense(head_scope(name), hidden, (len(head.labels),))
+        layer(
+            head_scope(name),
+            "kernel",
+            Weight((len(head.labels),), embedding if config.head_transform else hidden),
+            config.heads_have_bias,
+        )
     return weights

@@ -31,9 +31,21 @@ class CorpusSettings(TextSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class VocabSettings(CorpusSettings):
+class VocabularyKindSettings(TextSettings):
+    vocab_type: str = setting(
+        "wordpiece",
+        "The kind of vocabulary to learn. bpe works on bytes. It and unigram keep case and accents unless told not to.",
+        choices=("wordpiece", "bpe", "unigram"),
+        remembered=False,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class VocabSettings(VocabularyKindSettings, CorpusSettings):
     vocab_size: int = setting(30522, "Number of tokens. A small corpus may yield fewer.", at_least=16, at_most=1 << 24)
-    output: str = setting("vocab.txt", "The file to write.", is_path=True)
+    output: str | None = setting(
+        None, "The file to write. Default: vocab.txt, or tokenizer.json for bpe and unigram.", is_path=True
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +72,9 @@ class RecordSettings(PackSettings, CorpusSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class BuildSettings(RecordSettings):
-    vocab_file: str | None = setting(None, "WordPiece vocabulary, one token a line.", is_path=True)
+    vocab_file: str | None = setting(
+        None, "A WordPiece vocabulary, one token a line, or a tokenizer.json.", is_path=True
+    )
     output_dir: str | None = setting(None, "Folder for the records.", is_path=True)
     max_seq_length: int = setting(
         128, "Tokens in an example, with its special tokens.", at_least=5, at_most=MAX_SEQ_LENGTH

@@ -2,11 +2,16 @@
 
 import fnmatch
 import math
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
 from mtf_bert.config.declare import setting
 from mtf_bert.messages import UserError, quote, suggest
+
+
+def is_trained_by_muon(name: str) -> bool:
+    return bool(re.search(r"/encoder/block_\d+/\w+/(?!router/)\w+/kernel$", name))
 
 
 def is_frozen_by(pattern: str, name: str) -> bool:
@@ -21,10 +26,21 @@ class OptimizerSettings:
         "and adafactor, whose steps are relative to a weight's size.",
         at_least=0,
     )
-    optimizer: str = setting("adam", "adam is AdamW.", choices=("adam", "lamb", "adafactor"))
+    optimizer: str = setting(
+        "adam",
+        "adam is AdamW. muon trains the blocks' matrices, and leaves the rest to AdamW.",
+        choices=("adam", "lamb", "adafactor", "muon"),
+    )
+    muon_lr_ratio: float = setting(1.0, "With muon: the learning rate of the blocks' matrices, over AdamW's.", above=0)
     weight_decay_rate: float = setting(0.01, "Decoupled decay of all but biases and layer norms.", at_least=0)
     clip_gradients: bool = setting(True, "Scale gradients down to a global norm of 1.")
     lr_decay: str = setting("polynomial", "How the rate falls after warm-up.", choices=("polynomial", "cosine"))
+    lr_hold_proportion: float = setting(
+        0.0,
+        "Share of the steps after warm-up for which the rate stays at its peak, before it falls.",
+        at_least=0,
+        below=1,
+    )
     lr_decay_power: float = setting(1.0, "Of polynomial decay: 1 is a line, and 0 keeps the peak.", at_least=0)
     min_lr_ratio: float = setting(0.0, "The rate at the end, as a share of the peak.", at_least=0, at_most=1)
     layerwise_lr_decay: float = setting(1.0, "Each block's rate, over that of the one above.", above=0, at_most=1)
@@ -34,12 +50,14 @@ class OptimizerSettings:
     )
     max_optimized_variable_size: int | None = setting(None, "Train only variables with no more values.", at_least=1)
     split_optimizer_state: bool = setting(
-        False, "Split Adam's and LAMB's state over the batch's axis too, at the cost of a gather.", remembered=False
+        False,
+        "Split the state of Adam, LAMB or Muon over the batch's axis too, at the cost of a gather.",
+        remembered=False,
     )
 
     @property
     def rate_factor(self) -> float:
-        return 1.0 if self.optimizer == "adam" else 10.0
+        return 10.0 if self.optimizer in ("lamb", "adafactor") else 1.0
 
     def check_frozen(self, names: Collection[str]) -> None:
         for pattern in self.freeze:
@@ -89,9 +107,16 @@ class MaskingSettings:
         "Which tokens are masked.",
         choices=("uniform", "whole_word", "span", "ratio", "adversarial", "mixed"),
     )
-    mask_prob: float = setting(0.15, "Share of tokens to predict.", above=0, at_most=1)
+    mask_prob: float = setting(0.15, "Share of tokens to predict. Evaluations always use it.", above=0, at_most=1)
+    initial_mask_prob: float | None = setting(
+        None,
+        "That share at the first training step. It moves in a line to the final one. Default: mask_prob.",
+        above=0,
+        at_most=1,
+    )
+    final_mask_prob: float | None = setting(None, "That at the last step. Default: mask_prob.", above=0, at_most=1)
     max_predictions_per_seq: int | None = setting(
-        None, "Most tokens to predict in an example. Default: mask_prob of max_seq_length.", at_least=1
+        None, "Most tokens to predict in an example. Default: the highest share of max_seq_length.", at_least=1
     )
     ratio_file: str | None = setting(
         None, "For ratio: lines of `token ratio`. Other tokens have a ratio of 1.", is_path=True, remembered=False
@@ -99,6 +124,10 @@ class MaskingSettings:
     adversarial_share: float = setting(0.5, "For mixed: the share of rows that the teacher masks.", above=0, at_most=1)
     teacher_hidden_size: float = setting(0.25, "The teacher, as a share of the model's width.", above=0, at_most=1)
     teacher_learning_rate: float = setting(1e-3, "The teacher's peak learning rate.", at_least=0)
+
+    @property
+    def training_mask_probs(self) -> tuple[float, float]:
+        return self.initial_mask_prob or self.mask_prob, self.final_mask_prob or self.mask_prob
 
     @property
     def has_teacher(self) -> bool:

@@ -34,6 +34,9 @@ class Masking:
     """Of each token, for `ratio`."""
     taught_share: float = 0.0
     """Of the rows, whose positions a teacher in the model picks afresh."""
+    final_probability: float | None = None
+    """Where `probability` has moved to, in a line, at the last of the `steps`."""
+    steps: int = 1
 
     def apply(self, input_ids: tf.Tensor, input_mask: tf.Tensor, seed: int, step: tf.Tensor) -> Features:
         def uniform(purpose: str, like: tf.Tensor = input_ids) -> tf.Tensor:
@@ -49,7 +52,11 @@ class Masking:
         is_special = tf.reduce_any(tf.equal(input_ids[..., None], self.vocabulary.special_ids), -1)
         is_candidate = (input_mask > 0) & ~is_special
         candidates = tf.reduce_sum(tf.cast(is_candidate, tf.float32), 1, keepdims=True)
-        wanted = tf.maximum(tf.cast(tf.round(candidates * self.probability), tf.int32), 1)
+        probability = self.probability
+        if self.final_probability and self.final_probability != probability:
+            progress = tf.minimum(tf.cast(step, tf.float32) / max(self.steps - 1, 1), 1.0)
+            probability += (self.final_probability - self.probability) * progress
+        wanted = tf.maximum(tf.cast(tf.round(candidates * probability), tf.int32), 1)
         scores = uniform("positions")
         if self.strategy == "whole_word":
             scores = tf.gather(scores, self._word_numbers(input_ids), batch_dims=1)

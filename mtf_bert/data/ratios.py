@@ -10,10 +10,8 @@ from mtf_bert.tokenization.vocabulary_files import MAX_CHARACTERS
 
 _NUMBER = r'"?((?:\d{1,17}(?:[.,]\d*+)?|\.\d++)(?:[eE][-+]?\d{1,3})?)"?[ \t\xa0,;|]*+'
 _SPACED = re.compile(rf"([^ \t]++)[ \t]++{_NUMBER}", re.ASCII)
-_SEPARATED = re.compile(
-    rf'("(?:[^" \t]|"")++"|(?:{CONTINUATION})?[,;|"]|[^\s\xa0,;|"]++)(?:[ \t\xa0]*+[,;|]|[ \t\xa0])[ \t\xa0]*+{_NUMBER}',
-    re.ASCII,
-)
+_CELL = rf'"(?:[^" \t]|"")++"|(?:{CONTINUATION})?[,;|"]|[^\s\xa0,;|"]++'
+_SEPARATED = re.compile(rf"({_CELL})(?:[ \t\xa0]*+[,;|]|[ \t\xa0])[ \t\xa0]*+{_NUMBER}", re.ASCII)
 _HEADER = re.compile(r'\W*+[\w ]{1,30}[\s,;|"]++(ratio|weight)s?\W*+', re.IGNORECASE)
 _LINES_TO_FIND_A_HEADER = 30
 MAX_RATIO = 1e15

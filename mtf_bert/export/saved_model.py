@@ -6,7 +6,7 @@ from typing import Any
 from mtf_bert import __version__
 from mtf_bert.compat import internals, tf2
 from mtf_bert.config.heads import dense_heads, heads_to_json
-from mtf_bert.config.shapes import POOLER, weight_shapes
+from mtf_bert.config.shapes import POOLER, TRANSFORM, weight_shapes
 from mtf_bert.export.forward import Forward, Tensors
 from mtf_bert.messages import UserError
 from mtf_bert.storage import files
@@ -23,7 +23,8 @@ FORMAT, FORMAT_VERSION = "mtf-bert export", 1
 def write_saved_model(source: Source, folder: str) -> list[str]:
     """Returns the names of the weights that were left out."""
     source, stored = replace(source, heads=dense_heads(source.heads)), source.tensors()
-    wanted = [name for name in weight_shapes(source.config, source.heads) if name.startswith(("bert/", "heads/"))]
+    scopes = ("bert/", "heads/", *[TRANSFORM] * bool(source.heads and source.config.head_transform))
+    wanted = [name for name in weight_shapes(source.config, source.heads) if name.startswith(scopes)]
     if missing := [name for name in wanted if name not in stored and not name.startswith(POOLER)]:
         raise UserError(f"{source.name} has no weights for {summarise(missing)}.")
     with internals.eager_mode(), tf2.device("/device:CPU:0"):
@@ -36,7 +37,7 @@ def write_saved_model(source: Source, folder: str) -> list[str]:
             if name is None:
                 return states
             task = kind_of_head(source.heads[name]).task_class()(name, source.heads[name])
-            return task.exported(forward.head(name, states, task.reads_tokens), input_mask)
+            return task.exported(forward.head(name, states, input_mask, task.reads_tokens), input_mask)
 
         specs = [tf2.TensorSpec([None, None], tf2.int32, each) for each in TOKEN_INPUTS]
         return tf2.function(call, autograph=False).get_concrete_function(*specs)

@@ -1,13 +1,14 @@
 """DistilBERT, which has no token types. Our pooler is the first layer of its classifier."""
 
 from mtf_bert.config.bert_config import BertConfig
-from mtf_bert.config.shapes import POOLER
+from mtf_bert.config.shapes import POOLER, TRANSFORM
 from mtf_bert.families.family import Family
-from mtf_bert.families.naming import ATTENTION, FEEDFORWARD, TRANSFORM
+from mtf_bert.families.naming import ATTENTION, FEEDFORWARD
 
 
 class DistilBert(Family):
-    model_type, class_name, prefix, word_bias = "distilbert", "DistilBert", "distilbert.", "vocab_projector.bias"
+    model_type, class_name, prefix = "distilbert", "DistilBert", "distilbert."
+    word_bias, decoder = "vocab_projector.bias", "vocab_projector"
     implied = {"pooler_activation": "relu", "type_vocab_size": 0, "layer_norm_eps": 1e-12}
     renamed = {
         "dim": "hidden_size",

@@ -3,14 +3,14 @@
 from typing import Any
 
 from mtf_bert.config.bert_config import BertConfig
-from mtf_bert.config.shapes import POOLER
-from mtf_bert.families.family import BERT_ENCODER, Family
-from mtf_bert.families.naming import TRANSFORM
+from mtf_bert.config.shapes import POOLER, TRANSFORM
+from mtf_bert.families.family import BERT_ENCODER, TWO_LAYER_CLASSIFIER, Family
 
 
 class Electra(Family):
-    model_type, class_name, prefix, word_bias = "electra", "Electra", "electra.", "generator_lm_head.bias"
-    implied, free, classifier = {"pooler_activation": "gelu"}, ("embedding_size",), "classifier.out_proj"
+    model_type, class_name, prefix = "electra", "Electra", "electra."
+    word_bias, decoder = "generator_lm_head.bias", "generator_lm_head"
+    implied, free, head_layers = {"pooler_activation": "gelu"}, ("embedding_size",), TWO_LAYER_CLASSIFIER
     encoder = BERT_ENCODER | {"bert/embeddings/projection": "embeddings_project"}
     outside = {
         POOLER: "classifier.dense",

@@ -7,7 +7,7 @@ from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.config.declare import declared, spellings
 from mtf_bert.config.foreign_keys import changes_the_model
 from mtf_bert.config.heads import Head
-from mtf_bert.config.shapes import POSITIONS, TYPES, WORD_BIAS, WORDS, head_scope
+from mtf_bert.config.shapes import DECODER, POOLER, POSITIONS, TYPES, WORD_BIAS, WORDS, head_scope
 from mtf_bert.families.architectures import ARCHITECTURES
 from mtf_bert.families.google import LAYERS
 from mtf_bert.families.naming import Naming
@@ -17,6 +17,8 @@ _DOTTED = {ours: theirs.replace("layer_{}", "layer.{}").replace("/", ".") for ou
 BERT_ENCODER = {ours: theirs.removeprefix("bert.") for ours, theirs in _DOTTED.items() if ours.startswith("bert/")}
 _BERT_HEADS = {ours: theirs for ours, theirs in _DOTTED.items() if ours.startswith("cls/")}
 _FREE_EVERYWHERE = ("attention_head_size", "feedforward_intermediate_dropout_prob", "layer_norm_eps", "family")
+_TIED = "tie_word_embeddings"
+TWO_LAYER_CLASSIFIER = {"ForSequenceClassification": "classifier.out_proj"}
 
 
 class Family:
@@ -26,9 +28,11 @@ class Family:
     tables: Mapping[str, str] = {x: f"embeddings.{x.rpartition('/')[2]}.weight" for x in (WORDS, POSITIONS, TYPES)}
     outside: Mapping[str, str] = _BERT_HEADS | {"cls/seq_relationship": "cls.seq_relationship"}
     """The layers that take no prefix."""
-    word_bias = "cls.predictions.bias"
-    classifier = "classifier"
-    """The last layer of a head over the whole text."""
+    word_bias, decoder = "cls.predictions.bias", "cls.predictions.decoder"
+    head_layers: Mapping[str, str] = {}
+    """The last layer of a head, by the ending of its class's name, where it is not BERT's."""
+    classifier_pooler: str | None = None
+    """The layer that a head over the whole text has in place of the pooler."""
     implied: Mapping[str, Any] = {}
     """The values that its configs always have, in our terms, where they are not plain BERT's."""
     free: Collection[str] = ()
@@ -43,28 +47,37 @@ class Family:
     def to_config(self, keys: Mapping[str, Any]) -> dict[str, Any]:
         """Returns our keys from those of config.json. Trainers leave all sorts there; shapes confirm the rest."""
         ours = {self.renamed.get(key, key): value for key, value in keys.items() if key not in self.renamed.values()}
-        known = {*BertConfig().in_googles_spelling(), *BertConfig().to_dict()} - {"embedding_size"} | {*self.free}
+        known = {*BertConfig().in_googles_spelling(), *BertConfig().to_dict()} - {"embedding_size"} | {
+            *self.free,
+            _TIED,
+        }
         ours = {key: x for key, x in ours.items() if key != "model_type" and (key in known or changes_the_model(key))}
         return {"type_vocab_size": 2, **ours, **self.implied}
 
     def to_keys(self, config: BertConfig) -> dict[str, Any]:
         """Returns the keys of config.json."""
-        keys: dict[str, Any] = config.in_googles_spelling() | {"layer_norm_eps": config.layer_norm_eps}
+        keys: dict[str, Any] = config.in_googles_spelling() | {
+            "layer_norm_eps": config.layer_norm_eps,
+            _TIED: config.tie_word_embeddings,
+        }
         keys["hidden_act"] = keys["hidden_act"].replace("gelu_tanh", "gelu_pytorch_tanh")
         theirs = {ours: key for key, ours in self.renamed.items()}
         return {theirs.get(key, key): value for key, value in keys.items() if key not in self.implied}
 
-    def check(self, config: BertConfig, format_name: str) -> None:
-        """Refuses, by name, a variant that the format can't hold."""
+    def refused(self, config: BertConfig) -> list[str]:
+        """Returns the keys whose values the format can't hold."""
         plain = BertConfig(**self.implied)
         free = {
-            spellings(BertConfig)[key].name for key in (*plain.in_googles_spelling(), *_FREE_EVERYWHERE, *self.free)
+            spellings(BertConfig)[key].name
+            for key in (*plain.in_googles_spelling(), *_FREE_EVERYWHERE, _TIED, *self.free)
         }
         fixed = [key for key in declared(BertConfig) if key in self.implied or (key not in free and "moe_" not in key)]
         refused = [key for key in fixed if getattr(config, key) != getattr(plain, key)]
         refused += ["type_vocab_size"] * (not config.type_vocab_size and "type_vocab_size" not in self.implied)
-        refused += ["attention_head_size"] * (config.head_size * config.attention_num_heads != config.d_model)
-        if refused:
+        return refused + ["attention_head_size"] * (config.head_size * config.attention_num_heads != config.d_model)
+
+    def check(self, config: BertConfig, format_name: str) -> None:
+        if refused := self.refused(config):
             values = ", ".join(f"{key} = {getattr(config, key)}" for key in refused)
             raise UserError(f"{format_name} can't hold a model with {values}. `mtf-bert export` can.")
 
@@ -73,6 +86,9 @@ class Family:
         layers = {ours: prefix + theirs for ours, theirs in self.encoder.items()} | dict(self.outside)
         for name, head in heads.items():
             architecture = ARCHITECTURES[head.kind]
-            layers[head_scope(name)] = self.classifier if architecture.problem_type else architecture.layer
+            layers[head_scope(name)] = self.head_layers.get(architecture.ending, architecture.layer)
+            layers |= {POOLER: self.classifier_pooler} if self.classifier_pooler and architecture.problem_type else {}
         tables = {ours: prefix + theirs for ours, theirs in self.tables.items()} | {WORD_BIAS: self.word_bias}
-        return Naming(layers, {"bias": ".bias", "": ".weight"}, tables, transposed="")
+        return Naming(
+            layers, {"bias": ".bias", "": ".weight"}, tables | {DECODER: f"{self.decoder}.weight"}, transposed=""
+        )

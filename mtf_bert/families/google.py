@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.config.heads import Head
-from mtf_bert.config.shapes import POOLER, POSITIONS, TYPES, WORD_BIAS, WORDS, head_scope, weight_shapes
+from mtf_bert.config.shapes import POOLER, POSITIONS, TRANSFORM, TYPES, WORD_BIAS, WORDS, head_scope, weight_shapes
 from mtf_bert.families.architectures import ARCHITECTURES
-from mtf_bert.families.naming import ATTENTION, FEEDFORWARD, TRANSFORM, Naming
+from mtf_bert.families.naming import ATTENTION, FEEDFORWARD, Naming
 
 LAYERS = {
     "bert/embeddings/layer_norm": "bert/embeddings/LayerNorm",

@@ -14,7 +14,6 @@ from mtf_bert.families.stored import Stored
 from mtf_bert.messages import UserError
 
 ATTENTION, FEEDFORWARD = "bert/encoder/block_{}/attention/", "bert/encoder/block_{}/feedforward/"
-TRANSFORM = "cls/predictions/transform/"
 _BLOCK = re.compile(r"(?<=block_)\d+")
 
 

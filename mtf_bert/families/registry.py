@@ -1,13 +1,32 @@
 """The model families, by their model_type in `transformers`."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from mtf_bert.config.bert_config import BertConfig
+from mtf_bert.config.presets import PRESETS
 from mtf_bert.families.distilbert import DistilBert
 from mtf_bert.families.electra import Electra
 from mtf_bert.families.family import Family
 from mtf_bert.families.megatron_bert import MegatronBert
-from mtf_bert.messages import UserError, quote
+from mtf_bert.families.modernbert import ModernBert
+from mtf_bert.families.mpnet import MPNet
+from mtf_bert.families.roberta import Camembert, Roberta, XlmRoberta
+from mtf_bert.messages import UserError, quote, suggest
+from mtf_bert.storage import files
+from mtf_bert.storage.structured import read_json
 
-FAMILIES = [Family(), MegatronBert(), DistilBert(), Electra()]
+FAMILIES = [
+    Family(),
+    ModernBert(),
+    MPNet(),
+    Roberta(),
+    XlmRoberta(),
+    Camembert(),
+    MegatronBert(),
+    DistilBert(),
+    Electra(),
+]
 
 
 def family_named(model_type: object, source: str) -> Family:
@@ -22,3 +41,29 @@ def family_for(config: BertConfig, has_discriminator: bool = False) -> Family:
     if config.family:
         return family_named(config.family, "this")
     return next((each for each in FAMILIES if each.claims(config, has_discriminator)), FAMILIES[0])
+
+
+def read_config(name_or_path: str) -> tuple[BertConfig, bool]:
+    """Returns the config in a file or preset, and whether it fixes the size of the vocabulary."""
+    if files.exists(name_or_path) and not files.is_folder(name_or_path):
+        keys = read_json(name_or_path)
+        if keys.get("model_type") not in (None, "bert"):
+            return config_of(keys, name_or_path)[1], True
+        has_size = any(key.strip().lower() == "vocab_size" and value is not None for key, value in keys.items())
+        return BertConfig.from_dict(keys, name_or_path), has_size
+    name = name_or_path.lower().removeprefix("bert-").replace("-", "_")
+    if name not in PRESETS:
+        raise UserError(
+            f"--bert_config_file {name_or_path} is neither a file nor a preset.{suggest(name, PRESETS)}\n"
+            f"Presets: {', '.join(PRESETS)}."
+        )
+    return BertConfig.preset(name), False
+
+
+def config_of(keys: Mapping[str, Any], source: str) -> tuple[Family, BertConfig]:
+    """Reads the keys of a config.json of `transformers`."""
+    family = family_named(keys.get("model_type", "bert"), source)
+    if keys.get("auto_map") or keys.get("quantization_config"):
+        raise UserError(f"{source} has model code of its own or is quantized, which mtf-bert can't represent.")
+    config = BertConfig.from_dict(family.to_config(keys), source)
+    return family, config if family_for(config) is family else config.replace(family=family.model_type)

@@ -5,10 +5,11 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from mtf_bert.config.bert_config import check_length, read_config
+from mtf_bert.config.bert_config import check_length
 from mtf_bert.config.declare import declared, make_settings
 from mtf_bert.config.finetuning import LongTextSettings
 from mtf_bert.config.using import FillMaskSettings, LoadSettings, PredictSettings, SourceSettings
+from mtf_bert.families.registry import read_config
 from mtf_bert.layout.plan import make_plan
 from mtf_bert.messages import UserError
 from mtf_bert.runtime.extras import require_jax

@@ -5,11 +5,12 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from mtf_bert.config.bert_config import check_length, read_config
+from mtf_bert.config.bert_config import check_length
 from mtf_bert.config.declare import parse_values, plain_key, spellings
 from mtf_bert.config.planning import PlanSettings
 from mtf_bert.config.presets import PRESETS
 from mtf_bert.config.pretraining import PretrainSettings
+from mtf_bert.families.registry import read_config
 from mtf_bert.layout.notation import parse_mesh, processor_count
 from mtf_bert.layout.plan import Plan, make_plan
 from mtf_bert.layout.topology import check_fits

@@ -12,7 +12,7 @@ from mtf_bert.storage import files
 from mtf_bert.text.corpus import Corpus
 from mtf_bert.tokenization.train_vocabulary import train_vocabulary
 from mtf_bert.tokenization.vocabulary import Vocabulary
-from mtf_bert.tokenization.vocabulary_files import read_vocabulary
+from mtf_bert.tokenization.vocabulary_files import TOKEN_LIST, TOKENIZER, read_vocabulary
 
 
 def _require(settings: Any, *names: str) -> None:
@@ -23,16 +23,18 @@ def _require(settings: Any, *names: str) -> None:
 def make_vocabulary(**given: Any) -> Vocabulary:
     settings = make_settings(VocabSettings, given)
     _require(settings, "corpus")
-    path = files.absolute(settings.output)
+    name = TOKEN_LIST if settings.vocab_type == "wordpiece" else TOKENIZER
+    path = files.absolute(settings.output or name)
     if files.is_folder(path):
-        raise UserError(f"--output {path} is a folder. Name a file, such as {files.join(path, 'vocab.txt')}.")
+        raise UserError(f"--output {path} is a folder. Name a file, such as {files.join(path, name)}.")
     corpus = Corpus(settings, without=[path])
     files.make_folder(os.path.dirname(path))
-    vocabulary = train_vocabulary(corpus, settings.vocab_size, settings.do_lower_case, settings.strip_accents)
-    if files.exists(path) and files.size(path) and files.read(path) != vocabulary.to_text().encode():
+    vocabulary = train_vocabulary(corpus, settings.vocab_size, settings)
+    text = vocabulary.own or vocabulary.to_text()
+    if files.exists(path) and files.size(path) and files.read(path) != text.encode():
         # Models trained with the old one are useless without it.
         raise UserError(f"{path} already holds something else. Remove it, or choose another --output.")
-    files.write(path, vocabulary.to_text())
+    files.write(path, text)
     if len(vocabulary) < settings.vocab_size:
         warn(f"the corpus yields only {len(vocabulary):,} tokens, of the {settings.vocab_size:,} asked for.")
     say(f"Wrote {len(vocabulary):,} {'lower-cased' if vocabulary.lower_case else 'cased'} tokens to {path}")

@@ -35,6 +35,8 @@ def convert(source_name: str, destination: str, **given: Any) -> None:
         source = replace(source, heads={name: head} if head.kind in ARCHITECTURES else {})
     if settings.to == "google":
         Family().check(source.config, "Google's format")
+        if not source.config.tie_word_embeddings and not source.heads:
+            raise UserError("Google's format can't hold a model with tie_word_embeddings = False. Hugging Face's can.")
     else:
         checked_family(source)
     _write(source, destination, write_google if settings.to == "google" else write_hugging_face)

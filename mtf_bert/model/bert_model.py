@@ -9,7 +9,7 @@ from mtf_bert.config.bert_config import BertConfig, check_length
 from mtf_bert.layout.packing import Packing
 from mtf_bert.messages import UserError
 from mtf_bert.model import pretraining_heads as heads
-from mtf_bert.model.attention import attention_biases
+from mtf_bert.model.attention import attention_inputs
 from mtf_bert.model.dims import Dims
 from mtf_bert.model.embeddings import embed
 from mtf_bert.model.layers import Layers
@@ -84,6 +84,7 @@ class BertModel:
         self._layers = layers = Layers(self.config, self._dims, seed, random, dtype, rows, tokens, positions)
         mask = mtf.ones(mesh, input_ids.shape, tf.int32) if input_mask is None else input_mask
 
+        is_token = mtf.to_float(mask)
         self._packer = packer = _setup.packing and Packer(_setup.packing, input_ids.shape)
         if packer:
             input_ids, mask, tokens, positions, example_ids = map(packer.pack, (input_ids, mask, tokens, places, rows))
@@ -95,15 +96,18 @@ class BertModel:
             with tf.variable_scope("embeddings"):
                 self._embeddings = embed(layers, input_ids, token_type_ids, _setup.tables_of)
             with tf.variable_scope("encoder"):
-                biases = attention_biases(layers, mask, example_ids)
-            self._stack = stack = Stack(layers, self._embeddings.output, mask, biases, recompute and is_training)
+                attention = attention_inputs(layers, mask, example_ids)
+            self._stack = stack = Stack(layers, self._embeddings.output, mask, attention, recompute and is_training)
             self._sequence = self._unpacked(stack.output)
-            if packer:
-                first = packer.by_example(stack.output_at(packer.first_positions(mesh)))
+            if config.pooling == "mean":
+                shares = is_token / mtf.maximum(mtf.reduce_sum(is_token, reduced_dim=seq), 1.0)
+                whole = ops.cast(mtf.reduce_sum(ops.cast(self._sequence, tf.float32) * shares, reduced_dim=seq), dtype)
+            elif packer:
+                whole = packer.by_example(stack.output_at(packer.first_positions(mesh)))
             else:
-                first = stack.output_at(mtf.zeros(mesh, [batch, mtf.Dimension("first", 1)], tf.int32))
-                first = mtf.reshape(first, [batch, self.model_dim])
-            self._pooled = heads.pool(self._layers, first)
+                whole = stack.output_at(mtf.zeros(mesh, [batch, mtf.Dimension("first", 1)], tf.int32))
+                whole = mtf.reshape(whole, [batch, self.model_dim])
+            self._pooled = whole if config.head_transform else heads.pool(self._layers, whole)
 
     def _unpacked(self, states: mtf.Tensor) -> mtf.Tensor:
         return self._packer.unpack(states) if self._packer else states

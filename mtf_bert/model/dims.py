@@ -62,7 +62,7 @@ class Dims:
             num_heads=padded("num_heads", config.attention_num_heads),
             attention_head=mtf.Dimension("attention_head", config.head_size),
             intermediate=padded("intermediate", config.feedforward_intermediate_size),
-            positions=mtf.Dimension("max_position_embeddings", config.max_position_embeddings),
+            positions=mtf.Dimension("max_position_embeddings", config.position_offset + config.max_position_embeddings),
             token_types=mtf.Dimension("token_type_vocab", config.type_vocab_size),
             buckets=mtf.Dimension("buckets", DISTANCE_BUCKETS),
             experts=experts,

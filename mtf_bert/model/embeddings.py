@@ -5,6 +5,7 @@ from typing import NamedTuple
 from mtf_bert import ops
 from mtf_bert.compat import mtf, tf
 from mtf_bert.model.layers import Layers
+from mtf_bert.ops.kernel import kernel, like
 from mtf_bert.ops.variables import logical_size, variable
 
 
@@ -12,6 +13,21 @@ class Embeddings(NamedTuple):
     table: mtf.Tensor
     words: mtf.Tensor
     output: mtf.Tensor
+
+
+def _without_padding(ids: tf.Tensor, positions: tf.Tensor, *, offset: int) -> tf.Tensor:
+    is_padding = tf.cast(tf.equal(ids, offset - 1), tf.int32)
+    before = tf.cumsum(is_padding, 1, exclusive=True)
+    starts = tf.maximum(tf.range(ids.shape.as_list()[1]) - positions, 0)  # of each token's example, in a packed row
+    return tf.where_v2(is_padding > 0, -1, positions - before + tf.gather(before, starts, batch_dims=1)) + offset
+
+
+def _counted_positions(layers: Layers, input_ids: mtf.Tensor) -> mtf.Tensor:
+    """RoBERTa counts only the tokens that are not its padding token, wherever that stands."""
+    positions, offset = mtf.broadcast(layers.positions, input_ids.shape), layers.config.position_offset
+    return kernel(_without_padding, [input_ids, positions], [like(positions)], whole=[layers.dims.seq], offset=offset)[
+        0
+    ]
 
 
 def embed(
@@ -34,9 +50,8 @@ def embed(
         _, types = rows("token_type_embeddings", dims.token_types, token_type_ids, "a token type", "type_vocab_size")
         total = ops.add_bias(total, types)
     if config.has_position_table:
-        _, places = rows(
-            "position_embeddings", dims.positions, layers.positions, "a position", "max_position_embeddings"
-        )
+        positions = _counted_positions(layers, input_ids) if config.position_offset else layers.positions
+        _, places = rows("position_embeddings", dims.positions, positions, "a position", "max_position_embeddings")
         total = ops.add_bias(total, places)
     output = ops.cast(layers.normalize(total) if config.normalize_embeddings else total, layers.dtype)
     output = layers.dropout(output, "output")

@@ -38,6 +38,7 @@ class Layers:
         outputs: list[mtf.Dimension],
         name: str,
         order: list[mtf.Dimension] | None = None,
+        has_bias: bool = False,
     ) -> mtf.Tensor:
         """Contract `inputs` into `outputs`, which come last unless `order` gives the result's shape."""
         for dim in set(inputs) & set(outputs):  # a tensor can't hold one name twice
@@ -46,7 +47,7 @@ class Layers:
         with tf.variable_scope(name):
             weights = variable(x.mesh, "kernel", inputs + outputs, self.initializer(inputs))
             y = mtf.einsum([x, ops.cast(weights, x.dtype)], order or x.shape - inputs + outputs)
-            if not self.config.use_bias:
+            if not (has_bias or self.config.use_bias):
                 return y
             return ops.add_bias(y, variable(x.mesh, "bias", outputs, tf.zeros_initializer()))
 

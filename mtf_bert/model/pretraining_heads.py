@@ -13,12 +13,21 @@ def pool(layers: Layers, states: mtf.Tensor, scope: str = "pooler") -> mtf.Tenso
     return ops.activation(layers.dense(states, hidden, hidden, scope), layers.config.pooler_activation)
 
 
+def transform(layers: Layers, x: mtf.Tensor) -> mtf.Tensor:
+    """The masked-LM head's dense layer, activation and norm."""
+    config, dims = layers.config, layers.dims
+    with tf.variable_scope("cls/predictions/transform"):
+        x = layers.dense(x, [dims.hidden], [dims.embedding], "dense")
+        return layers.normalize(ops.activation(x, config.transform_activation or config.feedforward_intermediate_act))
+
+
 def masked_lm_logits(layers: Layers, x: mtf.Tensor, table: mtf.Tensor) -> mtf.Tensor:
     """Scores of each token for the states `x`, through the word embedding `table`."""
     dims = layers.dims
+    x = transform(layers, x)
     with tf.variable_scope("cls/predictions"):
-        with tf.variable_scope("transform"):
-            x = layers.normalize(layers.activate(layers.dense(x, [dims.hidden], [dims.embedding], "dense")))
+        if not layers.config.tie_word_embeddings:
+            table = variable(x.mesh, "decoder", [dims.vocab, dims.embedding], layers.initializer([dims.embedding]))
         bias = variable(x.mesh, "output_bias", [dims.vocab], tf.zeros_initializer())
         if logical_size(dims.vocab) < dims.vocab.size:
             bias += ops.padding_bias(x.mesh, dims.vocab)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from mtf_bert import ops
 from mtf_bert.compat import mtf, tf
 from mtf_bert.config.architecture import LayerSpec, blocks
-from mtf_bert.model.attention import KeysValues, attend, project_keys_values
+from mtf_bert.model.attention import AttentionInputs, KeysValues, attend, project_keys_values
 from mtf_bert.model.experts import mixture_of_experts
 from mtf_bert.model.feedforward import feedforward
 from mtf_bert.model.layers import Layers
@@ -15,9 +15,9 @@ from mtf_bert.ops.kernel import with_gradient
 
 class Stack:
     def __init__(
-        self, layers: Layers, x: mtf.Tensor, mask: mtf.Tensor, biases: list[mtf.Tensor], recompute: bool
+        self, layers: Layers, x: mtf.Tensor, mask: mtf.Tensor, inputs: AttentionInputs, recompute: bool
     ) -> None:
-        self._layers, self._mask, self._biases, self._scope = layers, mask, biases, tf.get_variable_scope()
+        self._layers, self._mask, self._attention_inputs, self._scope = layers, mask, inputs, tf.get_variable_scope()
         self._keys_values: dict[str, KeysValues] = {}
         self._inputs: list[tuple[LayerSpec, mtf.Tensor]] = []
         self.blocks: list[mtf.Tensor] = []
@@ -26,28 +26,28 @@ class Stack:
             block_input, operations_before = x, len(x.graph.operations)
             for spec in block:
                 self._inputs.append((spec, x))
-                x = self._layer(x, spec, layers, biases)
+                x = self._layer(x, spec, layers, inputs)
             x = recomputed(x, block_input, x.graph.operations[operations_before:]) if recompute else x
             self.blocks.append(x)
         self.output = _final_norm(x, layers)
 
-    def _layer(self, x: mtf.Tensor, spec: LayerSpec, layers: Layers, biases: list[mtf.Tensor]) -> mtf.Tensor:
+    def _layer(self, x: mtf.Tensor, spec: LayerSpec, layers: Layers, inputs: AttentionInputs) -> mtf.Tensor:
         """Adds one residual branch. Splitting its heads, or its intermediate width, costs one all-reduce."""
         with tf.variable_scope(spec.scope):
             y = layers.normalize(x) if spec.norm_before else _with_gradients_added_first(x)
-            x += layers.dropout(self._branch(y, spec, layers, biases), "output")
+            x += layers.dropout(self._branch(y, spec, layers, inputs), "output")
             return layers.normalize(x) if spec.norm_after else x
 
-    def _branch(self, x: mtf.Tensor, spec: LayerSpec, layers: Layers, biases: list[mtf.Tensor]) -> mtf.Tensor:
+    def _branch(self, x: mtf.Tensor, spec: LayerSpec, layers: Layers, inputs: AttentionInputs) -> mtf.Tensor:
         if spec.kind == "feedforward":
-            return feedforward(layers, x)
+            return feedforward(layers, x, spec)
         if spec.kind == "moe":
             y, loss = mixture_of_experts(layers, x, self._mask)
             self.extra_losses.append(loss)
             return y
         if spec.scope not in self._keys_values:  # `output_at` comes again, with fewer queries
-            self._keys_values[spec.scope] = project_keys_values(layers, x)
-        return attend(layers, x, self._keys_values[spec.scope], biases)
+            self._keys_values[spec.scope] = project_keys_values(layers, x, spec, inputs)
+        return attend(layers, x, self._keys_values[spec.scope], spec, inputs)
 
     def output_at(self, positions: mtf.Tensor) -> mtf.Tensor:
         """Returns `output` at [batch, few] positions. From the last attention on, no other token's state is needed."""
@@ -61,10 +61,10 @@ class Stack:
             return ops.lookup(x, positions, seq) if seq in x.shape.dims else x
 
         layers = replace(self._layers, tokens=picked(self._layers.tokens))
-        x, biases = picked(self._inputs[last][1]), list(map(picked, self._biases))
+        x, inputs = picked(self._inputs[last][1]), self._attention_inputs.for_queries(picked)
         with tf.variable_scope(self._scope, auxiliary_name_scope=False):
             for spec, _ in self._inputs[last:]:
-                x = self._layer(x, spec, layers, biases)
+                x = self._layer(x, spec, layers, inputs)
             return _final_norm(x, layers)
 
 

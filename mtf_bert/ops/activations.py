@@ -35,6 +35,23 @@ def gelu(x: mtf.Tensor, exact: bool = True) -> mtf.Tensor:
     return with_gradient(y, [x], lambda dy: kernel(_gelu_gradient, [x, dy], [like(x)], exact=exact))
 
 
+def _geglu(x: tf.Tensor, gate: tf.Tensor, *, exact: bool) -> tf.Tensor:
+    return tf.cast(_gelu(wide(x), exact=exact) * wide(gate), x.dtype)
+
+
+def _geglu_gradient(x: tf.Tensor, gate: tf.Tensor, dy: tf.Tensor, *, exact: bool) -> tuple[tf.Tensor, tf.Tensor]:
+    return tf.cast(_gelu_gradient(x, wide(dy) * wide(gate), exact=exact), x.dtype), _geglu(x, dy, exact=exact)
+
+
+def gated(x: mtf.Tensor, gate: mtf.Tensor, name: str) -> mtf.Tensor:
+    """Returns `activation(x) * gate`. With GELU it is one pass each way, and the activation is never stored."""
+    if not name.startswith("gelu"):
+        return activation(x, name) * gate
+    exact = name == "gelu"
+    (y,) = kernel(_geglu, [x, gate], [like(x)], exact=exact)
+    return with_gradient(y, [x, gate], lambda dy: kernel(_geglu_gradient, [x, gate, dy], [like(x)] * 2, exact=exact))
+
+
 _BY_NAME = {
     "gelu": gelu,
     "gelu_tanh": lambda x: gelu(x, exact=False),

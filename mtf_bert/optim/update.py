@@ -14,12 +14,13 @@ from mtf_bert.ops.variables import master_shape, variable
 from mtf_bert.optim.adafactor import adafactor
 from mtf_bert.optim.adam import adam, lamb
 from mtf_bert.optim.loss_scale import LossScale
+from mtf_bert.optim.muon import muon
 from mtf_bert.optim.norms import global_norm, root_of_total
 from mtf_bert.optim.parameter import Parameter, Step, state_dims
 from mtf_bert.optim.schedule import Recipe
 
 _GAIN_OR_BIAS = re.compile(r"layer_?norm|bias$", re.IGNORECASE)
-_RULES = {"adam": adam, "lamb": lamb, "adafactor": adafactor}
+_RULES = {"adam": adam, "lamb": lamb, "adafactor": adafactor, "muon": muon}
 
 
 class Update(NamedTuple):

@@ -24,7 +24,16 @@ class EncoderCosts:
         self._embed(f"{tables_of or scope}/embeddings")
         self._stack(outputs)
 
-    def dense(self, name: str, rows: Shape, inputs: Shape, outputs: Shape, *, reduces_gradient: bool = True) -> None:
+    def dense(
+        self,
+        name: str,
+        rows: Shape,
+        inputs: Shape,
+        outputs: Shape,
+        *,
+        reduces_gradient: bool = True,
+        has_bias: bool = False,
+    ) -> None:
         tally = self._tally
         if reduces_gradient:
             tally.all_reduce(rows + inputs, outputs, backward=1)
@@ -32,7 +41,7 @@ class EncoderCosts:
         kernel = tally.weight(f"{name}/kernel", inputs + outputs, rows)
         kernel.is_cast = True
         tally.product(rows + inputs, kernel.shape, rows + outputs, gradients=gradients + kernel.may_train)
-        if self._config.use_bias:
+        if has_bias or self._config.use_bias:
             tally.weight(f"{name}/bias", outputs, rows)
             tally.pointwise(rows + outputs)
 
@@ -60,7 +69,7 @@ class EncoderCosts:
         tally.lookup((self.vocab, self.embedding), self.vocab, (*rows, self.embedding), FLOAT32)
         for name, dim in [*architecture.tables(config).items()][1:]:
             tally.weight(f"{tables}/{name}", (dim, self.embedding), rows)
-        if config.position_signal == "relative_attention_bias":
+        if config.has_relative_bias:
             table = (self._heads[0], ("buckets", DISTANCE_BUCKETS))
             tally.weight(f"{self._scope}/encoder/relative_attention_bias", table, rows)
         tally.pointwise((*rows, self.embedding), 3, FLOAT32)
@@ -79,7 +88,7 @@ class EncoderCosts:
 
         *lower, last = architecture.blocks(config)
         # Blocks that cost alike are counted at once, unless some may be frozen.
-        alike = itertools.groupby(lower, lambda block: block if tally.workload.freeze else [x[1:] for x in block])
+        alike = itertools.groupby(lower, lambda block: block if tally.workload.freeze else [x[1:5] for x in block])
         for block, *others in [*(list(run) for _, run in alike), [last]]:
             is_recomputed = tally.workload.recompute and (block is not last or self.seq in ends)
             with tally.blocks(1 + len(others), is_recomputed, states):
@@ -137,6 +146,9 @@ class EncoderCosts:
         tally, memory = self._tally, (self.batch, self._memory_seq, *self._heads)
         queries, scores = rows + self._heads, (*rows, self._heads[0], self._memory_seq)
         self.dense(f"{name}/query", rows, (self.hidden,), self._heads, reduces_gradient=input_has_gradient)
+        for turned in (queries, memory) if self._config.position_signal == "rotary" else ():
+            tally.pointwise(turned)
+            tally.gather(turned, self._heads[1], forward=1, backward=1)
         for x, y, result in ((queries, memory, scores), (scores, memory, queries)):
             tally.product(x, y, result)
             tally.all_reduce(x, y, backward=1)
@@ -151,6 +163,9 @@ class EncoderCosts:
         wide = spec.dense["output"].inputs
         self.dense(f"{name}/intermediate", rows, (self.hidden,), wide)
         self.activate(rows + wide)
+        if "gate" in spec.dense:
+            self.dense(f"{name}/gate", rows, (self.hidden,), wide, reduces_gradient=False)
+            self._tally.keep(rows + wide)
         self._drop_out(rows + wide, self._config.feedforward_intermediate_dropout_prob)
         self._tally.keep(rows + wide)
 

@@ -4,6 +4,7 @@ import math
 
 from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.config.derived import generator_config, teacher_config
+from mtf_bert.config.training import is_trained_by_muon
 from mtf_bert.layout.plan import Plan
 from mtf_bert.planner.encoder_costs import EncoderCosts
 from mtf_bert.planner.machines import Machine
@@ -14,7 +15,12 @@ _FIRST = ("first", 1)
 
 
 def _encoder(tally: Tally, config: BertConfig, scope: str, outputs: list[Dim], tables_of: str = "") -> EncoderCosts:
-    encoder = EncoderCosts(tally, config, scope, outputs, tables_of)
+    states = [
+        ("seq", tally.workload.max_seq_length) if x == _FIRST and config.pooling == "mean" else x for x in outputs
+    ]
+    encoder = EncoderCosts(tally, config, scope, states, tables_of)
+    if config.head_transform:  # there is no pooler
+        return encoder
     inputs = (("hidden_in", config.d_model),)
     if _FIRST in outputs:
         encoder.dense(f"{scope}/pooler", (encoder.batch,), inputs, (encoder.hidden,))
@@ -40,7 +46,8 @@ def _masked_lm(tally: Tally, encoder: EncoderCosts, scope: str, predictions: Dim
     states, logits = (*rows, encoder.embedding), (*rows, encoder.vocab)
     _transform(tally, encoder, f"{scope}/transform/dense", rows, encoder.embedding)
     encoder.normalize(f"{scope}/transform", rows, encoder.embedding)
-    tally.weight(encoder.table, table, rows).is_cast = True
+    name = encoder.table if tally.workload.config.tie_word_embeddings else f"{scope}/decoder"
+    tally.weight(name, table, rows).is_cast = True
     tally.weight(f"{scope}/output_bias", (encoder.vocab,), rows)
     tally.product(states, table, logits)
     tally.all_reduce(states, table, backward=1)
@@ -74,7 +81,14 @@ def _task(tally: Tally, workload: Workload) -> None:
     else:
         length = _FIRST if workload.objective == "classification" else seq
         model = _encoder(tally, config, "bert", [length])
-        model.dense("heads/task", (model.batch, length), (model.hidden,), labels)
+        if config.head_transform:
+            _transform(tally, model, "cls/predictions/transform/dense", (model.batch, length), model.embedding)
+            model.normalize("cls/predictions/transform", (model.batch, length), model.embedding)
+        model.dense("heads/task", (model.batch, length), (model.hidden,), labels, has_bias=config.heads_have_bias)
+
+
+def _is_muons(tally: Tally, weight: Weight) -> bool:
+    return tally.workload.optimizer == "muon" and is_trained_by_muon(weight.name)
 
 
 def state_shapes(tally: Tally, weight: Weight) -> list[Shape]:
@@ -86,7 +100,22 @@ def state_shapes(tally: Tally, weight: Weight) -> list[Shape]:
         largest = sorted(range(len(shape)), key=lambda axis: -shape[axis][1])[:2]
         return [shape[:axis] + shape[axis + 1 :] for axis in largest] if len(shape) > 1 else [shape]
     axis = tally.plan.axis_for_state(shape) if workload.split_optimizer_state else None
-    return [shape if axis is None else (*shape[:axis], ("batch", shape[axis][1]), *shape[axis + 1 :])] * 2
+    return [shape if axis is None else (*shape[:axis], ("batch", shape[axis][1]), *shape[axis + 1 :])] * (
+        2 - _is_muons(tally, weight)
+    )
+
+
+def _orthogonalize(tally: Tally, weight: Weight, state: Shape) -> None:
+    """Every processor gathers the matrix, and takes Muon's five iterations of three matmuls on all of it."""
+    experts, size = int("/moe" in weight.name), tally.sliced(state) * FLOAT32
+    for dim in state[experts:]:
+        if axes := tally.axes((dim,)):
+            tally.send(axes, size * tally.slices_to_gather(axes), weight.copies)
+            size *= tally.group_size(axes)
+    cut = len(state) - 1 if "/output/" in weight.name else experts + 1
+    short, long = sorted(math.prod(n for _, n in side) for side in (state[experts:cut], state[cut:]))
+    count = (tally.sliced(state[:1]) if experts else 1) * weight.copies
+    tally.flops += 5 * 2 * short * short * (2 * long + short) * count
 
 
 def _update(tally: Tally, weight: Weight) -> None:
@@ -102,6 +131,9 @@ def _update(tally: Tally, weight: Weight) -> None:
     state = state_shapes(tally, weight)
     if tally.axes(*state) - tally.axes(weight.shape):  # each updates its share, and gathers the others'
         tally.send(batch_axes, size / tally.group_size(batch_axes) * tally.slices_to_gather(batch_axes), weight.copies)
+
+    if _is_muons(tally, weight):
+        _orthogonalize(tally, weight, state[0])
 
     held, partial_sums = tally.held(weight.shape), max(map(tally.sharers, weight.owed))
     passes = 4 + partial_sums * (3 * turns - 2)  # the norm, the update, and adding up

@@ -19,6 +19,7 @@ _MOST_SUMMING_BFLOAT16 = 8  # on a TPU, a larger group sums in float32
 
 @dataclass
 class Weight:
+    name: str
     shape: Shape
     copies: int
     """How many blocks have one like it."""
@@ -84,7 +85,7 @@ class Tally:
     def weight(self, name: str, shape: Shape, *used_over: Shape) -> Weight:
         """A weight that is applied all along `used_over`. With none, it is never used."""
         may_train = self.workload.trains(name, math.prod(size for _, size in shape))
-        weight = self.weights.setdefault(name, Weight(shape, self._copies, may_train))
+        weight = self.weights.setdefault(name, Weight(name, shape, self._copies, may_train))
         if used_over and may_train:
             weight.owed.add(self.axes(*used_over) - self.axes(shape))
             self.has_gradient = True

@@ -29,7 +29,10 @@ def workload_of(settings: Any, config: BertConfig) -> Workload:
     """From any command's settings. Fine-tuning is taken at its dearest: a head on every token."""
     given = vars(settings)
     values = {each.name: given[each.name] for each in dataclasses.fields(Workload) if given.get(each.name) is not None}
-    masking = (given.get("mask_prob", 1), given.get("max_predictions_per_seq"))
+    masking = (
+        max(getattr(settings, "training_mask_probs", [given.get("mask_prob", 1)])),
+        given.get("max_predictions_per_seq"),
+    )
     values |= {
         "objective": given.get("objective", EVERY_TOKEN),
         "max_predictions_per_seq": predictions_per_example(settings.max_seq_length, *masking),

@@ -52,6 +52,12 @@ class Evaluations:
             say(f"Stopped early, at step {step:,}: no evaluation has beaten that of step {self._best_step():,}.")
         return self.evaluate(history) if results is None else results
 
+    def record_start(self, results: Mapping[str, float]) -> None:
+        """Records the results of the first weights. They have no checkpoint, and so can't be the best."""
+        assert self._runner.program.monitor
+        self._runner.program.monitor.record_evaluation(results, 0)
+        logs.StepLog(self._path, -1).append({"step": 0, **results})
+
     def _find_best_in_history(self) -> None:
         """Among the checkpoints that are left, as after going back."""
         saved = checkpoints.steps_saved(self._folder)

@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, Self, TypeVar
 
-from mtf_bert.config.bert_config import BertConfig, read_config
+from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.config.declare import parse_values
 from mtf_bert.config.run import RunSettings
+from mtf_bert.families.registry import read_config
 from mtf_bert.layout.hardware import backend_name, check_backend_flags, plan_for
 from mtf_bert.layout.plan import Plan
 from mtf_bert.messages import UserError, warn

@@ -39,7 +39,7 @@ def _with_optimizer_state(source: Source, optimizer: str) -> Source:
     if described is None:
         raise UserError(f"--init_optimizer needs a run of mtf-bert, and {source.name} is none. Leave the flag out.")
     theirs = described["settings"]["optimizer"]
-    if (theirs == "adafactor") != (optimizer == "adafactor"):
+    if theirs != optimizer and {theirs, optimizer} != {"adam", "lamb"}:
         raise UserError(f"--init_optimizer: {source.name} has the state of {theirs}. Use that --optimizer.")
     return run_source(folder, source.name, with_state=True)
 
@@ -143,7 +143,8 @@ def _warn_of_overruled(config: BertConfig, source: Source, keys: Sequence[str]) 
 
 def _check_same_model(run: Request[Any], config: BertConfig, source: Source) -> None:
     ours, theirs = (
-        dataclasses.asdict(each) | {"attention_head_size": each.head_size} for each in (config, source.config)
+        dataclasses.asdict(each) | each.to_dict() | {"attention_head_size": each.head_size}
+        for each in (config, source.config)
     )
     compared = [key for key in ours if not key.endswith(_FREE_TO_CHANGE) and (config.has_experts or "moe_" not in key)]
     changed = [key for key in compared if ours[key] != theirs[key]]

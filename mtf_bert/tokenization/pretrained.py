@@ -5,17 +5,18 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, normalizers
+from tokenizers import AddedToken, Tokenizer, models, normalizers, processors
 
 from mtf_bert.messages import UserError, quote, warn
 from mtf_bert.storage import files
 from mtf_bert.storage.structured import read_json, typed, write_json
-from mtf_bert.tokenization.vocabulary import SPECIAL_TOKENS, Roles, Vocabulary, listable
+from mtf_bert.tokenization.vocabulary import SPECIAL_TOKENS, Vocabulary, listable
 from mtf_bert.tokenization.vocabulary_files import MAX_CHARACTERS, TOKEN_LIST, TOKENIZER, parse_tokenizer, read_tokens
 
 OPTIONS = "tokenizer_config.json"
 _OLDER_FILES = ("special_tokens_map.json", "added_tokens.json")
 FILES = (OPTIONS, TOKEN_LIST, TOKENIZER, *_OLDER_FILES)
+_ROLES = ("pad", "unk", "cls", "sep", "mask")
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 Finder = Callable[[str], str | None]
@@ -30,92 +31,100 @@ def _content(token: Any) -> Any:
     return token.get("content") if isinstance(token, dict) else token
 
 
-def _standard(tokens: list[str]) -> dict[str, Any]:
-    return json.loads(Vocabulary.of(tokens).tokenizer().to_str())
-
-
-def _described(find: Finder, name: str) -> dict[str, Any] | None:
-    """Returns the content of tokenizer.json, with BERT's standard rules for all that it does not give."""
+def _described(find: Finder, name: str, names: Mapping[str, str]) -> dict[str, Any] | None:
+    """Returns the content of tokenizer.json. For WordPiece, BERT's standard rules fill in what it does not give."""
     listed, path = find(TOKEN_LIST), find(TOKENIZER)
-    if not path:
-        return _standard(read_tokens(listed, True)) if listed else None
-    described = read_json(path, MAX_CHARACTERS)
-    model = typed(described, "model", dict, path) or {}
+    if not (listed or path):
+        return None
+    described = read_json(path, MAX_CHARACTERS) if path else {"model": {"type": "WordPiece"}}
+    model = typed(described, "model", dict, str(path)) or {}
     # Early releases of `tokenizers` wrote no type.
     if model.get("type", "WordPiece" if "max_input_chars_per_word" in model else None) != "WordPiece":
         return described
-    model = _standard(list(SPECIAL_TOKENS))["model"] | model
-    by_id = {number: token for token, number in parse_tokenizer({"model": model}, path).get_vocab().items()}
-    tokens = listable([by_id.get(number, "") for number in range(max(by_id) + 1)])
-    if not set(SPECIAL_TOKENS[1:]) <= set(tokens):
-        return described
-    if listed:
-        more = read_tokens(listed, True)
-        if all(more[number : number + 1] == [tokens[number]] for number in by_id):
-            tokens = more
-        else:
-            warn(
-                f"{name}: {TOKEN_LIST} and {TOKENIZER} list different tokens. Using the second, as `transformers` does."
-            )
-    standard = _standard(tokens)
-    given = {key: value for key, value in described.items() if value or key != "post_processor"}
-    return standard | given | {"model": model | {"vocab": standard["model"]["vocab"]}}
+    standard = json.loads(Vocabulary.of(SPECIAL_TOKENS).tokenizer().to_str()) | {"added_tokens": []}
+    model = standard["model"] | ({} if path else {"unk_token": names["unk"]}) | model
+    by_id = {n: token for token, n in parse_tokenizer({"model": model}, path).get_vocab().items()} if path else {}
+    tokens = listable([by_id.get(number, "") for number in range(max(by_id, default=-1) + 1)])
+    more = read_tokens(listed, True, () if path else [names[role] for role in ("unk", "cls", "sep")]) if listed else []
+    if all(more[number : number + 1] == [tokens[number]] for number in by_id):
+        tokens = more
+    elif listed:
+        warn(f"{name}: {TOKEN_LIST} and {TOKENIZER} list different tokens. Using the second, as `transformers` does.")
+    guessed = Vocabulary.of(tokens)
+    standard["normalizer"] |= {"lowercase": guessed.lower_case, "strip_accents": guessed.strip_accents}
+    return standard | {"post_processor": None} | described | {"model": model | {"vocab": guessed.ids}}
 
 
-def _added_tokens(find: Finder, options: Mapping[str, Any], described: Mapping[str, Any]) -> list[dict[str, Any]]:
+def _added_tokens(
+    options: Mapping[str, Any], older: Mapping[str, Any], described: Mapping[str, Any]
+) -> list[dict[str, Any]]:
     """Returns the tokens that are matched before a text is split, in the order of their ids."""
-    named, listed = options, [*(typed(described, "added_tokens", list, TOKENIZER) or ())]
-    if by_id := typed(options, "added_tokens_decoder", dict, OPTIONS):
-        listed += [each | {"id": int(n)} for n, each in by_id.items() if isinstance(each, dict) and n.isdecimal()]
-    else:
-        older, numbered = (read_json(path) if (path := find(each)) else {} for each in _OLDER_FILES)
-        named, listed = {**options, **older}, [{"content": text, "id": n} for text, n in numbered.items()] + listed
-    special = [value for key, value in named.items() if key.endswith("_token")]
+    listed = [{"content": text, "id": number} for text, number in older.items()]
+    listed += typed(described, "added_tokens", list, TOKENIZER) or ()
+    by_id = typed(options, "added_tokens_decoder", dict, OPTIONS) or {}
+    listed += [each | {"id": int(n)} for n, each in by_id.items() if isinstance(each, dict) and n.isdecimal()]
+    special = [value for key, value in options.items() if key.endswith("_token")]
     for key in ("additional_special_tokens", "extra_special_tokens"):
-        more = named.get(key)
+        more = options.get(key)
         special += more.values() if isinstance(more, dict) else more if isinstance(more, list) else ()
-    names = dict.fromkeys(text for text in map(_content, special) if text and isinstance(text, str))
-    tokens = {text: {"content": text, "special": True} for text in names}
+    special = [each if isinstance(each, dict) else {"content": each} for each in special]
+    named = {text: x | {"special": True} for x in special if isinstance(text := x.get("content"), str) and text}
+    tokens = dict(named)
     for each in listed:
         if not isinstance(_content(each), str) or not isinstance(each, dict) or not isinstance(each.get("id"), int):
             raise UserError("the model's tokenizer lists an added token without a text or an id. Fetch it again.")
-        tokens[each["content"]] = each | {"special": each["content"] in names or bool(each.get("special"))}
+        tokens[each["content"]] = each | {"special": each["content"] in named or bool(each.get("special"))}
     return sorted(tokens.values(), key=lambda each: each.get("id", 1 << 60))
 
 
-def _apply_options(tokenizer: Tokenizer, options: Mapping[str, Any], has_own_file: bool) -> None:
+def _apply_options(tokenizer: Tokenizer, options: Mapping[str, Any], names: Mapping[str, str]) -> None:
     """As in `transformers`, the options of a BERT tokenizer overrule its tokenizer.json."""
     lower_case, accents, chinese = (
         None if (mark := typed(options, key, int, OPTIONS)) is None else bool(mark)
         for key in ("do_lower_case", "strip_accents", "tokenize_chinese_chars")
     )
-    is_generic = re.fullmatch("PreTrainedTokenizer(Fast)?|TokenizersBackend", str(options.get("tokenizer_class")))
-    if isinstance(normalizer := tokenizer.normalizer, normalizers.BertNormalizer) and not (is_generic and has_own_file):
+    if isinstance(normalizer := tokenizer.normalizer, normalizers.BertNormalizer):
         if lower_case is not None or accents is not None:
             normalizer.lowercase = normalizer.lowercase if lower_case is None else lower_case
             normalizer.strip_accents = accents
         if chinese is not None:
             normalizer.handle_chinese_chars = chinese
+    ids: dict[str, Any] = {role: tokenizer.token_to_id(text) for role, text in names.items()}
+    if "unk_token" in options and ids["unk"] is not None:
+        tokenizer.model.unk_token = names["unk"]
+    framed = tokenizer.encode("").ids
+    is_renamed = "cls_token" in options or "sep_token" in options or not framed
+    if is_renamed and None not in (ids["cls"], ids["sep"]) and framed != [ids["cls"], ids["sep"]]:
+        tokenizer.post_processor = processors.BertProcessing((names["sep"], ids["sep"]), (names["cls"], ids["cls"]))
 
 
 def find_vocabulary(find: Finder, name: str, vocab_size: int) -> Vocabulary | None:
-    options = read_options(find)
-    if "Japanese" in str(options.get("tokenizer_class")) or options.get("do_basic_tokenize") is False:
+    options, older = read_options(find), dict[str, Any]()
+    if "Japanese" in str(options.get("tokenizer_class")):
         raise UserError(f"{name} splits words with code of its own, and mtf-bert runs only a {TOKENIZER}.")
-    if (described := _described(find, name)) is None:
+    if options.get("split_special_tokens"):
+        warn(f"{name} asks for split_special_tokens, but here a special token in a text stays that token.")
+    if not options.get("added_tokens_decoder"):
+        renamed, older = (read_json(path) if (path := find(each)) else {} for each in _OLDER_FILES)
+        options |= renamed
+    given = {role: text for role in _ROLES if isinstance(text := _content(options.get(f"{role}_token")), str)}
+    names = dict(zip(_ROLES, SPECIAL_TOKENS, strict=True)) | given
+    if (described := _described(find, name, names)) is None:
         return None
-    added = _added_tokens(find, options, described)
     tokenizer = parse_tokenizer({**described, "added_tokens": []}, find(TOKENIZER) or name)
-    _apply_options(tokenizer, options, bool(find(TOKENIZER)))
-    for token in added:
+    is_generic = re.fullmatch("PreTrainedTokenizer(Fast)?|TokenizersBackend", str(options.get("tokenizer_class")))
+    is_berts = isinstance(tokenizer.model, models.WordPiece) and not (is_generic and find(TOKENIZER))
+    usual = {f"{role}_token": text for role, text in names.items() if tokenizer.token_to_id(text) is not None}
+    for token in _added_tokens((usual if is_berts else {}) | options, older, described):
         if tokenizer.token_to_id(token["content"]) is None and tokenizer.get_vocab_size() >= vocab_size:
             if token["content"] not in SPECIAL_TOKENS:
                 warn(f"{name} has no weights for its added token {quote(token['content'])}, so it is read as text.")
             continue
         flags = {"normalized": not token["special"]} | {flag: bool(token[flag]) for flag in _FLAGS if flag in token}
         tokenizer.add_tokens([AddedToken(token["content"], **flags)])
-    roles = {role: text for role in Roles._fields if isinstance(text := _content(options.get(f"{role}_token")), str)}
-    return Vocabulary.wrapping(tokenizer, roles, name)
+    if is_berts:
+        _apply_options(tokenizer, options, names)
+    return Vocabulary.wrapping(tokenizer, given, name)
 
 
 def write_pretrained(vocabulary: Vocabulary, folder: str, has_token_types: bool, max_length: int) -> None:

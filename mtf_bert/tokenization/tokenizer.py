@@ -2,9 +2,12 @@
 
 import bisect
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+from tokenizers.pre_tokenizers import BertPreTokenizer
 
 from mtf_bert.messages import UserError, quote, warn
 from mtf_bert.storage.decoding import SURROGATES
@@ -38,11 +41,15 @@ class Tokenizer:
     def __init__(self, vocabulary: Vocabulary, max_seq_length: int) -> None:
         self.vocabulary, self.max_seq_length = vocabulary, max_seq_length
         self._tokenizer, self._template = vocabulary.tokenizer(), vocabulary.template
+        self._includes_spaces = not vocabulary.is_word_piece  # the offsets of a token then start at its space
         self.tokenize = functools.lru_cache(maxsize=64)(self._tokenize)  # a passage comes with each of its questions
 
     def _tokenize(self, text: str) -> Tokens:
         found = self._tokenizer.encode(SURROGATES.sub("\ufffd", text), add_special_tokens=False)
-        return Tokens(found.ids, found.offsets, found.word_ids)
+        offsets = found.offsets
+        if self._includes_spaces:
+            offsets = [(end - len(text[start:end].lstrip()), end) for start, end in offsets]
+        return Tokens(found.ids, offsets, found.word_ids)
 
     def _ids(self, text: str, enough: float = math.inf) -> list[int]:
         """Returns a text's ids. A very long text is read in parts, and only until there are more than `enough`."""
@@ -73,6 +80,15 @@ class Tokenizer:
         """Returns the ids of a word from a list of words. There is always at least one."""
         ids = self.tokenize(self.vocabulary.word_prefix + word).ids
         return ids or [self.vocabulary.pad_id if self.vocabulary.unknown_id is None else self.vocabulary.unknown_id]
+
+    def words(self, text: str) -> tuple[list[list[int]], list[tuple[int, int]]]:
+        """Returns the ids and the characters of each word of a text. A mark of punctuation is a word."""
+        if self._includes_spaces:  # such a tokenizer's own words may end in a comma, or be spaces
+            words = BertPreTokenizer().pre_tokenize_str(SURROGATES.sub("\ufffd", text))
+            return [self.word(word) for word, _ in words], [span for _, span in words]
+        ids, offsets, word_ids = self.tokenize(text)
+        groups = [list(group) for _, group in itertools.groupby(range(len(ids)), word_ids.__getitem__)]
+        return [ids[x[0] : x[-1] + 1] for x in groups], [(offsets[x[0]][0], offsets[x[-1]][1]) for x in groups]
 
     def room(self, segments: int) -> int:
         """Returns how many tokens of text fit in a row of one text, or of two."""

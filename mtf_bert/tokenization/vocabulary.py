@@ -71,7 +71,7 @@ class Vocabulary:
         casing = "A" not in sample, sample.isascii()
         by_id = {number: token for token, number in ids.items()}
         tokens = [by_id.get(number, "") for number in range(max(by_id) + 1)]
-        if {UNK, CLS, SEP, MASK} <= ids.keys():
+        if {UNK, CLS, SEP, MASK} <= ids.keys() and found[:2] == (MASK, UNK) and found.pad in (PAD, None):
             standard = cls.of(listable(tokens), *casing)
             if _rules(standard.tokenizer(), name) == _rules(tokenizer, name):
                 return standard
@@ -100,6 +100,8 @@ class Vocabulary:
         """Returns it with the casing that the user asks for. Accents follow the case unless they are given."""
         if lower_case is None:
             lower_case, strip_accents = self.lower_case, self.strip_accents if strip_accents is None else strip_accents
+        elif self.own and lower_case == self.lower_case and strip_accents is None:
+            return self
         asked = Vocabulary.of(self.tokens, lower_case, strip_accents)
         if not self.own or asked.casing == self.casing:
             return self if self.own else asked

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -17,11 +17,11 @@ MAX_CHARACTERS = 128 << 20
 TOKEN_LIST, TOKENIZER = "vocab.txt", "tokenizer.json"
 
 
-def read_tokens(path: str, has_weights: bool = False) -> list[str]:
+def read_tokens(path: str, has_weights: bool = False, required: Sequence[str] = (UNK, CLS, SEP, MASK)) -> list[str]:
     """Reads a vocab.txt. Weights fix each token's id, so beside them a blank line is known to take one."""
     # Not splitlines() or strip(): released vocabularies hold tokens such as U+2028.
     tokens = [line.strip(" \t") for line in read_text(path, MAX_CHARACTERS).rstrip("\n \t").split("\n")]
-    if missing := [token for token in (UNK, CLS, SEP, MASK) if token not in tokens]:
+    if missing := [token for token in required if token not in tokens]:
         raise UserError(
             f"{path} lacks {', '.join(missing)}. A WordPiece vocabulary has one token a line, with these among them; "
             "`mtf-bert vocab` makes one."

@@ -10,6 +10,7 @@ from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.config.shapes import head_scope
 from mtf_bert.layout.plan import Plan
 from mtf_bert.model.bert_model import BertModel, Setup, layers_of, weighted_mean
+from mtf_bert.model.pretraining_heads import transform
 from mtf_bert.ops.variables import SeededNormal, variable
 
 Inputs = Mapping[str, mtf.Tensor]
@@ -103,6 +104,10 @@ class Context:
     ) -> mtf.Tensor:
         """Float32 logits: a dense layer from the hidden states `x` to `outputs`."""
         layers = layers_of(model)
+        x = transform(layers, x) if layers.config.head_transform else x
+        inputs = [layers.dims.embedding if layers.config.head_transform else model.model_dim]
         with tf.variable_scope(head_scope(name)):
             x = layers.dropout(x, "input") if dropout else x
-        return mtf.to_float(layers.dense(x, [model.model_dim], [outputs], head_scope(name)))
+        return mtf.to_float(
+            layers.dense(x, inputs, [outputs], head_scope(name), has_bias=layers.config.heads_have_bias)
+        )

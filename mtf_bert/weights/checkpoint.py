@@ -12,7 +12,7 @@ from mtf_bert.messages import UserError
 from mtf_bert.storage.literal import literal_prefix
 
 _TRAINING_STATE = re.compile(
-    r"^(optimizer|running)/|/(adam_[mv]|adafactor_[a-z]+|Adam(_1)?)$|_slot_(m|v|vr|vc)$|^beta\d_power$"
+    r"^(optimizer|running)/|/(adam_[mv]|muon_m|adafactor_[a-z]+|Adam(_1)?)$|_slot_(m|v|vr|vc)$|^beta\d_power$"
 )
 _OUT_OF_REACH = re.compile(r"Permission ?denied|Unavailable|Unauthenticated|Deadline ?exceeded|HTTP request", re.I)
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from mtf_bert.config.shapes import POSITIONS, WORD_BIAS, WORDS
+from mtf_bert.config.shapes import DECODER, POSITIONS, WORD_BIAS, WORDS
 from mtf_bert.families.stored import Stored
 from mtf_bert.messages import say
 from mtf_bert.tokenization.vocabulary import Vocabulary
@@ -36,14 +36,17 @@ def with_new_vocabulary(source: Source, new: Vocabulary) -> Source:
 
     kept = sum(token in old.ids for token in new.tokens)
     say(f"Of the new vocabulary's {len(new):,} tokens, {kept:,} keep their weights; the rest start from their pieces'.")
-    resized = _with_rows(source, {WORDS, WORD_BIAS}, len(new), change)
+    resized = _with_rows(source, {WORDS, WORD_BIAS, DECODER}, len(new), change)
     return replace(resized, vocabulary=new, config=source.config.replace(vocab_size=len(new)))
 
 
 def with_more_positions(source: Source, count: int) -> Source:
     """The learned positions repeat, which keeps neighbours looking like neighbours (Beltagy et al., 2020)."""
-    if count <= source.config.max_position_embeddings:
+    offset, learned = source.config.position_offset, source.config.max_position_embeddings
+    if count <= learned:
         return source
-    say(f"Repeating the {source.config.max_position_embeddings} learned positions to fill {count}.")
-    resized = _with_rows(source, {POSITIONS}, count, lambda table: table[np.arange(count) % len(table)])
+    if source.config.has_position_table:
+        say(f"Repeating the {learned} learned positions to fill {count}.")
+    rows = np.r_[np.arange(offset), offset + np.arange(count) % learned]
+    resized = _with_rows(source, {POSITIONS}, len(rows), lambda table: table[rows])
     return replace(resized, config=source.config.replace(max_position_embeddings=count))

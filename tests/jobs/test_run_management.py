@@ -107,9 +107,9 @@ def test_what_decides_a_checkpoints_variables_cannot_change(one_device, change):
 
 @pytest.mark.parametrize("path", sorted((ROOT / "recipes").glob("*.yaml")), ids=lambda path: path.stem)
 def test_each_recipe_loads(path):
-    from mtf_bert.config.bert_config import read_config
     from mtf_bert.config.declare import make_settings
     from mtf_bert.config.pretraining import PretrainSettings
+    from mtf_bert.families.registry import read_config
 
     settings = make_settings(PretrainSettings, {"config": path})
     assert settings.num_warmup_steps < settings.num_train_steps

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from mtf_bert import BertConfig
+from mtf_bert.config.presets import MODERN_BLOCK
 from mtf_bert.config.shapes import weight_shapes
 from mtf_bert.families.stored import Stored
 from mtf_bert.tokenization.vocabulary import SPECIAL_TOKENS, Vocabulary
@@ -13,6 +14,15 @@ from mtf_bert.weights.hugging_face.write_model import write_hugging_face
 from mtf_bert.weights.source import Source
 
 TOKENS = [*SPECIAL_TOKENS, "[unused1]", "[", "]", "unused", "##1", "the", "cat", "sat", "on", "mat"]
+MODERN = MODERN_BLOCK | {
+    "attention_pattern": "global,local,local",
+    "attention_window": 2,
+    "rope_theta": 50,
+    "local_rope_theta": 7,
+    "use_bias": False,
+    "norm_type": "layer_norm",
+    "pooling": "mean",
+}
 
 
 def random_source(heads=None, seed=0, vocabulary=None, **changes):

@@ -110,9 +110,8 @@ def face(one_device):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"model_type": "roberta"}, "is a 'roberta' model"),
+        ({"model_type": "deberta"}, "is a 'deberta' model"),
         ({"position_embedding_type": "relative_key"}, "relative_key"),
-        ({"tie_word_embeddings": False}, "tie_word_embeddings"),
         ({"intermediate_size": 48}, r"has shape \[40, 32\], but the config calls for \[48, 32\]"),
         ({"num_hidden_layers": 2}, r"no weights for bert/encoder/block_\*"),
         ({"model_type": "distilbert", "dim": 32, "n_heads": 8}, "nothing in .* matches"),

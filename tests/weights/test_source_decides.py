@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.numpy import load_file, save_file
@@ -122,3 +123,25 @@ def test_sizes_that_an_axis_does_not_divide(inputs):
         load(write_model("model"), "s:3", "seq:s")
     with pytest.raises(UserError, match="the generator's hidden size is 10, which does not divide"):
         pretrain(**inputs, objective="electra", generator_hidden_size=0.3, mesh_shape="h:4", layout="hidden:h")
+
+
+@pytest.mark.parametrize("file", ["tokenizer_config.json", "special_tokens_map.json"])
+@pytest.mark.parametrize("has_rules", [True, False])
+def test_renamed_special_tokens(file, has_rules):
+    write_model("model")
+    if not has_rules:
+        Path("model/tokenizer.json").unlink()
+        Path("model/vocab.txt").write_text("\n".join(["<pad>", "<unk>", "<s>", "</s>", "<mask>", *TOKENS[5:]]))
+        change_json(f"model/{file}", sep_token="</s>")
+    change_json(f"model/{file}", cls_token="[unused1]", unk_token="mat", mask_token={"content": "on"})
+    convert("model", "face", to="huggingface")
+    for name in ("model", "face"):
+        assert ids_of(name, "cat dog") == [5, 11, 14, 3] and open_source(name).vocabulary.mask_id == 13
+
+
+def test_a_decoder_that_differs_from_the_table_is_kept():
+    tensors = load_file(f"{write_model('model')}/model.safetensors")
+    own = {"weight": 0 * tensors["bert.embeddings.word_embeddings.weight"], "bias": np.eye(15, dtype="f")[12]}
+    save_file(tensors | {f"cls.predictions.decoder.{name}": x for name, x in own.items()}, "model/model.safetensors")
+    convert("model", "face", to="huggingface")
+    assert load("face").fill_mask("[MASK]", 1) == [[[{"token": "sat", "score": pytest.approx(np.e / (np.e + 14))}]]]

@@ -93,6 +93,12 @@ def _check_records(run: Request[PretrainSettings], found: Input, config: BertCon
         )
 
 
+def learns_next_sentence(run: Request[PretrainSettings], config: BertConfig) -> bool:
+    """The families that came after BERT dropped this task, so they take it up only when asked."""
+    is_later = config.position_offset or config.head_transform
+    return run.settings.next_sentence and not (is_later and "next_sentence" not in run.given)
+
+
 def prepare_data(
     run: Request[PretrainSettings], source: Source | None, claim: FolderClaim
 ) -> tuple[Model, PretrainingData]:
@@ -120,7 +126,8 @@ def prepare_data(
         raise UserError(
             f"--max_predictions_per_seq is {settings.max_predictions_per_seq}, more than the length, {length}."
         )
-    if settings.next_sentence and settings.objective == "mlm" and config.type_vocab_size == 1:
+    has_second_type = vocabulary is None or vocabulary.template.second_type
+    if learns_next_sentence(run, config) and config.type_vocab_size == 1 and has_second_type:
         raise UserError("next-sentence prediction needs a type_vocab_size of 2. Raise it, or pass --nonext_sentence.")
 
     if train is None and not only_evaluates:

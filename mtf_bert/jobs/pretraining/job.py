@@ -5,7 +5,7 @@ from typing import Any
 
 from mtf_bert.config.pretraining import PretrainSettings
 from mtf_bert.data.ratios import ratios_text, read_ratios
-from mtf_bert.jobs.pretraining.data import Input, PretrainingData, prepare_data
+from mtf_bert.jobs.pretraining.data import Input, PretrainingData, learns_next_sentence, prepare_data
 from mtf_bert.jobs.pretraining.own_records import commit_to
 from mtf_bert.messages import UserError, quote, say, suggest, warn
 from mtf_bert.runs import resuming
@@ -126,9 +126,13 @@ def _plan(
     )
     if run.chosen.get("local_start") and not can_start_locally:
         warn("--local_start has no effect without normalized position embeddings and an initializer_range.")
-    if train and train.google and run.chosen.keys() & {"masking_strategy", "mask_prob", "ratio_file"}:
+    if (
+        train
+        and train.google
+        and run.chosen.keys() & {"masking_strategy", "mask_prob", "initial_mask_prob", "final_mask_prob", "ratio_file"}
+    ):
         warn("records in Google's format are already masked, so --masking_strategy and --mask_prob do nothing.")
-    next_sentence = settings.next_sentence and (train is None or _has_pairs(train))
+    next_sentence = learns_next_sentence(run, config) and (train is None or _has_pairs(train))
     if train and next_sentence and run.remembered.get("next_sentence") is False:
         raise resuming.refusal("next_sentence", False, True, run.folder.path)
     local_start = can_start_locally and run.given.get("local_start", config.d_model in _LOCAL_START_WIDTHS)

@@ -90,7 +90,7 @@ def build(
         size = settings.vocab_size or size or (_DEFAULT_VOCAB_SIZE if settings.corpus else _DEMO_VOCAB_SIZE)
         resolve_config(run, None, size)
         say(f"Learning a vocabulary of up to {size:,} tokens.")
-        vocabulary = train_vocabulary(corpus, size, settings.do_lower_case, settings.strip_accents)
+        vocabulary = train_vocabulary(corpus, size, settings)
     if settings.held_out_fraction is None and not has_evaluation:
         settings = replace(
             settings, held_out_fraction=min(_HELD_OUT_FRACTION, _MOST_HELD_OUT_BYTES / corpus.total_bytes)

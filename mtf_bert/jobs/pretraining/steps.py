@@ -2,9 +2,11 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from mtf_bert.config.pretraining import PretrainSettings
+from mtf_bert.config.shapes import POOLER, WORD_BIAS
 from mtf_bert.config.training import predictions_per_example
 from mtf_bert.data.masking import Masking
 from mtf_bert.data.pretraining_batches import google_batches, own_batches
@@ -13,7 +15,6 @@ from mtf_bert.data.stream import Order
 from mtf_bert.jobs.pretraining.data import Input, PretrainingData
 from mtf_bert.runs.evaluation import Evaluations, Measured
 from mtf_bert.runs.execution import execute
-from mtf_bert.runs.resolution import Model
 from mtf_bert.runs.run_plan import RunPlan
 from mtf_bert.tasks.self_supervised.adversarial import Adversarial
 from mtf_bert.tasks.self_supervised.electra import Electra
@@ -33,17 +34,26 @@ def _task(settings: PretrainSettings, *sources: Input | None) -> Task:
     return Adversarial(student, settings.teacher_hidden_size) if has_teacher else student
 
 
-def _masking(settings: PretrainSettings, model: Model, ratios: Sequence[float], trains: bool) -> Masking:
-    assert model.vocabulary
-    share = settings.adversarial_share if settings.masking_strategy == "mixed" and trains else 1.0
-    return Masking(
-        model.vocabulary,
-        predictions_per_example(model.max_seq_length, settings.mask_prob, settings.max_predictions_per_seq),
-        settings.mask_prob,
-        settings.masking_strategy,
-        ratios,
-        share * settings.has_teacher,
+def _masking(run: RunPlan[PretrainSettings], ratios: Sequence[float], trains: bool) -> Masking:
+    settings, (_, _, vocabulary, length) = run.settings, run.model
+    assert vocabulary
+    first, last = settings.training_mask_probs if trains else (settings.mask_prob, settings.mask_prob)
+    most = predictions_per_example(length, max(first, last), settings.max_predictions_per_seq)
+    share = (
+        settings.adversarial_share if settings.masking_strategy == "mixed" and trains else 1.0
+    ) * settings.has_teacher
+    return Masking(vocabulary, most, first, settings.masking_strategy, ratios, share, last, run.steps)
+
+
+def _first_task(run: RunPlan[PretrainSettings]) -> Task | None:
+    """Returns the part of the objective that a new run's first weights can already be scored on."""
+    source, settings = run.model.source, run.settings
+    if not source or run.saved_step or settings.objective != "mlm" or WORD_BIAS not in (stored := source.tensors()):
+        return None
+    has_head = "cls/seq_relationship/kernel" in stored and (
+        run.model.config.head_transform or f"{POOLER}/kernel" in stored
     )
+    return MaskedLM(settings.next_sentence and has_head)
 
 
 def train_and_evaluate(
@@ -57,7 +67,7 @@ def train_and_evaluate(
         order = Order(seed, settings.shuffle_size, settings.input_threads, single_pass)
         options: dict[str, Any] = {"form": source.google, "config": run.model.config}
         if not source.google:
-            masking = _masking(settings, run.model, ratios, trains)
+            masking = _masking(run, ratios, trains)
             options = {"length": source.length, "masking": masking, "is_packed": source.is_packed}
         make: Any = google_batches if source.google else own_batches
         dataset = functools.partial(make, records[source], order, next_sentence=settings.next_sentence, **options)
@@ -76,17 +86,18 @@ def train_and_evaluate(
     evaluation = feed(data.evaluation, False) if data.evaluation else None
 
     def work(runner: Runner) -> dict[str, float]:
-        def measure() -> Measured:
-            assert evaluation and evaluation.task
-            outputs = runner.all_outputs(evaluation)
+        def measure(batches: Feed | None = evaluation) -> Measured:
+            assert batches and batches.task
+            outputs = runner.all_outputs(batches)
             rows = zip(*outputs.values(), strict=True)
-            return Measured(
-                evaluation.task.metrics(outputs), lambda: [dict(zip(outputs, x, strict=True)) for x in rows]
-            )
+            return Measured(batches.task.metrics(outputs), lambda: [dict(zip(outputs, x, strict=True)) for x in rows])
 
         evaluations = Evaluations(run, runner, measure if evaluation else None)
         if train is None:
             return evaluations.evaluate()
+        if evaluation and not run.folder.saved_step() and (task := _first_task(run)):
+            evaluations.record_start(measure(replace(evaluation, task=task)).results)
+            runner.close()
         return evaluations.train(lambda: train, run.steps, settings.steps_per_eval or _STEPS_PER_EVAL)
 
     paths = [path for each in records.values() for path in each.paths]

@@ -66,11 +66,15 @@ class Squad(HeadTask):
         inside = logits[window.start + row["_shift"] : window.stop + row["_shift"]]
         starts, ends = np.argsort(-inside, 0, "stable")[: max(self.settings.n_best_size, _FEWEST_CANDIDATES)].T.tolist()
         values: Any = inside.tolist()
+
+        def is_space(place: int) -> bool:
+            return offsets[window[place]][0] == offsets[window[place]][1]
+
         return [
             (values[a][0] + values[b][1], offsets[window[a]][0], offsets[window[b]][1], values[a][0], values[b][1])
             for a in starts
             for b in ends
-            if 0 <= b - a < self.settings.max_answer_length
+            if 0 <= b - a < self.settings.max_answer_length and not is_space(a) and not is_space(b)
         ]
 
     def decode(self, example: Question, rows: Sequence[Row], outputs: Outputs) -> dict[str, Any]:

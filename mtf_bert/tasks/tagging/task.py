@@ -43,10 +43,7 @@ class Tagging(HeadTask):
     def encode(self, example: Sentence | str, tokenizer: Tokenizer) -> list[Row]:
         spans: list[tuple[int, int]] = []
         if isinstance(example, str):
-            found = tokenizer.tokenize(example)
-            tokens = zip(found.word_ids, found.ids, found.offsets, strict=True)
-            words = [list(group) for _, group in itertools.groupby(tokens, lambda token: token[0])]
-            pieces, spans = [[token[1] for token in word] for word in words], [(w[0][2][0], w[-1][2][1]) for w in words]
+            pieces, spans = tokenizer.words(example)
         else:
             pieces = list(map(tokenizer.word, example.words))
         ids = [piece for word in pieces for piece in word]

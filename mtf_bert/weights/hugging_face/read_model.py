@@ -12,11 +12,10 @@ import numpy as np
 from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.config.heads import Head
 from mtf_bert.config.limits import MAX_SEQ_LENGTH
-from mtf_bert.config.shapes import WORD_BIAS, WORDS, weight_shapes
+from mtf_bert.config.shapes import DECODER, WORD_BIAS, WORDS, weight_shapes
 from mtf_bert.families.architectures import ARCHITECTURES
-from mtf_bert.families.family import Family
 from mtf_bert.families.naming import Naming
-from mtf_bert.families.registry import family_for, family_named
+from mtf_bert.families.registry import config_of
 from mtf_bert.families.stored import Stored
 from mtf_bert.messages import UserError, quote
 from mtf_bert.storage.structured import read_json, typed
@@ -27,14 +26,6 @@ from mtf_bert.weights.source import Source
 _TIED_OR_DERIVED = re.compile(r"position_ids$|(decoder|vocab_projector|generator_lm_head)\.weight$|decoder\.bias$")
 _FLOATS = ("F16", "BF16", "F32", "F64")
 MAX_LABELS = 1 << 20
-
-
-def _config(keys: Mapping[str, Any], name: str) -> tuple[Family, BertConfig]:
-    family = family_named(keys.get("model_type", "bert"), name)
-    if keys.get("auto_map") or keys.get("quantization_config"):
-        raise UserError(f"{name} has model code of its own or is quantized, which mtf-bert can't represent.")
-    config = BertConfig.from_dict(family.to_config(keys), name)
-    return family, config if family_for(config) is family else config.replace(family=family.model_type)
 
 
 def _heads(keys: Mapping[str, Any], file: str) -> dict[str, Head]:
@@ -112,14 +103,17 @@ def _stored(paths: Mapping[str, set[str]]) -> dict[str, Stored]:
     return stored
 
 
-def _with_ties(stored: Mapping[str, Stored], naming: Naming) -> dict[str, Stored]:
-    """Of two tied tensors, a file may hold only the decoder's."""
-    copies = {
-        naming.whole_names[WORD_BIAS if key.endswith("bias") else WORDS]: each
-        for key, each in stored.items()
-        if _TIED_OR_DERIVED.search(key) and not key.endswith("_ids")
-    }
-    return copies | {key: each for key, each in stored.items() if not _TIED_OR_DERIVED.search(key)}
+def _with_ties(stored: Mapping[str, Stored], naming: Naming, is_tied: bool) -> tuple[dict[str, Stored], bool]:
+    """Returns one of each pair of tied tensors, and whether the tables are tied. Two that differ are not."""
+    words, decoder, bias = (naming.whole_names[name] for name in (WORDS, DECODER, WORD_BIAS))
+    kept = {key: each for key, each in stored.items() if not _TIED_OR_DERIVED.search(key)}
+    if own_bias := stored.get(decoder.removesuffix("weight") + "bias"):
+        kept[bias] = own_bias
+    if decoder in stored:
+        kept.setdefault(words, stored[decoder])
+        is_tied &= words not in stored or np.array_equal(stored[words].read(), stored[decoder].read(), equal_nan=True)
+        kept |= {} if is_tied else {decoder: stored[decoder]}
+    return kept, is_tied or decoder not in stored
 
 
 def _trained_length(keys: Mapping[str, Any], find: Finder, config: BertConfig) -> int | None:
@@ -134,9 +128,11 @@ def hugging_face_source(name: str, find: Finder) -> Source:
     if path is None:
         raise UserError(f"{name} has no config.json, which a Hugging Face model needs beside its weights.")
     keys = read_json(path)
-    family, config = _config(keys, name)
+    family, config = config_of(keys, name)
     heads, vocabulary = _heads(keys, path), find_vocabulary(find, name, config.vocab_size)
     stored = _stored(_weight_files(find, name))
     naming = family.naming(heads, any(key.startswith(family.prefix) for key in stored))
-    tensors = naming.to_ours(_with_ties(stored, naming), weight_shapes(config, heads), name)
+    stored, is_tied = _with_ties(stored, naming, config.tie_word_embeddings)
+    config = config.replace(tie_word_embeddings=is_tied)
+    tensors = naming.to_ours(stored, weight_shapes(config, heads), name)
     return Source(name, config, vocabulary, lambda: tensors, heads, _trained_length(keys, find, config))

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from mtf_bert.config.heads import Head
-from mtf_bert.config.shapes import POOLER, WORD_BIAS, weight_shapes
+from mtf_bert.config.shapes import DECODER, POOLER, WORD_BIAS, weight_shapes
 from mtf_bert.families.architectures import ARCHITECTURES
 from mtf_bert.families.family import Family
 from mtf_bert.families.registry import family_for
@@ -35,7 +35,8 @@ def _architecture(family: Family, head: Head | None, names: Collection[str]) -> 
     """Returns the ending of its class's name, and the scopes of weights that the class does not have."""
     if head:
         own = ARCHITECTURES[head.kind]
-        return own.ending, ("cls/", "discriminator/", *[POOLER] * (not own.problem_type))
+        masked_lm = (WORD_BIAS, DECODER) if family.implied.get("head_transform") else ("cls/",)
+        return own.ending, (*masked_lm, "discriminator/", *[POOLER] * (not own.problem_type))
     no_pooler = (POOLER,) * (POOLER in family.outside)
     if _DISCRIMINATOR in names:
         return "ForPreTraining", ("cls/", POOLER)
@@ -83,12 +84,15 @@ def write_hugging_face(source: Source, folder: str) -> list[str]:
     named = [name for name in tensors if naming.their_name(name)]
     ending, unwanted = _architecture(family, head, named)
     kept = {name: tensors[name] for name in named if not name.startswith(unwanted)}
-    _write_weights(naming.to_theirs(kept, weight_shapes(config, source.heads)), folder)
+    theirs = naming.to_theirs(kept, weight_shapes(config, source.heads))
+    if DECODER in kept and WORD_BIAS in kept:  # untied, the decoder has a bias of its own too
+        theirs[f"{family.decoder}.bias"] = theirs[family.word_bias]
+    _write_weights(theirs, folder)
     keys = {"model_type": family.model_type, "architectures": [family.class_name + ending], **family.to_keys(config)}
     keys |= {**(_head_keys(head) if head else {}), "mtf_bert_max_seq_length": source.max_seq_length}
     if source.vocabulary:
         length = source.max_seq_length or config.max_position_embeddings
         write_pretrained(source.vocabulary, folder, bool(config.type_vocab_size), length)
-        keys["pad_token_id"] = source.vocabulary.pad_id
+        keys["pad_token_id"] = source.vocabulary.pad_id if keys.get("pad_token_id") is None else keys["pad_token_id"]
     write_json(files.join(folder, "config.json"), keys)
     return [name for name in tensors if name not in kept]

@@ -1,0 +1,108 @@
+"""ModernBERT: pre-norm blocks with rotary positions, GeGLU, and local attention in most of them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from mtf_bert.config.bert_config import BertConfig
+from mtf_bert.config.presets import MODERN_BLOCK
+from mtf_bert.config.shapes import TRANSFORM, WORDS
+from mtf_bert.families.family import Family
+from mtf_bert.families.naming import ATTENTION, FEEDFORWARD
+from mtf_bert.messages import UserError, warn
+from mtf_bert.storage.structured import typed
+
+_BIASES = ("attention_bias", "mlp_bias", "norm_bias", "classifier_bias")
+_LAYER_TYPES = {"global": "full_attention", "local": "sliding_attention"}
+_THETAS = {"global": "rope_theta", "local": "local_rope_theta"}
+_FILE = "config.json"
+
+
+class ModernBert(Family):
+    model_type, class_name, prefix = "modernbert", "ModernBert", "model."
+    word_bias, decoder = "decoder.bias", "decoder"
+    implied, head_layers = MODERN_BLOCK, {"ForQuestionAnswering": "classifier"}
+    free = (
+        *_THETAS.values(),
+        "attention_pattern",
+        "attention_window",
+        "use_bias",
+        "norm_type",
+        "pooling",
+        "transform_activation",
+    )
+    renamed = {
+        "hidden_activation": "hidden_act",
+        "norm_eps": "layer_norm_eps",
+        "embedding_dropout": "hidden_dropout_prob",
+        "attention_dropout": "attention_probs_dropout_prob",
+        "mlp_dropout": "feedforward_intermediate_dropout_prob",
+        "classifier_activation": "transform_activation",
+    }
+    tables = {WORDS: "embeddings.tok_embeddings.weight"}
+    encoder = {
+        "bert/embeddings/layer_norm": "embeddings.norm",
+        ATTENTION + "layer_norm": "layers.{}.attn_norm",
+        **{ATTENTION + name: "layers.{}.attn.Wqkv" for name in ("query", "key", "value")},
+        ATTENTION + "output": "layers.{}.attn.Wo",
+        FEEDFORWARD + "layer_norm": "layers.{}.mlp_norm",
+        **{FEEDFORWARD + name: "layers.{}.mlp.Wi" for name in ("intermediate", "gate")},
+        FEEDFORWARD + "output": "layers.{}.mlp.Wo",
+        "bert/layer_norm": "final_norm",
+    }
+    outside = {TRANSFORM + "dense": "head.dense", TRANSFORM + "layer_norm": "head.norm"}
+
+    def claims(self, config: BertConfig, has_discriminator: bool) -> bool:
+        return config.position_signal == "rotary"
+
+    def to_config(self, keys: Mapping[str, Any]) -> dict[str, Any]:
+        """Reads the keys of `transformers` 5, or else those of 4."""
+        if len({bool(keys.get(key)) for key in _BIASES}) > 1:
+            raise UserError(f"mtf-bert builds ModernBERT only with one value for all of {', '.join(_BIASES)}.")
+        base = BertConfig.preset("modern_base", vocab_size=50368)
+        own = base.in_googles_spelling() | {"layer_norm_eps": 1e-5, "transform_activation": "gelu"}
+        own |= super().to_config(keys) | {"use_bias": bool(keys.get("norm_bias")), "norm_type": "layer_norm"}
+        for kind, key in _THETAS.items():
+            rope = typed(typed(keys, "rope_parameters", dict, _FILE) or {}, _LAYER_TYPES[kind], dict, _FILE) or {}
+            if rope.get("rope_type", "default") != "default" or keys.get("rope_scaling"):
+                raise UserError("this ModernBERT scales its rotary positions, which mtf-bert can't represent.")
+            own[key] = rope.get("rope_theta") or keys.get(f"{kind}_rope_theta", getattr(base, key))
+        kinds = {theirs: ours for ours, theirs in _LAYER_TYPES.items()}
+        listed = [kinds.get(str(each), each) for each in typed(keys, "layer_types", list, _FILE) or ()]
+        every = min(typed(keys, "global_attn_every_n_layers", int, _FILE) or 3, 1024)
+        usual = ["global", *["local"] * (every - 1)]
+        is_usual = all(kind == usual[block % len(usual)] for block, kind in enumerate(listed))
+        return own | {
+            "attention_pattern": usual if is_usual else listed,
+            "attention_window": (typed(keys, "local_attention", int, _FILE) or 128) // 2,
+            "pooling": "mean" if keys.get("classifier_pooling") == "mean" else "first",
+        }
+
+    def to_keys(self, config: BertConfig) -> dict[str, Any]:
+        """Writes the keys of both `transformers` 4 and 5."""
+        pattern, thetas = (
+            config.attention_pattern,
+            {"global": config.rope_theta, "local": config.local_rope_theta or config.rope_theta},
+        )
+        kinds = [pattern[block % len(pattern)] for block in range(config.num_blocks)]
+        every = [*kinds[1:], "global"].index("global") + 1
+        if any((kind == "global") != (block % every == 0) for block, kind in enumerate(kinds)):
+            warn("only `transformers` 5 and later reads this model's attention_pattern. Version 4 would misread it.")
+        keys = super().to_keys(config)
+        return keys | {
+            **dict.fromkeys(_BIASES, config.use_bias),
+            **{f"{kind}_rope_theta": theta for kind, theta in thetas.items()},
+            "rope_parameters": {_LAYER_TYPES[k]: {"rope_type": "default", "rope_theta": x} for k, x in thetas.items()},
+            "layer_types": [_LAYER_TYPES[kind] for kind in kinds],
+            "global_attn_every_n_layers": every,
+            "local_attention": 2 * config.attention_window,
+            "mlp_dropout": config.feedforward_intermediate_dropout_prob,
+            "classifier_dropout": config.layer_output_dropout_prob,
+            "classifier_activation": (config.transform_activation or keys["hidden_activation"]).replace(
+                "gelu_tanh", "gelu_pytorch_tanh"
+            ),
+            "classifier_pooling": "mean" if config.pooling == "mean" else "cls",
+            **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id")),
+        }
+
+    def refused(self, config: BertConfig) -> list[str]:
+        return super().refused(config) + ["norm_type"] * (not config.subtracts_mean)

@@ -1,0 +1,44 @@
+"""RoBERTa and its twins: BERT's blocks, with positions that start after the id of the padding token."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from mtf_bert.config.bert_config import BertConfig
+from mtf_bert.config.shapes import TRANSFORM
+from mtf_bert.families.family import TWO_LAYER_CLASSIFIER, Family
+from mtf_bert.storage.structured import typed
+
+
+class Roberta(Family):
+    model_type, class_name, prefix = "roberta", "Roberta", "roberta."
+    word_bias, decoder = "lm_head.bias", "lm_head.decoder"
+    outside = {TRANSFORM + "dense": "lm_head.dense", TRANSFORM + "layer_norm": "lm_head.layer_norm"}
+    head_layers, classifier_pooler = TWO_LAYER_CLASSIFIER, "classifier.dense"
+    free = ("position_offset", "transform_activation")
+
+    def claims(self, config: BertConfig, has_discriminator: bool) -> bool:
+        return config.position_offset > 0
+
+    def to_config(self, keys: Mapping[str, Any]) -> dict[str, Any]:
+        """Its max_position_embeddings counts the rows of the table, and ours the tokens that fit."""
+        padding, rows = (typed(keys, key, int, "config.json") for key in ("pad_token_id", "max_position_embeddings"))
+        offset = (1 if padding is None else padding) + 1
+        own = {"position_offset": offset, "max_position_embeddings": (rows or 512) - offset}
+        return super().to_config(keys) | own | {"transform_activation": "gelu"}
+
+    def to_keys(self, config: BertConfig) -> dict[str, Any]:
+        rows = config.position_offset + config.max_position_embeddings
+        return super().to_keys(config) | {"max_position_embeddings": rows, "pad_token_id": config.position_offset - 1}
+
+    def refused(self, config: BertConfig) -> list[str]:
+        is_gelu = (config.transform_activation or config.feedforward_intermediate_act) == "gelu"
+        own = ["position_offset"] * (not config.position_offset) + ["transform_activation"] * (not is_gelu)
+        return super().refused(config) + own
+
+
+class XlmRoberta(Roberta):
+    model_type, class_name = "xlm-roberta", "XLMRoberta"
+
+
+class Camembert(Roberta):
+    model_type, class_name = "camembert", "Camembert"

@@ -1,0 +1,46 @@
+"""Rotary positions (Su et al., 2021). A head's two halves are the two coordinates of the pairs that turn."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from mtf_bert.compat import mtf, tf
+from mtf_bert.ops.kernel import aligned, kernel, like, wide, with_gradient
+
+
+class Rotation(NamedTuple):
+    """The angles of each position's pairs. They are computed once, for all layers and heads."""
+
+    cos: mtf.Tensor
+    sin: mtf.Tensor
+
+
+def angles(positions: tf.Tensor, *, width: int, theta: float) -> tuple[tf.Tensor, tf.Tensor]:
+    frequencies = 1 / np.float32(theta) ** (np.arange(0, width, 2, dtype=np.float32) / np.float32(width))
+    radians = wide(positions)[..., None] * frequencies
+    return tf.cos(radians), tf.sin(radians)
+
+
+def rotation(positions: mtf.Tensor, width: int, theta: float) -> Rotation:
+    output = (positions.shape + mtf.Dimension("rotary_pairs", width // 2), tf.float32)
+    return Rotation(*kernel(angles, [positions], [output, output], width=width, theta=theta))
+
+
+def turned(x: tf.Tensor, cos: tf.Tensor, sin: tf.Tensor) -> tf.Tensor:
+    first, second = tf.split(x, 2, -1)
+    return tf.concat([first * cos - second * sin, second * cos + first * sin], -1)
+
+
+def _rotate(x: tf.Tensor, cos: tf.Tensor, sin: tf.Tensor, *, axes: tuple[int, ...], sign: float) -> tf.Tensor:
+    cos, sin = (aligned(each, axes, x.shape.rank) for each in (cos, sin))
+    return tf.cast(turned(wide(x), cos, sign * sin), x.dtype)
+
+
+def rotate(x: mtf.Tensor, by: Rotation) -> mtf.Tensor:
+    """Turns `x` along its last dimension. The gradient turns back, so nothing is kept for it."""
+    axes = (*(x.shape.dims.index(dim) for dim in by.cos.shape.dims[:-1]), x.shape.ndims - 1)
+
+    def turn(values: mtf.Tensor, sign: float) -> list[mtf.Tensor]:
+        return kernel(_rotate, [values, *by], [like(x)], whole=x.shape.dims[-1:], axes=axes, sign=sign)
+
+    return with_gradient(turn(x, 1.0)[0], [x], lambda dy: turn(dy, -1.0))
