@@ -11,7 +11,10 @@ RESUME_FIX = "Run the same command again, on every machine: it resumes from the 
 
 
 class UserError(ValueError):
-    """A mistake that the user can fix. The message names the cause and the fix; commands print it bare."""
+    """Reports a mistake that the user can fix.
+
+    The message names the cause and the fix. Commands print it without a traceback.
+    """
 
     exit_code = 1
 

@@ -31,7 +31,11 @@ def _dropout(default: float, help: str, *aliases: str) -> Any:
 
 @dataclasses.dataclass(init=False, slots=True)
 class BertConfig:
-    """Takes keys in any spelling: `BertConfig(30522, d_model=256)` equals `BertConfig(30522, hidden_size=256)`."""
+    """Describes a model's architecture.
+
+    It takes keys in the spelling of `mesh_tensorflow.bert`, Google or Hugging Face, so `BertConfig(30522, d_model=256)`
+    equals `BertConfig(30522, hidden_size=256)`. Each key is also an attribute. A wrong key or value raises `UserError`.
+    """
 
     vocab_size: int = _size(30522, "Rows of the word embedding table.", at_most=1 << 24)
     d_model: int = _size(768, "Width of the hidden states.", "hidden_size")
@@ -110,23 +114,25 @@ class BertConfig:
 
     @classmethod
     def from_dict(cls, keys: Mapping[str, Any], source: str = "BertConfig") -> "BertConfig":
+        """Returns the config with these keys. Error messages say that they came from `source`."""
         config = cls.__new__(cls)
         config._fill(keys, source)  # noqa: SLF001
         return config
 
     @classmethod
     def from_json_file(cls, json_file: str | os.PathLike[str]) -> "BertConfig":
+        """Reads a config from a JSON file."""
         return cls.from_dict(read_json(os.fspath(json_file)), os.fspath(json_file))
 
     @classmethod
     def preset(cls, name: str, **changes: Any) -> "BertConfig":
-        """A named size, such as `tiny`, `base` or `5b`."""
+        """Returns a named size, such as `tiny`, `base` or `5b`, with any `changes` applied."""
         if name not in PRESETS:
             raise UserError(f"{quote(name)} is not a preset.{suggest(name, PRESETS)} Presets: {', '.join(PRESETS)}.")
         return cls(**PRESETS[name]).replace(**changes)
 
     def replace(self, **changes: Any) -> "BertConfig":
-        """A checked copy, with `changes` in any spelling."""
+        """Returns a validated copy with `changes`, which may be in any spelling."""
         known = spellings(BertConfig)
         return BertConfig(**self.to_dict() | {known[k].name if k in known else k: v for k, v in changes.items()})
 
@@ -139,12 +145,13 @@ class BertConfig:
         return keys | {"block_layers": layers if isinstance(layers, str) else ",".join(layers)}
 
     def in_googles_spelling(self) -> dict[str, Any]:
-        """The keys that Google's and Hugging Face's BERT share."""
+        """Returns the keys that Google's and Hugging Face's BERT share, under their names."""
         names = [alias for each in declared(BertConfig).values() for alias in each.aliases]
         names += ["vocab_size", "max_position_embeddings", "type_vocab_size", "attention_probs_dropout_prob"]
         return {name: getattr(self, name) for name in names} | {"initializer_range": self.initializer_range or 0.02}
 
     def to_json_string(self) -> str:
+        """Returns `to_dict()` as indented JSON."""
         return json.dumps(self.to_dict(), indent=2, sort_keys=True) + "\n"
 
     def layer_scopes(self) -> list[tuple[str, str]]:
@@ -152,7 +159,10 @@ class BertConfig:
         return [(layer.scope.rpartition("/")[2], layer.kind) for layer in blocks(self)[0]]
 
     def narrowed(self, share: float) -> "BertConfig":
-        """As deep, with a `share` of the width, and no experts: a helper network, such as ELECTRA's generator."""
+        """Returns a config of the same depth, with a `share` of the width and no experts.
+
+        It describes a helper network, such as ELECTRA's generator.
+        """
         return self.replace(
             d_model=max(round(self.d_model * share), 2),
             attention_num_heads=max(round(self.attention_num_heads * share), 1),
@@ -164,19 +174,22 @@ class BertConfig:
 
     @property
     def has_experts(self) -> bool:
+        """Says whether the blocks have a mixture-of-experts layer."""
         return "moe" in self.block_layers
 
     @property
     def has_position_table(self) -> bool:
+        """Says whether the model has learned position embeddings, which limit the sequence length."""
         return self.position_signal == "embedding"
 
     @property
     def subtracts_mean(self) -> bool:
-        """Whether the norm is layer norm, and not RMS norm."""
+        """Says whether the norm is layer norm, and not RMS norm."""
         return self.norm_type == "layer_norm" if self.norm_type else self.use_bias
 
     @property
     def head_size(self) -> int:
+        """Returns the width of one attention head."""
         return self.attention_head_size or self.d_model // self.attention_num_heads
 
 

@@ -1,1 +1,1 @@
-"""From a corpus to records (no TensorFlow), and from records to batches (`stream`, `masking`, `pretraining`)."""
+"""This package turns a corpus into records, without TensorFlow, and records into `tf.data` batches."""

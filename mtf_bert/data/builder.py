@@ -44,7 +44,7 @@ class _PartWriter:
         self.open_file = contextlib.ExitStack()
 
     def add(self, encoded: examples.Encoded, start: float, end: float) -> None:
-        """These records take the part from `start` to `end`, counted in files."""
+        """Writes records that cover the part from `start` to `end`, measured in files."""
         self._counts.update({name: count for name, count in vars(encoded).items() if name != "records"})
         for place, record in enumerate(encoded.records):
             if not self._sizes or start + (end - start) * (place + 0.5) / len(encoded.records) > len(self._sizes):
@@ -80,7 +80,7 @@ def _jobs(assigned: Iterable[tuple[str, Passage]]) -> Iterator[Job]:
 def _encode(
     jobs: Iterable[Job], vocabulary: Vocabulary, length: int, pack: bool, processes: int
 ) -> Iterator[tuple[str, int, examples.Encoded]]:
-    """Each job's part, how far it reaches into the corpus, and its records. In order, with few jobs in flight."""
+    """Yields each job's part, its progress through the corpus and its records, in order, with few jobs in flight."""
     if processes == 1:
         maker = examples.ExampleMaker(vocabulary, length, pack)
         yield from ((part, passages[-1].bytes_read, maker.encode(passages)) for part, passages in jobs)
@@ -131,9 +131,10 @@ def _write_parts(
 def build_records(
     corpus: Corpus, vocabulary: Vocabulary, length: int, folder: str, settings: RecordSettings, spare: str = ""
 ) -> RecordFolder:
-    """Build, unless `folder` already holds these very records. Earlier records go only once the new ones are whole.
+    """Builds the records, unless `folder` already holds the same ones.
 
-    With a `spare` folder, they stay, and the new ones go there.
+    Earlier records are removed only once the new ones are complete. With a `spare` folder, they stay, and the new ones
+    go there.
     """
     ignored = {"num_processes", *["pack"] * (not settings.pack)}  # so that records of format version 1 stay valid
     choices = {name: getattr(settings, name) for name in declared(RecordSettings) if name not in ignored}

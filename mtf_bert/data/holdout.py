@@ -10,7 +10,10 @@ TRAIN, HELD_OUT = "train", "held_out"
 
 
 def assign_parts(passages: Iterable[Passage], fraction: float) -> Iterator[tuple[str, Passage]]:
-    """A whole document is held out whenever that keeps within `fraction` so far, which spreads them over the corpus."""
+    """Yields each passage with its part, training or evaluation.
+
+    A whole document is held out whenever that stays within `fraction` so far, which spreads them over the corpus.
+    """
     seen = held = 0
     waiting: Passage | None = None  # one behind, since the last may have to stand in
     for passage in passages:

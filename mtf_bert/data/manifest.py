@@ -29,7 +29,7 @@ class RecordFolder:
 
     @classmethod
     def finish(cls, path: str, **manifest: Any) -> "RecordFolder":
-        """Written last: a folder without it is not finished."""
+        """Writes the manifest, which comes last: a folder without one is unfinished."""
         version = FORMAT_VERSION if "tokenizer" in manifest else 2
         write_json(files.join(path, MANIFEST), {"format": FORMAT, "format_version": version, **manifest})
         return cls(path)

@@ -13,7 +13,7 @@ from mtf_bert.tokenization.vocabulary import Vocabulary
 
 
 def _parse(records: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-    """All token ids in one vector, the edges between records in it, and each record's split."""
+    """Returns all token ids in one vector, the offsets of the records in it, and each record's split."""
     spec = {"token_ids": tf.io.RaggedFeature(tf.int64), "split": tf.io.FixedLenFeature([], tf.int64)}
     parsed = tf.io.parse_example(records, spec)
     return (
@@ -24,7 +24,7 @@ def _parse(records: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
 
 
 def _pair_up(window: tf.Tensor, key: tf.Tensor) -> Features:
-    """Half the records trade second segments with another.
+    """Makes next-sentence pairs, by swapping the second segments of half the records.
 
     Partners have second segments of nearly one length, so that an example's length does not give its label away.
     """
@@ -40,17 +40,17 @@ def _pair_up(window: tf.Tensor, key: tf.Tensor) -> Features:
 
 
 def _assemble(rows: Features, vocabulary: Vocabulary, length: int, is_packed: bool) -> Features:
-    """Returns rows of one segment or two, in the vocabulary's template, each followed by its record's guests."""
+    """Returns rows of one or two segments in the vocabulary's template, each followed by its packed examples."""
     cls, sep, separators, second_type = vocabulary.template
-    guests = tf.io.parse_example(rows["record"], dict.fromkeys(GUEST_FEATURES, tf.io.RaggedFeature(tf.int64)))
-    guest_ids, guest_positions = (guests[name] for name in GUEST_FEATURES)
-    guest_length = tf.cast(guest_ids.row_lengths(), tf.int32)[:, None]
+    packed = tf.io.parse_example(rows["record"], dict.fromkeys(GUEST_FEATURES, tf.io.RaggedFeature(tf.int64)))
+    packed_ids, packed_positions = (packed[name] for name in GUEST_FEATURES)
+    packed_length = tf.cast(packed_ids.row_lengths(), tf.int32)[:, None]
     tokens, edges, split = _parse(rows["record"])
     is_pair = split > 0 if "second" in rows else tf.zeros_like(split, tf.bool)
     first = tf.where_v2(is_pair, split, edges[1:] - edges[:-1])[:, None]
     second_tokens, second_edges, second_split = _parse(rows.get("second", rows["record"]))
     second = tf.where_v2(is_pair, second_edges[1:] - second_edges[:-1] - second_split, 0)[:, None]
-    second = tf.minimum(second, length - 2 - separators - first - guest_length)
+    second = tf.minimum(second, length - 2 - separators - first - packed_length)
 
     def take(values: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
         return tf.gather(values, tf.clip_by_value(places, 0, tf.size(values) - 1))
@@ -71,12 +71,14 @@ def _assemble(rows: Features, vocabulary: Vocabulary, length: int, is_packed: bo
         "segment_ids": tf.cast(in_second & (place < end), tf.int32) * second_type,
     }
     if is_packed:
-        is_guest = (place >= end) & (place < end + guest_length)
-        at = tf.cast(guest_ids.row_splits, tf.int32)[:-1, None] + place - end
-        ids, positions = (take(tf.pad(tf.cast(x.values, tf.int32), [[0, 1]]), at) for x in (guest_ids, guest_positions))
-        features["input_ids"] = tf.where_v2(is_guest, ids, features["input_ids"])
-        features["input_mask"] += tf.cast(is_guest, tf.int32)
-        features["position_ids"] = tf.ensure_shape(tf.where_v2(is_guest, positions, place), [None, length])
+        in_packed = (place >= end) & (place < end + packed_length)
+        at = tf.cast(packed_ids.row_splits, tf.int32)[:-1, None] + place - end
+        ids, positions = (
+            take(tf.pad(tf.cast(x.values, tf.int32), [[0, 1]]), at) for x in (packed_ids, packed_positions)
+        )
+        features["input_ids"] = tf.where_v2(in_packed, ids, features["input_ids"])
+        features["input_mask"] += tf.cast(in_packed, tf.int32)
+        features["position_ids"] = tf.ensure_shape(tf.where_v2(in_packed, positions, place), [None, length])
         features["example_ids"] = tf.cumsum(tf.cast(tf.equal(features["position_ids"], 0), tf.int32), 1)
     if "second" in rows:
         features["next_sentence_labels"] = tf.cast(rows["is_random"], tf.int32)

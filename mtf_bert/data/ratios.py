@@ -20,14 +20,14 @@ MAX_RATIO = 1e15
 
 
 def _token(written: str, vocabulary: Vocabulary) -> str:
-    """As written, or as a spreadsheet quotes it, or as the vocabulary's casing has it."""
+    """Finds a token in the vocabulary as it is written, or without a spreadsheet's quotes, or in lower case."""
     unquoted = written[1:-1].replace('""', '"') if re.fullmatch(r'".+"', written) else written
     spellings = [written, unquoted, *[unquoted.lower()] * vocabulary.lower_case]
     return next((each for each in spellings if each in vocabulary.ids), written)
 
 
 def _entry(line: str, vocabulary: Vocabulary) -> tuple[str, str] | None:
-    """A token may itself end in a separator, as a comma that continues a word does."""
+    """Splits a line into a token and a ratio. A token may end in a separator, as a comma that continues a word does."""
     spaced = _SPACED.fullmatch(line)
     found = spaced if spaced and spaced[1] in vocabulary.ids else _SEPARATED.fullmatch(line)
     return (_token(found[1], vocabulary), found[2]) if found else None
@@ -43,7 +43,7 @@ def _below_the_header(text: str, path: str, vocabulary: Vocabulary) -> list[tupl
 
 
 def read_ratios(path: str, vocabulary: Vocabulary, encoding: str | None) -> list[float]:
-    """One for each id. A header such as `token,ratio` is skipped, with any title above it."""
+    """Returns a ratio for each token id. A header such as `token,ratio` is skipped, with any title above it."""
     found: dict[str, float] = {}
     with_commas = []
     lines = _below_the_header(read_text(path, MAX_CHARACTERS, encoding, has_encoding_flag=True), path, vocabulary)

@@ -30,7 +30,7 @@ class RecordSet:
 
 
 def fingerprint(paths: Sequence[str], *settings: Any) -> str:
-    """Changes when a file or a setting does."""
+    """Returns a digest that changes when a file or a setting does."""
     state = [[path, *files.size_and_time(path)] for path in paths], settings
     return hashlib.sha256(json.dumps(state, sort_keys=True).encode()).hexdigest()[:10]
 
@@ -52,7 +52,7 @@ class Index:
 
 
 def _read_blocks(index_path: str) -> np.ndarray:
-    """No blocks, if the index ends inside one."""
+    """Reads an index's blocks. It returns none if the index is truncated inside one."""
     content = files.read(index_path)
     return np.frombuffer(b"" if len(content) % 24 else content, "<i8").reshape(-1, 3)
 
@@ -62,7 +62,7 @@ def count_indexed(index_path: str) -> int:
 
 
 def _reaches_the_end(blocks: np.ndarray, paths: Sequence[str]) -> bool:
-    """An index that was cut between two blocks looks whole, and would leave out the rest."""
+    """Says whether the blocks reach the end of the files. An index truncated between two blocks looks complete."""
     if not len(blocks):
         return False
     number, offset, count = blocks[-1].tolist()
@@ -75,7 +75,7 @@ def _reaches_the_end(blocks: np.ndarray, paths: Sequence[str]) -> bool:
 
 
 def index_files(paths: Sequence[str], folder: str) -> RecordSet:
-    """Index record files that come without one, such as Google's. The index is kept in `folder` for next time."""
+    """Indexes record files that have no index, such as Google's, and caches the result in `folder`."""
     index_path = files.join(folder, f"{fingerprint(paths)}.index")
     if files.exists(index_path) and _reaches_the_end(blocks := _read_blocks(index_path), paths):
         return RecordSet(tuple(paths), index_path, int(blocks[:, 2].sum()))

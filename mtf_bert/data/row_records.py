@@ -19,14 +19,14 @@ _LENGTH_MULTIPLE = 8
 
 @dataclass(frozen=True)
 class RowFormat:
-    """The shape and type of each feature. What a row lacks, or leaves short, is zeros."""
+    """Holds the shape and type of each feature. Missing or short features are padded with zeros."""
 
     shapes: Mapping[str, tuple[int, ...]]
     floats: frozenset[str]
 
     @classmethod
     def of(cls, features: FeatureDims, rows: Sequence[Row], length: int, defaults: Row) -> "RowFormat":
-        """`defaults` holds an example of each feature that the rows may all lack, such as a label."""
+        """Infers the format of `rows`. `defaults` has a sample of each feature that all may lack, such as a label."""
         shapes, floats = {}, set()
         for name, dims in features.items():
             values = [[1]] if name in TOKEN_INPUTS else [row[name] for row in (defaults, *rows) if name in row]
@@ -49,7 +49,7 @@ class RowFormat:
         return np.asarray(value, self.dtype(name)).reshape(-1).tolist()
 
     def arrays(self, rows: Sequence[Row], batch_size: int) -> dict[str, np.ndarray]:
-        """One padded batch, for feeding."""
+        """Returns the rows as one padded batch of NumPy arrays."""
         batch: dict[str, np.ndarray] = {
             name: np.zeros((batch_size, *shape), self.dtype(name)) for name, shape in self.shapes.items()
         }
@@ -61,7 +61,10 @@ class RowFormat:
 
 
 def padded_length(rows: Sequence[Row], max_seq_length: int, parts: int = 1) -> int:
-    """No longer than the longest row needs. Padding changes no result. A row of several segments fills its last."""
+    """Returns the shortest length that fits every row, since padding changes no result.
+
+    A row of several segments is padded to the end of its last.
+    """
     longest, multiple = max(len(row["input_ids"]) for row in rows), int(np.lcm(_LENGTH_MULTIPLE, parts))
     return (
         min(longest + -longest % multiple, max_seq_length)
@@ -97,7 +100,7 @@ def row_batches(records: RecordSet, form: RowFormat, order: Order, batch_size: i
 def dealt_batches(
     records: RecordSet, form: RowFormat, order: Order, batch_size: int, first_step: int
 ) -> tf.data.Dataset:
-    """Of records that stand band after band, as `deal` gives them, and say whether they are real."""
+    """Batches records that are stored band after band, as `deal` orders them, and that say whether they are real."""
     steps = records.count // batch_size
 
     def epoch_of(everything: tf.Tensor, epoch: tf.Tensor) -> tf.data.Dataset:

@@ -14,7 +14,7 @@ from mtf_bert.data.records import RecordSet
 
 Features = dict[str, tf.Tensor]
 IS_REAL = "is_real"
-"""The feature that is 0 for rows that only fill up the last batch."""
+"""This feature is 0 for the rows that pad the last batch."""
 
 as_written = tf.autograph.experimental.do_not_convert
 """Nothing here branches on a tensor, and rewriting its source would take seconds."""
@@ -24,7 +24,7 @@ _LONGEST_READ_BYTES = 4 << 20
 
 
 def random_key(seed: int, purpose: str, number: Any) -> tf.Tensor:
-    """A seed for stateless random operations."""
+    """Returns a seed for stateless random operations."""
     return tf.stack([tf.constant(seed << 32 | zlib.crc32(purpose.encode()), tf.int64), tf.cast(number, tf.int64)])
 
 
@@ -46,7 +46,7 @@ class Order:
 
 
 def _windows(records: RecordSet, order: Order, epoch: tf.Tensor) -> tf.data.Dataset:
-    """For each window of an epoch: its position in the whole stream, and its blocks, each with its size in bytes."""
+    """Yields each window of an epoch: its position in the whole stream, and its blocks with their sizes in bytes."""
     blocks = tf.reshape(tf.io.decode_raw(tf.io.read_file(records.index_path), tf.int64), [-1, 3])
     # A file's last block has no next offset to go by, but there the end of the file stops the read.
     sizes = tf.roll(blocks[:, 1:2], -1, 0) - blocks[:, 1:2]
@@ -83,7 +83,7 @@ def batches(
     parse: Callable[[Features, tf.Tensor], Features],
     prepare_window: Callable[[tf.Tensor, tf.Tensor], Features] = lambda window, _: {"record": window},
 ) -> tf.data.Dataset:
-    """Batches from `first_step` on.
+    """Returns the batches from `first_step` on.
 
     Args:
         parse: makes a batch's features from its rows and its step.

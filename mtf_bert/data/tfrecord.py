@@ -47,7 +47,7 @@ def _checksum(data: bytes) -> int:
 
 
 def encode_record(features: Mapping[str, Sequence[Any]]) -> bytes:
-    """One example, framed as it stands in a file."""
+    """Returns one example, framed as it is in a TFRecord file."""
     example = _example_class()()
     for name, values in features.items():
         feature = example.features.entries.add(key=name).value
@@ -67,7 +67,7 @@ def _damaged(path: str, number: int, is_framed: bool) -> UserError:
 
 
 def _frames(file: BinaryIO, path: str, offset: int = 0) -> Iterator[tuple[int, int]]:
-    """Offset and length of each record, with the file at the start of its data."""
+    """Yields the offset and length of each record, with the file positioned at the start of its data."""
     size, number = files.size(path), 0
     while offset < size:
         number += 1

@@ -1,1 +1,1 @@
-"""Whole jobs as plain functions: settings in, results out. All that can be checked is, before TensorFlow loads."""
+"""Each job is a plain function from settings to results. It checks all that it can before TensorFlow loads."""

@@ -51,9 +51,9 @@ def _encoder(source: Source, settings: LoadSettings) -> "Encoder":
 def load(
     source: str | os.PathLike[str], mesh_shape: str | None = None, layout: str | None = None, **settings: Any
 ) -> "Encoder":
-    """A model to `encode`, `predict` or `fill_mask` with, from a run, a checkpoint, a model folder or a hub name.
+    """Loads a model from a run, a checkpoint, a model folder or a hub name, and returns an `Encoder`.
 
-    Other settings: `max_seq_length`, `precision`, `platform`, and, where the source lacks them, `bert_config_file`,
+    It also takes `max_seq_length`, `precision`, `platform`, and, where the source lacks them, `bert_config_file`,
     `vocab_file`, `do_lower_case` and `strip_accents`.
     """
     parsed = make_settings(LoadSettings, {"mesh_shape": mesh_shape, "layout": layout, **settings})

@@ -27,7 +27,7 @@ _COSTLY_AND_NOT_READ = ("init_checkpoint", "freeze", "max_optimized_variable_siz
 
 
 def _settings(given: dict[str, Any]) -> PlanSettings:
-    """`config` may be a pre-training run's own."""
+    """Returns the settings of `plan`. `config` may be the YAML file of a pre-training run."""
     path = given.pop("config", None)
     in_file = read_yaml(path) if path else {}
     only_for_training = set(map(plain_key, in_file)) & spellings(PretrainSettings).keys()

@@ -1,4 +1,4 @@
-"""Weights out: to another library's format, or to a SavedModel."""
+"""Converts weights to another library's format, or exports them as a SavedModel."""
 
 from collections.abc import Callable
 from dataclasses import replace

@@ -15,14 +15,14 @@ from mtf_bert.runtime.link import listen
 
 
 def _return_freed_memory() -> None:
-    """A pooling allocator fragments as masters come and go."""
+    """Makes the allocator return freed memory, since a pooling one fragments as master variables come and go."""
     os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "false")
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # it brings a pool of its own
     tuning.return_freed_memory()
 
 
 def serve(**given: Any) -> None:
-    """Until the process is ended. One worker serves any number of runs, one after another."""
+    """Runs a worker until the process is ended. One worker serves any number of runs, one after another."""
     settings = make_settings(WorkerSettings, given)
     addresses = worker_addresses(settings.workers)
     index = settings.index

@@ -59,7 +59,11 @@ def _make(name: str, rules: object, axes: object, description: object) -> NamedL
 def register_layout(
     name: str, rules: str | Mapping[str, str], *, axes: Sequence[str] | None = None, description: str = ""
 ) -> None:
-    """Make `name` usable wherever a layout is. `axes` orders the rules' axes; by default they come as first used."""
+    """Registers a named layout, which can then be given wherever a layout can.
+
+    `rules` maps dimensions to mesh axes, as in `"batch:data,num_heads:model"`. `axes` gives the order of those axes; by
+    default it is the order of their first use.
+    """
     if not NAME.fullmatch(name):
         raise UserError(f"a layout's name is made of letters, digits and underscores, unlike {quote(name)}.")
     layout = _make(name, rules, axes, description)

@@ -34,7 +34,7 @@ _PLAIN = Setup()
 
 
 class BertModel:
-    """BERT, from mtf tensors to mtf tensors.
+    """Builds BERT in the mtf graph of `input_ids`. Its inputs and outputs are mtf tensors.
 
     Args:
         is_training: whether dropout is on.
@@ -45,8 +45,8 @@ class BertModel:
         mesh_shape, layout: those that the graph will be lowered with. They are needed only where the mesh does not
             divide the vocabulary, the heads, the intermediate size or the experts, which are then padded.
         position_ids, example_ids: for rows that pack several examples. Tokens attend only to their own example.
-        seed: decides the first weights and, with the global step, dropout. Default: the graph's seed, or 0.
-        dtype: of the activations. Weights are always float32.
+        seed: decides the initialization and, with the global step, dropout. Default: the graph's seed, or 0.
+        dtype: the type of the activations. Weights are always float32.
         recompute: keep only each block's input for the backward pass, and compute the block again there.
     """
 
@@ -109,37 +109,40 @@ class BertModel:
         return self._packer.unpack(states) if self._packer else states
 
     def get_sequence_output(self) -> mtf.Tensor:
-        """[batch, sequence, hidden]"""
+        """Returns the final hidden states, of shape [batch, sequence, hidden]."""
         return self._sequence
 
     def get_pooled_output(self) -> mtf.Tensor:
-        """[batch, hidden], from the first token."""
+        """Returns the pooler's output for the first token, of shape [batch, hidden]."""
         return self._pooled
 
     def get_all_encoder_layers(self) -> list[mtf.Tensor]:
-        """The output of each block."""
+        """Returns the output of each block, of shape [batch, sequence, hidden]."""
         return list(map(self._unpacked, self._stack.blocks))
 
     def get_embedding_table(self) -> mtf.Tensor:
-        """[vocab, hidden]"""
+        """Returns the word embedding table, of shape [vocab, embedding width]."""
         return self._embeddings.table
 
     def get_word_embedding_output(self) -> mtf.Tensor:
-        """Rows of the table, before positions and types are added."""
+        """Returns the word embeddings of the input, before position and token type embeddings are added."""
         return self._unpacked(self._embeddings.words)
 
     def get_embedding_output(self) -> mtf.Tensor:
-        """The input of the first block."""
+        """Returns the input of the first block."""
         return self._unpacked(self._embeddings.output)
 
     def get_extra_loss(self) -> mtf.Tensor:
-        """A scalar to add to the training loss: that which balances the experts, if there are any."""
+        """Returns the experts' load-balancing loss, a scalar to add to the training loss. It is 0 without experts."""
         return mtf.add_n(self._stack.extra_losses or [mtf.constant(self._mesh, 0.0, dtype=tf.float32)])
 
     def get_masked_lm_output(
         self, positions: mtf.Tensor, label_ids: mtf.Tensor, label_weights: mtf.Tensor
     ) -> HeadOutput:
-        """Weighted mean cross-entropy, that of each position, and the logits. Arguments are [batch, predictions]."""
+        """Returns the weighted mean cross-entropy, the cross-entropy at each position, and the logits.
+
+        The arguments have the shape [batch, predictions].
+        """
         positions = ops.check_ids(positions, self.seq_dim.size, "a masked position", "the length")
         states = (
             ops.lookup(self._sequence, positions, self.seq_dim) if self._packer else self._stack.output_at(positions)
@@ -150,7 +153,10 @@ class BertModel:
         return weighted_mean(mtf.reduce_sum(losses * weights), mtf.reduce_sum(weights)), losses, logits
 
     def get_next_sentence_output(self, labels: mtf.Tensor) -> HeadOutput:
-        """Mean cross-entropy, that of each example, and the logits. Label 0: the second segment follows the first."""
+        """Returns the mean cross-entropy, the cross-entropy of each example, and the logits.
+
+        A label of 0 means that the second segment follows the first.
+        """
         logits = heads.next_sentence_logits(self._layers, self._pooled)
         labels = ops.check_ids(labels, heads.CLASSES.size, "a next-sentence label", "the number of classes")
         losses = ops.cross_entropy(logits, labels, heads.CLASSES)
@@ -158,20 +164,25 @@ class BertModel:
 
     @property
     def model_dim(self) -> mtf.Dimension:
+        """Returns the hidden dimension."""
         return self._dims.hidden
 
     @property
     def vocab_dim(self) -> mtf.Dimension:
-        """Padded, if the mesh does not divide it. Logits of padding are too low to matter."""
+        """Returns the vocabulary dimension, which is padded if the mesh does not divide it.
+
+        The logits of the padding are too low to affect a softmax.
+        """
         return self._dims.vocab
 
     @property
     def seq_dim(self) -> mtf.Dimension:
+        """Returns the sequence dimension."""
         return self._dims.seq
 
     @property
     def dense_initializer(self) -> Any:
-        """For a head of the caller's own, so that its weights too are the same on every layout."""
+        """Returns an initializer for a head of your own, which gives it the same weights on every layout."""
         return self._layers.initializer([self._dims.hidden])
 
 

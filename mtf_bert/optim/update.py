@@ -114,7 +114,11 @@ def create_optimizer(
     optimizer: str = "adam",
     clip_gradients: bool = True,
 ) -> tuple[tf.Tensor, list[mtf.Operation]]:
-    """AdamW, `lamb` or `adafactor`, with warm-up, linear decay and clipping, over all that `loss` depends on.
+    """Builds one optimizer step for every trainable variable that `loss` depends on.
+
+    `optimizer` is `adam` (AdamW), `lamb` or `adafactor`. The learning rate warms up to `init_lr`, and then decays
+    linearly. `clip_gradients` clips the global norm to 1. Variables with more values than `max_optimized_variable_size`
+    are not trained.
 
     Returns the learning rate and the mtf operations to lower and run. Add one to the global step after them.
     """

@@ -26,7 +26,10 @@ def in_bytes(count: float) -> str:
 
 
 def workload_of(settings: Any, config: BertConfig) -> Workload:
-    """From any command's settings. Fine-tuning is taken at its dearest: a head on every token."""
+    """Returns the workload of any command's settings.
+
+    Fine-tuning is costed at its worst, with a head on every token.
+    """
     given = vars(settings)
     values = {each.name: given[each.name] for each in dataclasses.fields(Workload) if given.get(each.name) is not None}
     masking = (given.get("mask_prob", 1), given.get("max_predictions_per_seq"))
@@ -47,7 +50,7 @@ def _real_tpu() -> Machine:
 
 
 def machine_of(settings: RunSettings, plan: Plan, devices: Sequence[str]) -> Machine:
-    """`devices` are the backend's. A TPU lists none, and has a core for each processor."""
+    """Describes the machine of the backend's `devices`. A TPU lists none, and has a core for each processor."""
     backend = backend_name(settings)
     if backend == "tpu":
         return replace(_real_tpu(), devices=plan.size)
@@ -88,7 +91,10 @@ def settled_plan(
     has_steps: bool,
     segments: int = 1,
 ) -> Plan:
-    """The backend's `plan`, or for `--layout auto` the best that fits. Warns if training would run out of memory."""
+    """Returns the backend's `plan`, or for `--layout auto` the best that fits.
+
+    It warns if training would run out of memory.
+    """
     workload = replace(workload_of(settings, config), segments=segments)
     machine = devices if isinstance(devices, Machine) else machine_of(settings, plan, devices)
     if plan.is_provisional:

@@ -13,7 +13,10 @@ from mtf_bert.weights.tensorflow_formats import is_other_vocabulary
 
 
 class FolderClaim(contextlib.ExitStack):
-    """A start that does not train takes no lock. The folder is made only when there is something to write."""
+    """Locks the run folder for training, and creates it only when there is something to write.
+
+    A start that does not train takes no lock.
+    """
 
     _needs_lock = False
 

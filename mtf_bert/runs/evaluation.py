@@ -19,7 +19,7 @@ from mtf_bert.weights.tensorflow_formats import run_source
 class Measured(NamedTuple):
     results: Mapping[str, float]
     records: Callable[[], list[dict[str, Any]]]
-    """One for each example, with its prediction."""
+    """This returns a record for each example, with its prediction."""
 
 
 def _as_json(value: Any) -> Any:
@@ -29,7 +29,10 @@ def _as_json(value: Any) -> Any:
 
 
 class Evaluations:
-    """All that it knows is in the run folder, so that a resumed run decides as an unbroken one would."""
+    """Alternates training and evaluation.
+
+    Its state is in the run folder, so a resumed run decides as an unbroken one.
+    """
 
     def __init__(self, run: Request[Any], runner: Runner, measure: Callable[[], Measured] | None) -> None:
         self._run, self._folder, self._settings = run, run.folder, run.settings
@@ -53,7 +56,7 @@ class Evaluations:
         return self.evaluate(history) if results is None else results
 
     def _find_best_in_history(self) -> None:
-        """Among the checkpoints that are left, as after going back."""
+        """Finds the best of the checkpoints that remain, as is needed after going back to an earlier step."""
         saved = checkpoints.steps_saved(self._folder)
         for entry in logs.entries(self._path):
             results = {name: value for name, value in entry.items() if name != "step" and value is not None}
@@ -69,7 +72,7 @@ class Evaluations:
         return bool(patience) and sum(entry["step"] > best for entry in logs.entries(self._path)) >= patience
 
     def evaluate(self, history: logs.StepLog | None = None) -> dict[str, float]:
-        """Without the `history`, as on other data after training, it has no say in which checkpoint is best."""
+        """Evaluates the latest checkpoint. Without `history`, the results do not affect which checkpoint is best."""
         if self._measure is None:
             return {}
         settings, step, measured = self._settings, self._folder.saved_step(), self._measure()

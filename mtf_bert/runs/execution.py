@@ -70,7 +70,7 @@ def _open_backend(run: Request[Any]) -> Backend:
 
 
 def plan_on_devices(run: Request[Any]) -> Plan:
-    """For defaults that depend on how many there are."""
+    """Opens the backend and returns its plan, for defaults that depend on the number of devices."""
     with environment.defaults():
         return retrying(lambda: _open_backend(run).plan, run.settings, lambda: 0)
 
@@ -78,7 +78,10 @@ def plan_on_devices(run: Request[Any]) -> Plan:
 def execute(
     run: RunPlan[Any], task: Task, work: Callable[[Runner], T], record_paths: Sequence[str] = (), segments: int = 1
 ) -> T:
-    """`work` may be called again after a device is lost, and must then go on from the latest checkpoint."""
+    """Opens the backend, and calls `work` with its runner.
+
+    `work` may be called again after a device is lost, and must then go on from the latest checkpoint.
+    """
     settings = run.settings
     if settings.verbose_logging:
         tf2.get_logger().setLevel("INFO")
@@ -100,7 +103,7 @@ def execute(
 
 
 def retrying(attempt: Callable[[], T], settings: MeshSettings, progress: Callable[[], int]) -> T:
-    """Try for --retry_seconds after a loss. The clock starts afresh once there has been `progress`."""
+    """Retries `attempt` for --retry_seconds after a device is lost. Any `progress` restarts the clock."""
     if settings.platform:  # its processes start and end together
         return attempt()
     seconds, deadline, progress_at_loss = settings.retry_seconds, 0.0, -1

@@ -40,7 +40,7 @@ def run_job(
     job: Callable[[Request[Any], FolderClaim], RunResult],
     examples: Mapping[str, Sequence[Any]] | None = None,
 ) -> RunResult:
-    """Calls `job` with the run, unless this process is a follower. `examples` are the data that is in no file."""
+    """Calls `job` with the run, unless this process is a follower. `examples` are the data given in memory."""
     chosen = chosen_values(cls, given)
     settings = cls(**chosen)
     plan_for(settings)  # every process refuses wrong flags by itself, without waiting for the others

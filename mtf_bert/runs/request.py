@@ -1,4 +1,4 @@
-"""What a start of a training job asks for, together with what its run folder remembers."""
+"""Combines what one start of a training job asks for with what its run folder has stored."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -25,20 +25,20 @@ _FLAGS_OF_FILES = {run_folder.VOCABULARY: "vocab_file", TOKENIZER: "vocab_file",
 
 @dataclass(frozen=True)
 class RunResult:
-    """What `pretrain` and `finetune` return."""
+    """Holds the outcome of `pretrain` or `finetune`."""
 
     output_dir: str
-    """The run folder."""
+    """This is the path of the run folder."""
     step: int
-    """The step of its latest checkpoint."""
+    """This is the step of the run's latest checkpoint."""
     metrics: Mapping[str, float]
-    """The results of the last evaluation. It is empty if there was none."""
+    """These are the results of the last evaluation. They are empty if there was none."""
     predictions: Sequence[Any] = ()
-    """After fine-tuning, the predictions for the first task's examples to predict, in order."""
+    """After fine-tuning, these are the first task's predictions for its examples to predict, in order."""
     best: Mapping[str, float] = field(default_factory=dict)
-    """The `step` and the results of the best evaluation, if that is kept."""
+    """These are the `step` and the results of the best evaluation, if the run keeps its best checkpoint."""
     process_index: int = 0
-    """Which of the run's processes this is. Only process 0 writes files and gets the `predictions`."""
+    """This is the rank of the process. Only process 0 writes files and gets the `predictions`."""
 
 
 @dataclass(frozen=True)
@@ -46,17 +46,17 @@ class Request(Generic[S]):
     job: str
     settings: S
     chosen: Mapping[str, Any]
-    """The settings that this start gives."""
+    """These are the settings that this start gives."""
     remembered: Mapping[str, Any]
-    """The settings of the run that it resumes."""
+    """These are the stored settings of the run that it resumes."""
     folder: RunFolder
     description: Mapping[str, Any]
-    """The content of run.json, if there is a checkpoint."""
+    """This is the content of run.json, if there is a checkpoint."""
     saved_step: int
     users_files: Sequence[str]
-    """The inputs that lie in the run folder under the names of our own copies."""
+    """These input files of the user's are in the run folder, under the names of our own copies."""
     returns: Sequence[Mapping[str, Any]]
-    """Each time that the run went back to an earlier step, with the one that this start asks for."""
+    """These are the run's rollbacks to earlier steps, including any that this start asks for."""
     asked_return: Mapping[str, Any] | None
     asked_config: BertConfig | None
     config_fixes_vocabulary: bool
@@ -76,7 +76,7 @@ class Request(Generic[S]):
         return replace(self, settings=replace(self.settings, **values))
 
     def with_defaults(self, **defaults: Any) -> Self:
-        """Returns it with defaults that depend on the source or the task, for those settings that nobody gave."""
+        """Returns a copy with source- or task-dependent defaults for the settings that the user did not give."""
         return self.with_settings(**{name: value for name, value in defaults.items() if name not in self.given})
 
     def check_batch_sizes(self, plan: Plan | None = None) -> None:
@@ -95,7 +95,10 @@ class Request(Generic[S]):
 
 
 def make_request(cls: type[S], chosen: dict[str, Any], job: str, inputs: Sequence[str], group: Group) -> Request[S]:
-    """A resumed run keeps each setting that is not given again. Its `inputs` are kept or replaced together."""
+    """Merges the given settings with those of the run that is resumed, and checks them.
+
+    A resumed run keeps each setting that is not given again. Its `inputs` are kept or replaced together.
+    """
     folder = RunFolder(chosen["output_dir"]) if "output_dir" in chosen else RunFolder.fresh()
     here = [name for name, key in _FLAGS_OF_FILES.items() if files.absolute(chosen.get(key, ".")) == folder.file(name)]
     folder.check_is_ours(here)

@@ -27,7 +27,7 @@ _FREE_TO_CHANGE = ("dropout_prob", "initializer_range", "moe_capacity_factor", "
 
 class Model(NamedTuple):
     source: Source | None
-    """The weights that this start begins with."""
+    """This start begins with these weights."""
     config: BertConfig
     vocabulary: Vocabulary | None
     max_seq_length: int
@@ -45,7 +45,7 @@ def _with_optimizer_state(source: Source, optimizer: str) -> Source:
 
 
 def open_weights(run: Request[Any]) -> Source | None:
-    """Returns the run's own checkpoint, or else its first weights. It may download, so quick checks come before it."""
+    """Returns the run's own checkpoint, or else --init_checkpoint. It may download, so quick checks come before it."""
     settings = run.settings
     if run.saved_step:
         return run_source(run.folder, run.folder.checkpoint(run.saved_step))
@@ -134,7 +134,7 @@ def resolve_config(
 
 
 def _warn_of_overruled(config: BertConfig, source: Source, keys: Sequence[str]) -> None:
-    """A value other than the default was someone's choice."""
+    """Warns of config values that the source overrides. Only a value other than the default was the user's choice."""
     for key in keys:
         asked, trained = getattr(config, key), getattr(source.config, key)
         if asked not in (trained, getattr(BertConfig(), key)):
@@ -173,6 +173,6 @@ def check_model(run: Request[Any], model: Model, plan: Plan | None = None) -> No
 
 
 def check_frozen(run: Request[Any], config: BertConfig, heads: Mapping[str, Head]) -> None:
-    """The optimizer checks again, against the graph's own variables."""
+    """Checks --freeze against the weights' names. The optimizer checks again, against the graph's own variables."""
     names = weight_shapes(config, heads)
     run.settings.check_frozen([*names, *(f"{scope}/{name}" for scope in ("generator", "teacher") for name in names)])

@@ -1,4 +1,4 @@
-"""What may change when a run goes on, and from which checkpoint it does."""
+"""Checks which settings may change when a run resumes, and chooses the checkpoint that it resumes from."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +12,7 @@ ANOTHER_FOLDER = "Choose another --output_dir, and pass this one as --init_check
 
 
 def _fixed(settings: Any) -> dict[str, Any]:
-    """What decides which variables a checkpoint has, or which examples a single pass has left."""
+    """Returns the settings that decide which variables a checkpoint has, or which examples a single pass has left."""
     values = vars(settings)
     names = ["optimizer", "max_optimized_variable_size", "freeze", "objective"]
     names += ["generator_hidden_size"] * (values.get("objective") == "electra")
@@ -41,7 +41,7 @@ def check_changes(before: Any, now: Any, path: str) -> None:
 
 
 def asked_return(settings: RunSettings, folder: RunFolder, earlier: list[Mapping[str, Any]]) -> dict[str, Any] | None:
-    """The return to an earlier step that the flags ask for, unless this very one has been made."""
+    """Returns the rollback to an earlier step that the flags ask for, unless it has already been made."""
     step, steps = settings.resume_from_step, checkpoints.steps_saved(folder)
     if step is None:
         if settings.skip_batches:

@@ -34,7 +34,7 @@ class RunPlan(Request[S]):
         return cls(**vars(resolved), model=model, steps=steps, warmup_steps=warmup_steps)
 
     def resumed(self) -> Self:
-        """Returns the plan from the newest checkpoint that is whole, or from the one asked for. It may be slow."""
+        """Returns the plan resumed from the newest intact checkpoint, or from the one asked for. It may be slow."""
         folder, asked = self.folder, self.asked_return
         checkpoints.remove_unfinished(folder)
         if not self.saved_step:

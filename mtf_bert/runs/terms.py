@@ -45,7 +45,7 @@ def _content(patterns: Sequence[str], flag: str) -> str:
 
 
 def _plain(value: Any) -> Any:
-    """An object's own text may hold its address in memory, which differs between processes."""
+    """Returns a form that processes can compare. An object's `repr` may hold its address, which differs among them."""
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     return vars(value) if dataclasses.is_dataclass(value) else type(value).__name__

@@ -26,17 +26,24 @@ _LONGEST_BY_DEFAULT = 512
 
 @dataclass(frozen=True)
 class Encoded:
-    """NumPy arrays, padded with zeros to the longest text."""
+    """Holds the NumPy arrays that `Encoder.encode` returns, padded to the longest text."""
 
     sequence_output: np.ndarray
+    """These are the final hidden states, of shape [texts, length, hidden]. They are 0 at padding."""
     pooled_output: np.ndarray
-    """The pooler's output; for a model that has none, the first token's state."""
+    """This is the pooler's output, of shape [texts, hidden]. Without a pooler, it is the first token's state."""
     input_ids: np.ndarray
+    """These are the token ids, of shape [texts, length], padded with the vocabulary's padding id."""
     input_mask: np.ndarray
+    """This is 1 for tokens and 0 for padding, of shape [texts, length]."""
 
 
 class Encoder:
-    """A model on this machine's devices. Its methods take a list of inputs, and keep their order."""
+    """Runs a loaded model on this machine's devices. `load` returns one.
+
+    Its methods take a list of inputs, and keep their order. Its `config` is the model's `BertConfig`. As a context
+    manager, it closes itself at the end of the block.
+    """
 
     def __init__(self, source: Source, settings: LoadSettings) -> None:
         tensors = source.tensors()
@@ -54,7 +61,7 @@ class Encoder:
         return self._tokenizers[length]
 
     def encode(self, texts: Any) -> Encoded:
-        """Hidden states of texts, or of (text, text) pairs."""
+        """Returns the hidden states of texts, or of (text, text) pairs."""
         tokenizer = self._tokenizer(_LONGEST_BY_DEFAULT)
         rows = [tokenizer.row(*as_texts(each)) for each in as_list(texts)]
         warn_of_lost_text([[row] for row in rows], tokenizer, "to encode")
@@ -100,7 +107,7 @@ class Encoder:
         return in_order(decoded(task, examples, rows, computed))
 
     def fill_mask(self, texts: Any, top_k: int = 5) -> list[list[list[dict[str, Any]]]]:
-        """For each text, for each [MASK] in it, the likeliest tokens."""
+        """Returns the `top_k` likeliest tokens for each [MASK] of each text, as dicts with `token` and `score`."""
         tokenizer = self._tokenizer(_LONGEST_BY_DEFAULT)
         vocabulary, masked = tokenizer.vocabulary, [tokenizer.masked_row(*as_texts(text)) for text in as_list(texts)]
         rows = [row | {"position": [place]} for row, places in masked for place in places]
@@ -114,6 +121,7 @@ class Encoder:
         return [[next(found) for _ in places] for _, places in masked]
 
     def close(self) -> None:
+        """Frees the model's programs and weights."""
         self._engine.close()
 
     def __enter__(self) -> Self:

@@ -24,7 +24,7 @@ from mtf_bert.weights.source import Source
 
 _SERVED_SCOPES = ("bert/", "cls/", "heads/")
 _TOKENS_A_BATCH = 2048
-_BATCHES_AT_ONCE = 2  # one leaves cores idle between its matrix products
+_BATCHES_AT_ONCE = 2  # one leaves cores idle between its matmuls
 
 
 def _row_format(task: Task, rows: Sequence[Row], length: int) -> RowFormat:
@@ -35,10 +35,10 @@ def _row_format(task: Task, rows: Sequence[Row], length: int) -> RowFormat:
 
 
 class Engine:
-    """Dimensions are static, so it lowers a graph for each size of batch that it meets. Sizes are few."""
+    """Runs tasks on a loaded model. Dimensions are static, so it lowers a graph for each of a few batch shapes."""
 
     def __init__(self, source: Source, settings: LayoutSettings) -> None:
-        """The weights are read now, so that the model stands alone whatever happens to its files."""
+        """Reads the weights now, so that the model keeps working whatever happens to its files."""
         stored = source.tensors()
         self._unplaced = {name: each.read() for name, each in stored.items() if name.startswith(_SERVED_SCOPES)}
         held = {
@@ -63,7 +63,10 @@ class Engine:
     def _batches(
         self, task: Task, rows: Sequence[Row], max_length: int
     ) -> Iterator[tuple[list[int], dict[str, np.ndarray]]]:
-        """Each with its rows' numbers. The longest come first, so that a batch holds rows of about one length."""
+        """Yields each batch with its rows' numbers.
+
+        Rows go longest first, so that a batch's rows have similar lengths.
+        """
         waiting = sorted(range(len(rows)), key=lambda number: len(rows[number]["input_ids"]))
         size = length = 0
         while waiting:

@@ -26,7 +26,7 @@ Predictor = Callable[[Arrays], Arrays]
 
 
 class SessionPrograms:
-    """TensorFlow runs them, on the local backend."""
+    """Runs the programs in TensorFlow sessions, on the local backend."""
 
     def __init__(self, source: Source, settings: LayoutSettings) -> None:
         backend = open_local(settings)
@@ -48,7 +48,7 @@ class SessionPrograms:
         return lambda values: self._session.run(fetches, {feeds[name]: x for name, x in values.items()})
 
     def _load(self, start: WarmStart, slices: Mapping[str, Any]) -> None:
-        """In portions, so that only a few variables are ever held both whole and in slices."""
+        """Loads the weights in portions, so that only a few variables are ever held both whole and in slices."""
         for names in start.portions(name for name in start.variables if name not in self.loaded):
             if absent := [start.variables[name].initializer for name in names if name not in start.stored]:
                 self._session.run(absent)
@@ -63,7 +63,7 @@ class SessionPrograms:
 
 
 class PjrtPrograms:
-    """PJRT runs them, on the devices of this process."""
+    """Runs the programs with PJRT, on the devices of this process."""
 
     def __init__(self, source: Source, settings: LayoutSettings) -> None:
         group = Group()

@@ -18,7 +18,10 @@ def row_length(tokens: int) -> int:
 
 
 def share_rows(lengths: Sequence[int], max_length: int, most: int) -> list[list[int]]:
-    """The numbers of the texts in each row: the longest left, then the longest that fit beside it."""
+    """Packs texts into rows, and returns the numbers of those in each.
+
+    A row takes the longest text left, and then the longest that fit beside it.
+    """
     waiting, rows = sorted(range(len(lengths)), key=lengths.__getitem__), []
     while waiting:
         row = [waiting.pop()]

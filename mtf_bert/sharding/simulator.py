@@ -45,7 +45,7 @@ class _SimulatedSession(tf.Session):
 
 
 class SimulatedTPU:
-    """A TPU such as `v3-8`, for programs that build their own `SimdMeshImpl`.
+    """Simulates a TPU such as `v3-8` on the CPU, for programs that build their own `SimdMeshImpl`.
 
     Build the whole graph with `tf.tpu.replicate` on `device_assignment`; then run it in `session()`.
     """
@@ -58,7 +58,7 @@ class SimulatedTPU:
         self.device_assignment = tf.tpu.experimental.DeviceAssignment.build(physical, num_replicas=described.cores)
 
     def session(self, graph: tf.Graph | None = None) -> tf.Session:
-        """Its first run checks that XLA compiles the program."""
+        """Returns a session for `graph`, or the default graph. Its first run checks that XLA compiles the program."""
         return _SimulatedSession(graph or tf.get_default_graph())
 
 

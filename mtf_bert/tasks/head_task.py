@@ -16,10 +16,10 @@ class HeadTask(Task):
     name: str
     head: Head
     settings: Any = None
-    """The settings of fine-tuning, or the options of `predict`."""
+    """These are the settings of fine-tuning, or the options of `predict`."""
     max_seq_length: int = 0
     extras: Any = None
-    """What its kind's `read_extras` found, unless the weights are about to change."""
+    """This is what its kind's `read_extras` found, unless the weights are about to change."""
     metric_outputs = ("loss", "weight")
     reads_tokens: ClassVar[bool] = False
     """Whether its dense layer reads every token's state, or the pooled one."""

@@ -1,4 +1,4 @@
-"""Tasks that only look: at the encoder's states, or at what it would put in place of a mask."""
+"""These tasks train nothing. They return the encoder's hidden states, or its logits at a masked position."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ MOST_TEXTS = 12
 
 @dataclass
 class States(Task):
-    """Of rows that each hold up to `MOST_TEXTS`, which start at `firsts`."""
+    """Returns the hidden states of packed rows. Each row holds up to `MOST_TEXTS` texts, which start at `firsts`."""
 
     has_pooler: bool
 

@@ -25,17 +25,17 @@ def json_lines(values: Iterable[Any]) -> str:
 
 
 class TaskKind(abc.ABC):
-    """A subclass gives a `name` and the four abstract methods. The rest have defaults."""
+    """Connects a kind of task to the commands. A subclass needs a `name` and the four abstract methods."""
 
     name: str
     benchmarks: Collection[str] = ()
-    """Further names for --task_name, each of a public data set."""
+    """These are further names for --task_name, each of a public data set."""
     settings: type = NoSettings
-    """A dataclass of its own flags in fine-tuning."""
+    """This dataclass declares its own flags in fine-tuning."""
     options: type = NoSettings
-    """Those of its flags that `predict` takes too."""
+    """This dataclass declares those of its flags that `predict` takes too."""
     later_settings: Sequence[str] = ()
-    """The settings of a stage that may be added to a finished run."""
+    """These settings belong to a stage that may be added to a finished run."""
     training_length, serving_length = 128, 512
     learning_rate_factor = 1.0
     takes_pairs = True
@@ -43,9 +43,9 @@ class TaskKind(abc.ABC):
     """Whether a row is a whole document. Such a task trains alone, on batches as small as the layout allows."""
     fix_for_cuts = "Raise --max_seq_length"
     exclusive_format = ""
-    """The name of its files' format, if no other kind of head can predict from them."""
+    """This names its files' format, if no other kind of head can predict from them."""
     score_name = ""
-    """Its name in `mtf-bert score`, if it has `score_files`."""
+    """This is its name in `mtf-bert score`, if it has `score_files`."""
 
     @property
     def head_kinds(self) -> Sequence[str]:
@@ -68,7 +68,7 @@ class TaskKind(abc.ABC):
         """Returns the example for one input of `predict`: a text, a pair, a dict, a `LabelledText` or an example."""
 
     def likeness(self, path: str, start: str) -> int:
-        """Says how surely a file that starts so is one of its own, from 0 to 5. The likest kind reads it."""
+        """Rates from 0 to 5 how likely a file with this `start` is to be its own. The highest-rated kind reads it."""
         return 0
 
     def files_in(self, folder: str) -> Sequence[str]:
@@ -89,7 +89,7 @@ class TaskKind(abc.ABC):
         return stored if theirs == ours or not trains else None
 
     def as_asked(self, head: Head, options: Any) -> Head:
-        """Returns the head with those of the user's choices that were made."""
+        """Returns the head with the user's `options` applied."""
         return head if options.long_texts is None else replace(head, windowed=options.long_texts == "windows")
 
     def prepare(self, problem: Problem, head: Head, paths: Paths, is_resumed: bool) -> Problem:

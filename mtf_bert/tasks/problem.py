@@ -8,7 +8,7 @@ from mtf_bert.config.heads import Head
 
 
 class Paths(NamedTuple):
-    """Each stage's files, by the prefix of their results."""
+    """Holds each stage's files, keyed by the prefix of their results."""
 
     train: Mapping[str, str]
     evaluations: Mapping[str, str]
@@ -19,12 +19,12 @@ class Paths(NamedTuple):
 class Problem:
     name: str
     settings: Any
-    """The `TaskSettings`, together with the settings of every kind of task."""
+    """These are the `TaskSettings`, together with the settings of every kind of task."""
     train: Sequence[Any] = ()
     evaluations: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     tests: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     head: Head | None = None
     head_in_source: str | None = None
     order_in_source: Sequence[int] = ()
-    """Which output of that head each of ours is, where --labels gives another order."""
+    """This maps each of our outputs to one of that head's, where --labels gives another order."""
     own_task: Any = None

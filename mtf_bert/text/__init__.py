@@ -1,1 +1,1 @@
-"""Vocabularies, tokenizers and readers of users' text. No TensorFlow."""
+"""This package reads users' corpora, tables and inputs. It needs no TensorFlow."""

@@ -1,4 +1,4 @@
-"""Streams a corpus as documents, in level memory: one sentence a line, wrapped prose, or JSON Lines."""
+"""Streams a corpus as documents, in constant memory: one sentence a line, wrapped prose, or JSON Lines."""
 
 import hashlib
 import itertools
@@ -27,7 +27,7 @@ _SAMPLE_CHARACTERS = 1 << 17
 
 @dataclass(frozen=True)
 class Passage:
-    """A document, or a part of one too long to hold at once."""
+    """Holds a document, or a part of one that is too long to hold at once."""
 
     text: str
     is_first: bool
@@ -37,7 +37,7 @@ class Passage:
 
 
 def corpus_files(patterns: Sequence[str], without: Sequence[str | None] = ()) -> list[str]:
-    """Folders give all their files, but for hidden ones, those in `without`, and our own runs and records."""
+    """Lists a corpus's files. In folders it skips hidden files, those in `without`, and our own runs and records."""
 
     def is_ours(folder: str, name: str) -> bool:
         try:
@@ -131,7 +131,7 @@ class Corpus:
 
 
 def is_hard_wrapped(lines: Sequence[str]) -> bool:
-    """Whether lines mostly break in mid-sentence, because the next word would not have fitted."""
+    """Says whether lines mostly break in mid-sentence, because the next word would not have fitted."""
     stripped = [line.strip() for line in lines]
     breaks = [(line, after) for line, after in itertools.pairwise(stripped) if line and after]
     if len(breaks) < 3:
@@ -146,7 +146,7 @@ def is_hard_wrapped(lines: Sequence[str]) -> bool:
 
 
 def _text_parts(file: TextFile, blanks_separate: bool) -> Iterator[str | None]:
-    """Text in bounded parts, with None between documents."""
+    """Yields the text in parts of bounded size, with None between documents."""
     at_line_start = True
     while part := file.stream.readline(PASSAGE_CHARACTERS // 4):
         is_blank_line = at_line_start and part.endswith("\n") and not part.strip("\ufeff").strip()
@@ -202,5 +202,5 @@ def _gather(parts: Iterable[str | None], is_wrapped: bool) -> Iterator[Passage]:
 
 
 def last_word_break(text: str, end: int) -> int:
-    """The last place up to `end` where cutting changes no token; `end` itself if none is near."""
+    """Returns the last place up to `end` where a cut changes no token, or `end` itself if none is near."""
     return max(text.rfind(mark, max(end - 10_000, 0), end) for mark in " \n\t。") + 1 or end

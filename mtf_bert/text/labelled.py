@@ -27,12 +27,12 @@ class LabelledText:
     text: str
     pair: str | None = None
     label: Any = None
-    """As read: a name, or a tuple of names. After `numbered`: a class, a `MultiHot`, or a list of one number."""
+    """It is read as a name or a tuple of names. `numbered` makes it a class, a `MultiHot` or a list of one number."""
     place: str = ""
 
 
 def _name(value: Any, place: str) -> str:
-    """`1`, `1.0`, `1E+00` and ` 1` are one label."""
+    """Normalizes a label, so that `1`, `1.0`, `1E+00` and ` 1` are the same."""
     if isinstance(value, dict | list):
         raise UserError(f"{place} has {quote(value)} for a label. Use text, a number, or a list of those.")
     text = "" if value is None else unicodedata.normalize("NFKC", SURROGATES.sub("\ufffd", str(value))).strip()
@@ -100,7 +100,7 @@ def _summary_word(row: Row) -> str | None:
 
 
 def _check_last_row(table: Table, examples: Sequence[LabelledText]) -> None:
-    """A spreadsheet's row of totals reads like an example. One whose label adds up is surely not."""
+    """Checks for a spreadsheet's row of totals, which reads like an example. A label that is the sum gives it away."""
     word, last, others = _summary_word(table.rows[-1]), examples[-1], [each.label for each in examples[:-1]]
     if word is None or not others:
         return
@@ -126,7 +126,10 @@ def read_texts(path: str, settings: TableSettings, encoding: str | None, has_lab
 
 
 def warn_of_stray_labels(uses: Iterable[tuple[str, str]]) -> None:
-    """`uses` has each label as it occurs, with its place. Only the user can tell a slip from a rare class."""
+    """Warns of labels that may be typos, since only the user can tell those from rare classes.
+
+    `uses` has each occurrence of a label, with its place.
+    """
     counts, places = Counter[str](), dict[str, str]()
     for name, place in uses:
         counts[name] += 1

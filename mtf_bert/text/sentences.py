@@ -14,7 +14,7 @@ ENDS_A_SENTENCE = re.compile(rf"[.!?।؟。！？][{_CLOSERS}]*$")
 
 
 def split_sentences(text: str, lines_are_sentences: bool) -> list[str]:
-    """Consecutive parts of `text`, cut only where the tokenizer cuts too."""
+    """Splits `text` into consecutive sentences, cutting only where the tokenizer also cuts."""
     sentences = []
     for part in text.split("\n") if lines_are_sentences else [text]:
         start = 0

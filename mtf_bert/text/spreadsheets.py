@@ -1,4 +1,4 @@
-"""Keeps users' words as text, in files that a spreadsheet may open."""
+"""Escapes users' words, so that a spreadsheet that opens our files treats them as text."""
 
 import re
 

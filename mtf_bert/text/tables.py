@@ -28,7 +28,7 @@ csv.field_size_limit(2**31 - 1)
 class Row(NamedTuple):
     line: int
     cells: dict[str, Any]
-    """By `column_key`."""
+    """The keys are those of `column_key`."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Table:
     columns: list[str]
     rows: list[Row]
     ambiguous: frozenset[str] = frozenset()
-    """Columns that two keys of one JSON record spell."""
+    """Two keys of one JSON record spell each of these columns."""
 
     def has(self, column: str) -> bool:
         return column_key(column) in self.columns
@@ -78,7 +78,7 @@ def read_table_text(path: str, encoding: str | None, *, has_encoding_flag: bool 
 
 
 def looks_like_table(text: str, path: str, key_column: str) -> bool:
-    """Rather than plain lines. Where a line of prose could have passed for the header, it says how it chose."""
+    """Says whether the text is a table or plain lines. If prose could pass for the header, it reports its choice."""
     if is_json_table(text):
         return True
     lines = text.split("\n", 1000)[:1000]
@@ -97,7 +97,10 @@ def looks_like_table(text: str, path: str, key_column: str) -> bool:
 
 
 def parse_table(text: str, path: str, key_column: str, flag: str, others: Sequence[str] = ()) -> Table:
-    """`key_column` must be there. With `others`, it tells the header from a title, and its separator from prose."""
+    """Parses a table, which must have `key_column`.
+
+    That column and the `others` tell the header from a title, and its separator from prose.
+    """
     if not text or text.isspace():
         raise UserError(f"{path} is empty.")
     if is_json_table(text) or re.search(r"\.(jsonl?|ndjson)(\.\w+)?$", path, re.I):
@@ -113,13 +116,13 @@ def parse_table(text: str, path: str, key_column: str, flag: str, others: Sequen
 
 
 def parse_without_header(text: str, path: str, header: list[str]) -> Table:
-    """The separator is the first mark of the kind, so the first column must be plain."""
+    """Parses a table with no header. The first separator found decides, so the first column must contain none."""
     separator = re.search(f"[{_SEPARATORS}]", text)
     return _table(text.split("\n"), 0, separator[0] if separator else "\t", header, path, header[-1])
 
 
 def _table(lines: list[str], number: int, separator: str, header: list[str], path: str, key_column: str) -> Table:
-    """Of what follows line `number`."""
+    """Returns the table of the lines after line `number`."""
     rows, without_key = [], []
     for line, fields in _records(lines[number:], number, separator, len(header), path):
         is_filled = any(field.strip() for field in fields) and list(map(column_key, fields[: len(header)])) != header
@@ -147,7 +150,7 @@ def _split(line: str, separator: str) -> list[str]:
 def _find_header(
     lines: list[str], path: str, key_column: str, flag: str, others: Sequence[str] = ()
 ) -> tuple[int, str, list[str]]:
-    """Its line number, its separator, and its names."""
+    """Returns the header's line number, its separator and its column names."""
     filled = itertools.islice(((n, line) for n, line in enumerate(lines, 1) if line.strip()), _LINES_TO_FIND_A_HEADER)
     # A table of one column shows no separator, so there the file's name decides whether quotes are special.
     separators = ",\t;|" if re.search(r"\.csv(\.\w+)?$", path, re.I) else _SEPARATORS
@@ -196,7 +199,7 @@ def _records(
 
 
 def _is_quoted_tsv(lines: list[str], split: list[list[str]], width: int) -> bool:
-    """Whether quotes explain lines that would otherwise have the wrong number of fields."""
+    """Says whether quoting explains lines that would otherwise have the wrong number of fields."""
     if width > 1 and all(len(fields) == width or not "".join(fields).strip() for fields in split):
         return False
     try:

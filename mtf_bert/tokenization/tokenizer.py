@@ -33,7 +33,11 @@ def windows(length: int, room: int, stride: int | None) -> list[range]:
 
 
 class Tokenizer:
-    """Turns text into rows of at most `max_seq_length` tokens. `Task.encode` is given one."""
+    """Turns text into rows of at most `max_seq_length` tokens. `Task.encode` is given one.
+
+    A row is a dict of unpadded features, with `input_ids` and `segment_ids`. `tokenize(text)` returns a text's `ids`,
+    character `offsets` and `word_ids`, without special tokens.
+    """
 
     def __init__(self, vocabulary: Vocabulary, max_seq_length: int) -> None:
         self.vocabulary, self.max_seq_length = vocabulary, max_seq_length

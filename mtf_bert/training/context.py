@@ -28,7 +28,10 @@ class GraphSettings:
 
 
 class Context:
-    """Makes a task's layers with the run's seed, precision and padding. `Task.build` is given one."""
+    """Makes a task's layers with the run's seed, precision and padding. `Task.build` is given one.
+
+    Its `config` is the model's `BertConfig`, and `is_training` says whether the graph is for training.
+    """
 
     def __init__(self, settings: GraphSettings, setup: Setup, batch_mask: mtf.Tensor) -> None:
         self.config, self.is_training = settings.config, settings.is_training
@@ -39,7 +42,7 @@ class Context:
     def encoder(
         self, inputs: Inputs, scope: str = "bert", config: BertConfig | None = None, *, tables_of: str | None = None
     ) -> BertModel:
-        """Tasks that ask for the same scope over the same ids share one pass.
+        """Returns a `BertModel` over `inputs`. Tasks that ask for the same scope and ids share one forward pass.
 
         `tables_of` is the scope of another encoder, whose embedding tables this one shares. `inputs` may hold each row
         of the batch cut into several, in order.
@@ -71,7 +74,7 @@ class Context:
         return None if first is None else first * (x.shape.dims[0].size // self._batch_mask.shape.dims[0].size)
 
     def weights(self, name: str, dims: Sequence[mtf.Dimension], deviation: float) -> mtf.Tensor:
-        """A float32 variable whose first values, a truncated normal, are the same on every layout."""
+        """Returns a float32 variable, initialized from a truncated normal in the same way on every layout."""
         return variable(self._batch_mask.mesh, name, dims, SeededNormal(deviation, self._settings.seed))
 
     @functools.cached_property
@@ -79,19 +82,22 @@ class Context:
         return ops.RandomStream.of_global_step(self._batch_mask.mesh, self._settings.seed)
 
     def dropout(self, x: mtf.Tensor, rate: float, name: str) -> mtf.Tensor:
-        """In training only. `x` leads with the batch, and `name` sets its draws apart from others."""
+        """Applies dropout, in training only.
+
+        The first dimension of `x` must be the batch. Give each call its own `name`, which seeds its mask.
+        """
         if not self.is_training:
             return x
         rows, first = mtf.range(x.mesh, x.shape.dims[0], tf.int32), self._first_row(x)
         return ops.dropout(x, rate, self._random, name, [rows if first is None else rows + first])
 
     def progress(self) -> mtf.Tensor:
-        """The share of the training steps that came before this one."""
+        """Returns the fraction of the training steps that came before this one."""
         nudged = mtf.to_float(self._random.step) + 0.01  # so that no stage's edge rounds to the step after
         return nudged / self._settings.steps
 
     def running_mean(self, figure: str) -> mtf.Tensor:
-        """The mean of one of the task's `figures` over recent steps, not counting this one. At first it is 0."""
+        """Returns the mean of one of the task's `figures` over recent steps, without this one. At first it is 0."""
         mesh, names = self._batch_mask.mesh, (f"running/{figure}/total", f"running/{figure}/weight")
         self.running_totals[figure] = [
             variable(mesh, name, [], tf.zeros_initializer(), trainable=False) for name in names
@@ -101,7 +107,7 @@ class Context:
     def head(
         self, model: BertModel, x: mtf.Tensor, outputs: mtf.Dimension, name: str, dropout: bool = True
     ) -> mtf.Tensor:
-        """Float32 logits: a dense layer from the hidden states `x` to `outputs`."""
+        """Applies a dense layer from the hidden states `x` to the dimension `outputs`, and returns float32 logits."""
         layers = layers_of(model)
         with tf.variable_scope(head_scope(name)):
             x = layers.dropout(x, "input") if dropout else x

@@ -1,4 +1,4 @@
-"""A picture of a run so far."""
+"""Plots a run's learning curves."""
 
 import io
 import logging

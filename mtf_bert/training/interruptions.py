@@ -11,7 +11,7 @@ from mtf_bert.storage.run_folder import RunFolder
 
 @contextlib.contextmanager
 def held_signals(folder: RunFolder, elsewhere: Callable[[], int | None] = lambda: None) -> Iterator[Callable[[], bool]]:
-    """Gives a function that tells whether one has come, here or `elsewhere` among the run's processes."""
+    """Defers signals, and yields a function that says whether one has come, here or `elsewhere` in the run."""
     caught: list[int] = []
     with first_signal_to(caught.append):
         yield lambda: bool(caught or elsewhere())

@@ -1,4 +1,4 @@
-"""A step's batch in parts: the graph is built once, for one part, and what must be summed runs in a loop."""
+"""Accumulates gradients. The graph is built once, for one micro-batch, and what must be summed runs in a loop."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +9,7 @@ from mtf_bert.ops import graphs
 
 
 class _Turn(mtf.Operation):
-    """Which micro-batch this is. The loop that is being lowered sets `current`."""
+    """Outputs the index of the current micro-batch. The loop that is being lowered sets `current`."""
 
     def __init__(self, mesh: mtf.Mesh) -> None:
         super().__init__([], mesh=mesh, name="micro_batch")
@@ -29,7 +29,7 @@ class _Part(mtf.Operation):
 
 
 class _Sums(mtf.Operation):
-    """Each processor sums its own part of the batch, so the all-reduce over the batch comes once, after the loop."""
+    """Sums tensors over micro-batches on each processor, so that the batch is all-reduced once, after the loop."""
 
     has_gradient = False
 
@@ -43,7 +43,7 @@ class _Sums(mtf.Operation):
         self._turn, self._count, self._tensors = turn, count, tensors
 
     def _partial(self, mesh_impl: mtf.MeshImpl, slices: Any, batch_axis: int | None) -> Any:
-        """Slices that are whole but for their sum along `batch_axis`."""
+        """Returns slices that are fully reduced, except for the all-reduce along `batch_axis`."""
         if batch_axis is None:
             return slices
         if has_pending_allreduce(slices) and batch_axis in slices.mesh_axes:
@@ -54,23 +54,23 @@ class _Sums(mtf.Operation):
     def lower(self, lowering: mtf.Lowering) -> None:
         mesh_impl = lowering.mesh_impl(self)
         batch_axis = mesh_impl.tensor_dimension_to_mesh_axis(mtf.Dimension("batch", mesh_impl.size))
-        owed = [None if batch_axis in mesh_impl.tensor_layout(x) else batch_axis for x in self._tensors]
+        pending_axes = [None if batch_axis in mesh_impl.tensor_layout(x) else batch_axis for x in self._tensors]
 
-        def zeros(x: mtf.Tensor, owed_axis: int | None) -> list[tf.Tensor]:
-            """Processors that would hold the same sum on one device share it."""
-            axes = [axis for axis in (*mesh_impl.tensor_layout(x), owed_axis) if axis is not None]
+        def zeros(x: mtf.Tensor, pending_axis: int | None) -> list[tf.Tensor]:
+            """Returns zeroed accumulators. Processors that would hold the same sum on one device share one."""
+            axes = [axis for axis in (*mesh_impl.tensor_layout(x), pending_axis) if axis is not None]
             shape = mesh_impl.slice_shape(x.shape)
             made = mesh_impl.slicewise(lambda *_: tf.zeros(shape, x.dtype), *map(mesh_impl.laid_out_pcoord, axes))
             return made.tensor_list
 
-        starts = list(map(zeros, self._tensors, owed))
+        starts = list(map(zeros, self._tensors, pending_axes))
         distinct = {id(each): each for slices in starts for each in slices}
 
         def add_one(turn: tf.Tensor, totals: list[tf.Tensor]) -> list[tf.Tensor]:
             self._turn.current = turn
             graphs.lower_all(self._body, lowering)
             before, after = dict(zip(distinct, totals, strict=True)), {}
-            for tensor, axis, slices in zip(self._tensors, owed, starts, strict=True):
+            for tensor, axis, slices in zip(self._tensors, pending_axes, starts, strict=True):
                 partial = self._partial(mesh_impl, lowering.tensors[tensor], axis).to_laid_out_tensor()
                 for start, value in zip(slices, partial.tensor_list, strict=True):
                     if id(start) not in after:
@@ -84,7 +84,7 @@ class _Sums(mtf.Operation):
         repeat = getattr(mesh_impl, "repeat", internals.repeat)
         ends = dict(zip(distinct, repeat(self._count, add_one, list(distinct.values())), strict=True))
         lowering.tensors = outside
-        for output, axis, slices in zip(self.outputs, owed, starts, strict=True):
+        for output, axis, slices in zip(self.outputs, pending_axes, starts, strict=True):
             total = mesh_impl.LaidOutTensor([ends[id(each)] for each in slices])
             lowering.set_tensor_lowering(
                 output, total if axis is None else mtf.LazyAllreduceSum(mesh_impl, total, [axis])
@@ -97,7 +97,7 @@ class MicroBatches:
         self._turn = _Turn(mesh) if count > 1 else None
 
     def feature(self, values: tf.Tensor, names: Sequence[str]) -> mtf.Tensor:
-        """One micro-batch of `values`, which lead with the batch."""
+        """Returns one micro-batch of `values`, whose first dimension is the batch."""
         rows, *rest = values.shape.as_list()
         sizes = [rows // self.count, *rest]
         dims = list(map(mtf.Dimension, ("batch", *names), sizes))
@@ -112,5 +112,5 @@ class MicroBatches:
         return _Part(self._turn.outputs[0], tf.range(0, batch_size, batch_size // self.count), []).outputs[0]
 
     def summed(self, tensors: Sequence[mtf.Tensor]) -> list[mtf.Tensor]:
-        """Each, summed over the micro-batches. No gradient flows through it."""
+        """Sums each tensor over the micro-batches. No gradient flows through the sums."""
         return _Sums(self._turn, self.count, tensors).outputs if self._turn else list(map(mtf.stop_gradient, tensors))

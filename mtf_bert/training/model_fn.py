@@ -27,7 +27,7 @@ def make_model_fn(program: Program) -> Callable[..., Any]:
 
 
 class _Specs(Step):
-    """The spec that each mode makes of a step, for the backends that run it in a session."""
+    """Makes a step's `EstimatorSpec` for each mode, for the backends that run it in a session."""
 
     def __init__(self, program: Program, features: Features, mode: str, params: Mapping[str, Any]) -> None:
         super().__init__(program, features, mode == Modes.TRAIN, params)
@@ -38,7 +38,7 @@ class _Specs(Step):
         start = self.warm_start(program.source) if program.source and not program.folder.latest_checkpoint() else None
 
         def load(_: tf.train.Scaffold, session: tf.Session) -> None:
-            """It runs only where there is no checkpoint."""
+            """Loads the initial weights. It runs only where there is no checkpoint."""
             if start:
                 start.load(session)
                 say(start.report())
@@ -81,7 +81,10 @@ class _Specs(Step):
         return self._spec(scaffold, loss=loss, train_op=train_op, training_hooks=hooks, **on_tpu)
 
     def evaluate(self) -> Any:
-        """For `Estimator.evaluate`: each loss over all batches. Whole-set metrics come from `predict`'s outputs."""
+        """Averages each loss over all batches, for `Estimator.evaluate`.
+
+        Other metrics come from `predict`'s outputs.
+        """
         losses = self.result.losses
         weights = {name: loss.weight for name, loss in losses.items()}
         means = self._means({name: loss.total for name, loss in losses.items()}, weights)

@@ -39,7 +39,10 @@ class Monitor:
         self._described = folder.description()
 
     def _check_folder(self) -> None:
-        """TensorFlow's saver would make the folder again, or write into a new run that has taken its name."""
+        """Checks that the folder is still this run's.
+
+        TensorFlow's saver would create it again, or write into a new run that has taken its name.
+        """
         if self._described:
             now = self._folder.description()
             if not now or self._described.get("created") not in (None, now.get("created")):
@@ -58,7 +61,7 @@ class Monitor:
             )
 
     def start(self, step: int) -> None:
-        """A session has begun, with `step` steps behind it."""
+        """Records that a session has begun, after `step` steps."""
         self._step = step
         if self._log:
             self._log.flush()
@@ -101,7 +104,7 @@ class Monitor:
         self._bar.update()
 
     def _judge(self, figures: Mapping[str, float], is_taken: bool) -> None:
-        """It runs before the step can be saved."""
+        """Raises an error if training has diverged. It runs before the step can be saved."""
         if not math.isfinite(figures["update_norm"]):
             raise self._diverged("the weights overflowed at", self._step)
         if is_taken:
@@ -123,7 +126,7 @@ class Monitor:
         return UserError(f"training diverged: {what} step {step}.\n{advice}")
 
     def record_save(self) -> None:
-        """It runs before the checkpoint is written, so the logs are whole up to any step that a resume may use."""
+        """Records a save before the checkpoint is written, so the logs are complete up to any step that can resume."""
         self._check_folder()
         if self._log:
             self._log.flush()
@@ -168,7 +171,7 @@ class Monitor:
         self._writer().add_summary(summary, step)
 
     def close(self) -> None:
-        """If the folder has gone, its error takes the place of whichever one that caused."""
+        """Closes the logs. If the run folder has gone, that error replaces whichever one it caused."""
         if self._bar is not None:
             self._bar.close()
         if self._events is not None:

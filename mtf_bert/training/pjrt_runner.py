@@ -37,7 +37,7 @@ from mtf_bert.weights.warm_start import WarmStart
 
 
 class _Input:
-    """A feed's batches, which `tf.data` makes ahead of time on the leader's CPU."""
+    """Supplies a feed's batches, which `tf.data` prefetches on the leader's CPU."""
 
     def __init__(self, feed: Feed, first_step: int, backend: PjrtBackend) -> None:
         with tf.Graph().as_default(), tf.device(backend.host):
@@ -62,7 +62,7 @@ class _LiveProgram:
     variables: Mapping[str, Variable]
     warm_start: WarmStart | None
     positions: int
-    """How many tokens a step computes, with padding."""
+    """A step computes this many tokens, including padding."""
 
     @functools.cached_property
     def training_batches(self) -> Iterator[tuple[dict[str, np.ndarray], dict[str, float]]]:

@@ -21,7 +21,7 @@ STEP = "global_step"
 class Variable(NamedTuple):
     slicing: Slicing
     initial_value: Callable[[], np.ndarray]
-    """Computes it with TensorFlow's own kernels, since XLA's draw other random numbers."""
+    """This computes it with TensorFlow's own kernels, since XLA's draw other random numbers."""
 
 
 class WrittenProgram(NamedTuple):
@@ -38,7 +38,7 @@ def _evaluate(nodes: tf.GraphDef, name: str) -> np.ndarray:
 
 
 def _later(x: tf.Tensor) -> Callable[[], np.ndarray]:
-    """Returns what computes `x`, without holding on to its graph."""
+    """Returns a function that computes `x`, without holding on to its graph."""
     nodes = tf.GraphDef(node=[each.node_def for each in stablehlo.ancestors([x])], versions=x.graph.graph_def_versions)
     for node in nodes.node:
         node.attr.pop("_class", None)  # it would have to lie beside its variable, which is left out
@@ -46,7 +46,7 @@ def _later(x: tf.Tensor) -> Callable[[], np.ndarray]:
 
 
 def _with_donations(text: str, results_of_arguments: Mapping[int, int]) -> str:
-    """Lets each of those results be written over its argument."""
+    """Donates those arguments' buffers, so that each result can be written over its argument."""
     start = text.index("@main(")
     end = text.index(") ->", start)
 
@@ -71,7 +71,7 @@ class PortableGraph:
         self.features: Features = dict(self._features(batch))
 
     def _features(self, batch: Mapping[str, tf.Tensor | np.ndarray]) -> Iterator[tuple[str, tf.Tensor]]:
-        """A processor is sent only its own rows. It sees them in every processor's place, and reads only its own."""
+        """Yields each feature. A processor is sent only its own rows, which it sees repeated for every processor."""
         for name, values in sorted(batch.items()):
             (rows, *rest), dtype, count = map(int, values.shape), tf.as_dtype(values.dtype), self._micro_batches
             shape, own = [count, rows // count, *rest], [count, rows // count // self._parts, *rest]
@@ -81,7 +81,10 @@ class PortableGraph:
             yield name, tf.reshape(tf.tile(argument, [1, self._parts, *[1] * len(rest)]), [rows, *rest])
 
     def write(self, lowering: mtf.Lowering, outputs: Features) -> WrittenProgram:
-        """Only what the results need becomes an argument. A step that trains knows of all variables, to save them."""
+        """Writes the program, with only the arguments that its results need.
+
+        A training step knows of all variables, in order to save them.
+        """
         (mesh_impl,) = lowering.mesh_to_impl.values()
         slices = {variable.name: each for variable, each in lowering.variables.items()}
         updated = {name: each for name, each in slices.items() if each.result is not None}

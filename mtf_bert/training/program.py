@@ -24,7 +24,7 @@ class Program:
     precision: str = "float32"
     saving: Saving = field(default_factory=Saving)
     source: Source | None = None
-    """Gives the first weights, until the folder has a checkpoint."""
+    """This supplies the initial weights, until the folder has a checkpoint."""
     monitor: Monitor | None = None
     batching: Batching = field(default_factory=Batching)
     recompute: bool = False

@@ -9,7 +9,7 @@ from mtf_bert.training.monitor import Monitor
 
 
 class StepReporter(tf.train.SessionRunHook):
-    """Fetches them with the step."""
+    """Fetches a step's figures in the same call that runs the step."""
 
     def __init__(self, monitor: Monitor, figures: Mapping[str, tf.Tensor]) -> None:
         self._monitor, self._figures = monitor, figures
@@ -43,7 +43,7 @@ class SaveReporter(tf.train.CheckpointSaverListener):
 
 
 class LoopReporter(StepReporter):
-    """A TPU runs many steps a call. Each sends its figures to a queue on the host, which is emptied after the call."""
+    """Reports the many steps of one TPU call. Each sends its figures to a host queue, which is drained afterwards."""
 
     def __init__(self, monitor: Monitor, figures: Mapping[str, tf.Tensor], host: str) -> None:
         super().__init__(monitor, {})

@@ -25,12 +25,12 @@ from mtf_bert.training.task import Outputs, Task
 class Feed:
     batch_size: int
     dataset: Callable[[int, int], Any]
-    """Makes the batches, from the batch size and the first step."""
+    """This makes the batches, from the batch size and the first step."""
     max_batches: int | None = None
     task: Task | None = None
-    """Where it is not the program's own: one part of a multi-task model."""
+    """This is one part of a multi-task model, if the feed is not for the program's own task."""
     slot_lengths: tuple[int, ...] = ()
-    """The most tokens that each place of a batch ever holds, if that is known."""
+    """Each slot of a batch holds at most this many tokens, if that is known."""
     skipped_batches: int = 0
 
     def program(self, whole: Program) -> Program:
@@ -83,7 +83,7 @@ class Runner:
         self._graphs: dict[tuple[str, Feed], _LiveGraph] = {}
 
     def train(self, feed: Feed, until_step: int, seconds: float = math.inf) -> None:
-        """Go on from the latest checkpoint, and end with one at `until_step`, or once `seconds` have passed."""
+        """Trains from the latest checkpoint, and saves one at `until_step`, or once `seconds` have passed."""
         folder = self.program.folder
         first_step = folder.saved_step()
         if (Modes.TRAIN, feed) not in self._graphs:
@@ -100,7 +100,7 @@ class Runner:
             next(hook for hook in live.hooks if isinstance(hook, CheckpointHook)).save(live.raw)
 
     def outputs(self, feed: Feed, checkpoint: str | None = None) -> Iterator[Outputs]:
-        """The task's outputs for each batch; by default, from the latest checkpoint."""
+        """Yields the task's outputs for each batch. By default, the weights are those of the latest checkpoint."""
         checkpoint = checkpoint or self.program.folder.latest_checkpoint()
         if (Modes.PREDICT, feed) not in self._graphs:
             self._graphs[Modes.PREDICT, feed] = _LiveGraph(self.program, feed, Modes.PREDICT, checkpoint)
@@ -114,7 +114,7 @@ class Runner:
                 return
 
     def real_outputs(self, feed: Feed, batch_count: int | None, checkpoint: str | None) -> Iterator[Outputs]:
-        """Yields each batch's outputs, without the rows that only fill it."""
+        """Yields each batch's outputs, without its padding rows."""
         computed = self.outputs(feed, checkpoint)
         for batch in tqdm(computed, "predicting", batch_count, leave=False, unit="batch", delay=5, disable=None):
             yield {name: rows[batch[IS_REAL] > 0] for name, rows in batch.items() if name != IS_REAL}
@@ -125,7 +125,7 @@ class Runner:
         return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
 
     def close(self, but: Feed | None = None) -> None:
-        """Free all graphs. It skips the hooks' `end`: after a failure, what is in memory must not be saved."""
+        """Frees the graphs. It skips the hooks' `end`, since what is in memory after a failure must not be saved."""
         for key in [key for key in self._graphs if key[1] is not but]:
             with contextlib.suppress(tf.errors.OpError):
                 self._graphs.pop(key).raw.close()

@@ -17,18 +17,21 @@ class Saving:
     every_seconds: float | None = None
 
     def is_due(self, step: int, saved_step: int, saved_at: float) -> bool:
-        """`saved_at` is when `saved_step` was saved, by the monotonic clock."""
+        """Says whether a checkpoint is due. `saved_at` is when `saved_step` was saved, by the monotonic clock."""
         is_late = self.every_seconds is not None and time.monotonic() - saved_at >= self.every_seconds
         return is_late or step // self.every_steps > saved_step // self.every_steps
 
 
 def make_saver() -> tf.train.Saver:
-    """Of the master variables: whole, logical tensors, written by the devices that hold them."""
+    """Returns a saver of the master variables, which are unsplit tensors written by the devices that hold them."""
     return tf.train.Saver(tf.global_variables(), sharded=True)
 
 
 class CheckpointHook(tf.train.CheckpointSaverHook):
-    """Unlike its base class, which Estimator looks for, it writes no graph and does not save before the first step."""
+    """Saves checkpoints.
+
+    Unlike the base class that Estimator looks for, it saves no graph, and nothing before a step.
+    """
 
     def __init__(self, folder: RunFolder, saving: Saving, saver: tf.train.Saver, listeners: list[Any]) -> None:
         super().__init__(folder.path, save_steps=1, saver=saver, listeners=listeners)
@@ -74,7 +77,7 @@ class CheckpointHook(tf.train.CheckpointSaverHook):
 
 
 class ReleaseMasters(tf.train.SessionRunHook, tf.train.CheckpointSaverListener):
-    """Masters are needed only around a checkpoint. In between, they would double the memory of all that is split."""
+    """Frees the master variables between checkpoints, where they would double the memory of every split variable."""
 
     def __init__(self, release: tf.Operation) -> None:
         self._release = release
@@ -86,4 +89,4 @@ class ReleaseMasters(tf.train.SessionRunHook, tf.train.CheckpointSaverListener):
         session.run(self._release)
 
     def end(self, *_: Any) -> None:
-        """A hook's and a listener's take different arguments."""
+        """Does nothing. It takes any arguments, since a hook's `end` and a listener's take different ones."""

@@ -33,7 +33,7 @@ class Step(TaskGraph):
         self._program = program
 
     def _means(self, totals: Mapping[str, mtf.Tensor], weights: Mapping[str, mtf.Tensor]) -> dict[str, mtf.Tensor]:
-        """Each by its name, and the task's whole `loss`."""
+        """Returns each mean by its name, and the task's total `loss`."""
         means = {name: weighted_mean(total, weights[name]) for name, total in totals.items()}
         return means | {"loss": mtf.add_n([means[name] * loss.scale for name, loss in self.result.losses.items()])}
 

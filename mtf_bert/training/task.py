@@ -15,90 +15,120 @@ from mtf_bert.weights.source import Source
 
 Outputs = Mapping[str, np.ndarray]
 Predict = Callable[["Task", Sequence[Any]], list[Any]]
-"""Gives a task's predictions for examples, from the weights in use."""
+"""This function returns a task's predictions for examples, from the weights in use."""
 
 TOKEN_FEATURES = dict.fromkeys(TOKEN_INPUTS, ("seq",))
 
 
 class Loss(NamedTuple):
-    """A mean, kept as two scalars so that batches and parts of batches combine exactly."""
+    """Holds a weighted mean as a sum and a weight, so that batches and micro-batches combine exactly."""
 
     total: mtf.Tensor
+    """This scalar is the weighted sum of the losses."""
     weight: mtf.Tensor
+    """This scalar is the sum of the weights."""
     scale: float = 1.0
+    """The mean is multiplied by this in the training loss."""
 
     @classmethod
     def of(cls, losses: mtf.Tensor, weights: mtf.Tensor, scale: float = 1.0) -> "Loss":
+        """Returns the `Loss` of a tensor of `losses`, each multiplied by its weight."""
         return cls(mtf.reduce_sum(losses * weights), mtf.reduce_sum(weights), scale)
 
 
 @dataclass
 class TaskOutput:
+    """Holds what `Task.build` returns."""
+
     losses: Mapping[str, Loss]
-    """Training lowers the sum of their scaled means. Each is logged under its name."""
+    """Training minimizes the sum of these losses' scaled means. Each is logged under its name."""
     outputs: Mapping[str, mtf.Tensor] = field(default_factory=dict)
-    """Small tensors that lead with the batch, from which the host computes metrics and predictions."""
+    """The host computes metrics and predictions from these small tensors, whose first dimension is the batch."""
     figures: Mapping[str, Loss] = field(default_factory=dict)
-    """Means that are logged, and not trained on."""
+    """These means are logged, and not trained on."""
 
 
 class Trained(NamedTuple):
-    """What a task has once its weights are final."""
+    """Holds what a task has once its weights are final. `Task.after_training` is given one."""
 
     train_examples: Sequence[Any]
+    """These are the examples that the task was trained on."""
     eval_examples: Sequence[Any]
+    """These are the examples that it was evaluated on."""
     predict: Predict
+    """`predict(task, examples)` returns a task's predictions from the final weights."""
     source: Source
+    """This describes the final weights. Its type is not part of the stable surface."""
     seed: int
+    """This is the run's seed."""
 
 
 class Task(abc.ABC):
-    """Subclass it with `features` and `build`; the other methods run on the host, and have defaults."""
+    """Defines a task's inputs, losses and predictions.
+
+    A subclass must implement `features` and `build`. The other methods run on the host, and have defaults.
+    """
 
     padded_dims: tuple[str, ...] = ()
-    """Dimensions of its features that vary by example. Serving pads them to powers of two, to need few graphs."""
+    """These dimensions of the features vary by example. Serving pads them to powers of two, to need few graphs."""
     metric_outputs: tuple[str, ...] | None = None
-    """The outputs that `metrics` reads. Others are dropped once they are decoded. By default, all are kept."""
+    """These are the outputs that `metrics` reads. Others are dropped after decoding. By default, all are kept."""
 
     @abc.abstractmethod
     def features(self) -> Mapping[str, tuple[str, ...]]:
-        """Each input beyond `input_ids`, `input_mask` and `segment_ids`, with its dimensions after the batch."""
+        """Returns the name of each input beyond `input_ids`, `input_mask` and `segment_ids`, with its dimensions.
+
+        The dimensions are those after the batch: `()` for one value a row, `("seq",)` for one a token, or names of the
+        task's own.
+        """
 
     @abc.abstractmethod
     def build(self, inputs: Inputs, context: Context) -> TaskOutput:
-        """The model. `inputs["is_real"]` is 0 for rows that are not this task's examples: weight losses by it."""
+        """Builds the model, and returns its losses and outputs.
+
+        `inputs["is_real"]` is 0 for rows that are not this task's examples, so weight the losses by it.
+        """
 
     def parameter_groups(self) -> Mapping[str, float]:
-        """For variables whose names match a pattern, the share of the learning rate that they get. 0 freezes them."""
+        """Returns a learning-rate multiplier for each regular expression of variable names. 0 freezes them."""
         return {}
 
     def graph_variant(self) -> Hashable:
-        """What else, beside its class and its `name`, decides the outputs that `build` makes."""
+        """Returns whatever, beside the task's class and `name`, decides the outputs that `build` makes."""
         return None
 
     def after_training(self, trained: Trained) -> None:  # noqa: B027
-        """A second stage, on the host. A resume calls it again, so it should return at once if its work is saved."""
+        """Runs a second stage of training on the host, once the weights are final.
+
+        A resumed run calls it again, so it should return at once if its work is saved.
+        """
 
     def after_first_pass(self, examples: Sequence[Any], predict: Predict) -> Sequence[Any]:
-        """The examples to `encode` for predictions, where those come from a first pass by another task."""
+        """Returns the examples to `encode` for prediction. Override it if another task must find them first."""
         return examples
 
     def encode(self, example: Any, tokenizer: Tokenizer) -> list[Row]:
-        """An example's rows. By default it is a dict: `text`, perhaps `text_pair`, and the task's features."""
+        """Returns an example's rows, each a dict of unpadded features.
+
+        By default an example is a dict with `text`, optionally `text_pair`, and the task's features.
+        """
         if not isinstance(example, Mapping) or not isinstance(example.get("text"), str):
             raise UserError("an example must be a dict with a 'text', unless the task has its own `encode`.")
         return [{**example, **tokenizer.row(example["text"], example.get("text_pair"))}]
 
     def feature_examples(self) -> Row:
-        """A value for each feature that unlabelled examples lack, to show its type and size."""
+        """Returns a sample value for each feature that unlabelled examples lack, to show its type and size."""
         return {}
 
     def decode(self, example: Any, rows: Sequence[Row], outputs: Outputs) -> Any:
-        """An example's prediction, from the outputs of its rows."""
+        """Returns an example's prediction from the outputs of its rows. By default, it is the first row's outputs."""
         return {name: values[0].tolist() for name, values in outputs.items()}
 
     def metrics(self, outputs: Outputs) -> Mapping[str, float]:
-        """Scores of a whole data set, from the outputs of all its rows. By default, the mean of a `loss` output."""
+        """Returns a data set's scores from the outputs of all its rows.
+
+        By default, `eval_loss` is the sum of a `loss` output, over that of a `weight` output or the number of rows.
+        """
         if "loss" not in outputs:
             return {}
         weights = outputs.get("weight", np.ones(len(outputs["loss"])))

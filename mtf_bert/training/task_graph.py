@@ -23,7 +23,7 @@ from mtf_bert.weights.warm_start import WarmStart
 class Batching:
     micro_batches: int = 1
     slot_lengths: tuple[int, ...] = ()
-    """The most tokens that each place of a batch ever holds, if that is known. The encoder then packs its rows."""
+    """Each slot of a batch holds at most this many tokens, if that is known. The encoder then packs its rows."""
 
 
 class TaskGraph:
@@ -58,21 +58,21 @@ class TaskGraph:
     def lower(
         self, exports: Mapping[str, mtf.Tensor], operations: Sequence[mtf.Operation] = ()
     ) -> tuple[mtf.Lowering, Features]:
-        """Only the variables, and what the `exports` and `operations` need."""
+        """Lowers only the variables, and what the `exports` and `operations` depend on."""
         whole = {name: mtf.anonymize(x) if x.shape.ndims else x for name, x in exports.items()}  # a TPU needs this
         graph = self._mesh.graph
         roots = [*graph.all_variables, *operations, *(x.operation for x in whole.values())]
         graph.operations[:] = upstream(graph.operations, roots)
         for dim in dict.fromkeys(dim for each in graph.operations for x in each.outputs for dim in x.shape.dims):
             self._plan.check_divides(dim.name, dim.size, f"the size of dimension '{dim.name}'")
-        # Only the step: XLA has other random numbers, which must not reach the first weights or the batches.
+        # Only the step: XLA has other random numbers, which must not reach initialization or the batches.
         is_compiled = isinstance(self._mesh_impl, SharedMeshImpl) and self._mesh_impl.compiles_whole_step
         with environment.no_collection(), tf.xla.experimental.jit_scope() if is_compiled else contextlib.nullcontext():
             lowering = mtf.Lowering(graph, {self._mesh: self._mesh_impl}, autostack=False)
         return lowering, {name: lowering.export_to_tf_tensor(x) for name, x in whole.items()}
 
     def warm_start(self, source: Source) -> WarmStart:
-        """Unless it is about to be trained, no weight that an output depends on may be left random."""
+        """Returns the warm start from `source`. Outside training, it must supply every weight that an output needs."""
         graph, outputs = self._mesh.graph, [] if self._is_training else self.result.outputs.values()
         needed = set(upstream(graph.operations, [x.operation for x in outputs]))
         required = {var.name for var in graph.trainable_variables if var in needed}

@@ -18,7 +18,10 @@ from mtf_bert.training.task import Outputs
 
 
 def make_estimator(program: Program, batch_size: int) -> Any:
-    """Every core gets the whole batch, and the layout decides what it keeps. Our hooks do all saving and logging."""
+    """Returns a `TPUEstimator` that sends every core the whole batch.
+
+    The layout decides what a core keeps. Our hooks do all saving and logging.
+    """
     backend, tpu = program.backend, tf.estimator.tpu
     assert isinstance(backend, TpuBackend)
     tpu_config = tpu.TPUConfig(

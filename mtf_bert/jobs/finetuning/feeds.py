@@ -25,7 +25,7 @@ _SHUFFLE_SIZE = 1 << 20
 class Batches(NamedTuple):
     feed: Feed
     row_numbers: np.ndarray
-    """In the order in which one pass, unshuffled, meets them."""
+    """These are the rows' numbers, in the order of one unshuffled pass."""
 
     def outputs(self, runner: Runner, checkpoint: str | None) -> Iterator[tuple[int, Outputs]]:
         """Yields each row's number and its outputs."""
@@ -36,12 +36,12 @@ class Batches(NamedTuple):
 
 @dataclass(frozen=True)
 class Feeds:
-    """`defaults` shows the type and size of each feature that the rows may lack."""
+    """Writes rows as records, and feeds them. `defaults` shows the type and size of features that rows may lack."""
 
     run: RunPlan[FinetuneSettings]
     plan: Plan
     place: str
-    """The folder for the records."""
+    """The records are written in this folder."""
 
     def for_training(self, task: Task, rows: list[Row], defaults: Row) -> Feed:
         settings = self.run.settings
@@ -49,7 +49,7 @@ class Feeds:
         return self._batches(task, rows, defaults, "train", settings.train_batch_size, order).feed
 
     def in_order(self, task: Task, rows: list[list[Row]], defaults: Row, name: str, size: int) -> Batches:
-        """One pass over each example's rows."""
+        """Returns the batches of one unshuffled pass over every example's rows."""
         order = Order(0, _SHUFFLE_SIZE, threads=1, single_pass=True, shuffled=False)
         return self._batches(task, [row for own in rows for row in own], defaults, name, size, order)
 

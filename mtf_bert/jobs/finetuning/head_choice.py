@@ -28,7 +28,7 @@ def _order_asked(head: Head, asked: Sequence[str]) -> list[int]:
 
 
 def _with_real_names(head: Head, wanted: Head | None, settings: TaskSettings) -> Head:
-    """Some formats only number a head's outputs."""
+    """Names the head's outputs from --labels or the data, since some formats only number a head's outputs."""
     count = len(head.labels)
     if settings.labels:
         return replace(head, labels=settings.labels) if len(settings.labels) == count else head
@@ -85,7 +85,7 @@ def _reordered(stored: Stored, order: Sequence[int]) -> Stored:
 
 
 def with_heads_of(source: Source, problems: Sequence[Problem]) -> Source:
-    """The source's heads under the names of the tasks that keep them. The others go unused."""
+    """Returns the source with its heads renamed for the tasks that keep them. Its other heads go unused."""
 
     def tensors() -> Mapping[str, Stored]:
         stored = source.tensors()

@@ -36,7 +36,7 @@ def named_task(settings: TaskSettings, encoding: str | None) -> tuple[TaskSettin
 
 
 def tasks_asked(settings: FinetuneSettings) -> list[tuple[TaskSettings, TaskKind]]:
-    """A task's file overrides the flags, and the paths in it are relative to it."""
+    """Returns each task's settings and kind. A task's file overrides the flags, and its paths are relative to it."""
     cls = with_task_settings(TaskSettings)
     shared = cls(**{name: getattr(settings, name) for name in declared(cls)})
     if len(settings.task_name) > 1 and (settings.train_file or settings.eval_file or settings.predict_file):

@@ -36,14 +36,14 @@ from mtf_bert.weights.tensorflow_formats import run_source
 
 class _Predicted(NamedTuple):
     outputs: Outputs
-    """Those that the task's metrics read, for all rows."""
+    """These are the outputs that the task's metrics read, for all rows."""
     verdicts: list[Any]
     predictions: list[Any]
     """These are kept only where someone will read them."""
 
 
 def _in_full(value: Any) -> Any:
-    """Release 0.3.0 took its digest over a mark for every label, where rows now list the labels that they have."""
+    """Expands sparse labels to a multi-hot list, so that digests match those stored by release 0.3.0."""
     return value.tolist() if isinstance(value, Sequence) and hasattr(value, "tolist") else str(value)
 
 
@@ -230,7 +230,7 @@ class FineTuning:
         return self._last_predicted[1]
 
     def _predict_once(self, runner: Runner, checkpoint: str | None, task: Task, examples: Sequence[Any]) -> list[Any]:
-        """For a task that serves another, over the same weights."""
+        """Returns the predictions of a helper task, over the same weights as the main one."""
         rows, size = self._encode(task, examples, "to predict"), self._settings.evaluation_batch_size
         batches = self._feeds(runner).in_order(task, rows, task.feature_examples(), "first-pass", size)
         runner.close()

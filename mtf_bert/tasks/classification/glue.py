@@ -28,10 +28,10 @@ class Benchmark:
     texts: tuple[str, ...]
     label: str
     labels: tuple[str, ...]
-    """Empty for a number."""
+    """These are the class names. A regression task has none."""
     train: str = "train.tsv"
     evaluation: dict[str, str] = field(default_factory=lambda: {"": "dev.tsv"})
-    """Each set's file, by the prefix of its results."""
+    """This maps the prefix of each evaluation set's results to its file."""
     test: dict[str, str] = field(default_factory=lambda: {"": "test.tsv"})
 
     @property
@@ -69,7 +69,7 @@ def plain_name(name: str) -> str:
 
 
 def benchmark_folder(name: str, data_dir: str) -> str:
-    """`data_dir` is the task's own folder, or holds one for each task."""
+    """Returns a benchmark's folder. `data_dir` is that folder itself, or has a folder for each benchmark."""
     if not files.is_folder(data_dir):
         raise UserError(f"--data_dir {data_dir} is not a folder. Check the path.")
     inside = [files.join(data_dir, each) for each in files.names_in(data_dir) if plain_name(each) == name]
@@ -89,7 +89,7 @@ def _split_at_tabs(text: str, columns: list[str], path: str, skips_broken: bool)
 
 
 def _cola_without_header(text: str, path: str) -> Table:
-    """As released, quotes are plain text. A spreadsheet may have added some, or changed the separator."""
+    """Parses CoLA, in which quotes are plain text. A spreadsheet may have added some, or changed the separator."""
     if all(re.fullmatch(r'[^\t"]*\t[^\t"]*\t[^\t]*\t[^\t]*|\s*', line) for line in text.split("\n")):
         return _split_at_tabs(text, _COLA_COLUMNS, path, skips_broken=False)
     return parse_without_header(text, path, _COLA_COLUMNS)

@@ -14,7 +14,7 @@ _MARKS = frozenset(("0", "1", "true", "false"))
 
 
 class MultiHot(Sequence[int]):
-    """Which of many labels an example has. As a sequence it holds their numbers, from 1, so that 0 can pad it."""
+    """Stores a multi-label target sparsely. As a sequence it holds the label numbers, from 1, so that 0 can pad it."""
 
     __slots__ = ("_count", "_numbers")
 
@@ -100,7 +100,7 @@ def _stands_for_none(name: str, names: Sequence[str]) -> bool:
 
 
 def find_head(examples: Sequence[LabelledText], kind: str | None) -> Head:
-    """What to predict, from the training labels."""
+    """Returns the head that the training labels call for."""
     labels = {example.label for example in examples}
     kind = kind or _find_kind(labels)
     if kind != "classification" and len(labels) == 1 < len(examples):

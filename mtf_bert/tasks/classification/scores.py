@@ -4,7 +4,10 @@ import numpy as np
 
 
 def label_scores(truth: np.ndarray, predicted: np.ndarray, classes: int) -> dict[str, float]:
-    """F1 is that of the second of two classes, or the mean over more. No table of classes by classes is made."""
+    """Scores single-label predictions, without building a confusion matrix.
+
+    With two classes, F1 is that of the second. With more, it is the macro average.
+    """
     real, found, right = (
         np.bincount(each, minlength=classes).astype(float) for each in (truth, predicted, truth[truth == predicted])
     )
@@ -18,7 +21,10 @@ def label_scores(truth: np.ndarray, predicted: np.ndarray, classes: int) -> dict
 
 
 def multilabel_scores(real: np.ndarray, found: np.ndarray, right: np.ndarray) -> dict[str, float]:
-    """Each argument counts every example's labels. F1 is pooled, and an example is accurate if all are right."""
+    """Scores multi-label predictions. Each argument has a count of labels for every example.
+
+    F1 is micro-averaged, and an example is accurate only if all its labels are right.
+    """
     return {
         "eval_accuracy": ((real == right) & (found == right)).mean(),
         "eval_f1": 2 * right.sum() / max(real.sum() + found.sum(), 1),

@@ -15,18 +15,18 @@ _HIDDEN, _FEATURES = 32, 2 * PAIR_STATE_SIZE + 8
 
 
 class Evidence(NamedTuple):
-    """What the frozen mention ranker makes of a document. Each array leads with the mention."""
+    """Holds the frozen mention ranker's outputs for a document. Each array's first axis is the mention."""
 
     scores: np.ndarray
     back: np.ndarray
     pair_states: np.ndarray
     genders: np.ndarray
     clusters: np.ndarray
-    """The true ones, which only training reads."""
+    """These are the gold clusters, which only training reads."""
 
 
 class Turn(NamedTuple):
-    """A mention, and the mentions that it may link to, best first. To link to itself is to pass."""
+    """Holds a mention and its candidate antecedents, best first. A link to itself means that it passes."""
 
     mention: int
     targets: list[int]
@@ -34,7 +34,7 @@ class Turn(NamedTuple):
 
 
 class State(NamedTuple):
-    """A row for each action."""
+    """Describes one decision of the agent, with a row for each action."""
 
     scores: np.ndarray
     features: np.ndarray
@@ -45,12 +45,12 @@ def _targets(back: np.ndarray) -> np.ndarray:
 
 
 def ranked_links(scores: np.ndarray, back: np.ndarray) -> list[int]:
-    """Each mention's best antecedent, or itself."""
+    """Returns each mention's best antecedent, or the mention itself if it has none."""
     return _targets(back)[np.arange(len(back)), scores[: len(back)].argmax(1)].tolist()
 
 
 def turns(evidence: Evidence) -> list[Turn]:
-    """The surest links first. Choices that the ranker scores far below a mention's best are left out."""
+    """Returns the turns, most confident link first. Choices that score far below a mention's best are left out."""
     scores, targets, found = evidence.scores, _targets(evidence.back), []
     for mention in np.argsort(scores[:, 0] - scores[:, 1:].max(1), kind="stable").tolist():
         own = scores[mention]
@@ -60,7 +60,7 @@ def turns(evidence: Evidence) -> list[Turn]:
 
 
 class Clustering:
-    """A cluster goes by its first mention. Until a mention has had its turn, it is the first of its cluster."""
+    """Tracks clusters, each named by its first mention. Until its turn, a mention is the first of its cluster."""
 
     def __init__(self, evidence: Evidence) -> None:
         self._evidence, self._antecedents = evidence, _targets(evidence.back)[:, 1:]
@@ -68,7 +68,7 @@ class Clustering:
         self._members = {mention: [mention] for mention in self.firsts.tolist()}
 
     def actions(self, turn: Turn) -> dict[int, float]:
-        """Each cluster within reach, with the score of the mention's best link into it."""
+        """Returns each cluster that the mention can join, with the score of its best link into that cluster."""
         found: dict[int, float] = {}
         for target, score in zip(turn.targets, turn.scores, strict=True):
             found.setdefault(int(self.firsts[target]), score)
@@ -80,7 +80,7 @@ class Clustering:
             self._members[into] += self._members.pop(mention)
 
     def _pairs(self, later: int, earlier: int) -> tuple[np.ndarray, np.ndarray]:
-        """The mention and the candidate's number, for each scored pair from one cluster to the other."""
+        """Returns the mention and the candidate's number for each scored pair between the two clusters."""
         members = np.array(self._members[later])
         rows, candidates = np.nonzero(self.firsts[self._antecedents[members]] == earlier)
         return members[rows], candidates
@@ -107,11 +107,14 @@ class Clustering:
 
 
 Policy = Callable[[int, Clustering, dict[int, float]], int]
-"""From the turn's number, the clustering and the actions, to the action taken."""
+"""A policy maps the turn's number, the clustering and the possible actions to the action taken."""
 
 
 def play(evidence: Evidence, order: list[Turn], policy: Policy) -> list[int]:
-    """The first mention of each mention's cluster. The policy is asked only where there is a choice."""
+    """Runs a policy over a document, and returns the first mention of each mention's cluster.
+
+    The policy is called only where there is a choice.
+    """
     clustering = Clustering(evidence)
     for number, turn in enumerate(order):
         actions = clustering.actions(turn)
@@ -121,14 +124,14 @@ def play(evidence: Evidence, order: list[Turn], policy: Policy) -> list[int]:
 
 @dataclass
 class Agent:
-    """An action scores what the ranker gave it, plus a correction from the pooled pairs of the two clusters."""
+    """Scores an action as the ranker's score, plus a correction from the pooled pairs of the two clusters."""
 
     hidden: np.ndarray
     output: np.ndarray
 
     @classmethod
     def untrained(cls, seed: int) -> "Agent":
-        """It corrects nothing, and so decides as the ranker does."""
+        """Returns an agent whose correction is zero, and so decides as the ranker does."""
         return cls(np.random.default_rng(seed).normal(0, _FEATURES**-0.5, (_FEATURES, _HIDDEN)), np.zeros(_HIDDEN))
 
     def scores(self, state: State) -> np.ndarray:

@@ -32,13 +32,13 @@ def save_agent(agent: Agent, source: Source, head: str, history: list[dict[str, 
 
 
 def trained_epochs(source: Source, head: str) -> int:
-    """For how long an agent has been trained on these weights."""
+    """Returns how many epochs an agent has been trained for on these weights."""
     stored = read_versioned(_path(source), _FORMAT, _VERSION) if files.exists(_path(source)) else {}
     return len(stored.get("history", ())) - 1 if stored.get("fingerprint") == _fingerprint(source, head) else 0
 
 
 class FoundAgent(NamedTuple):
-    """What lay beside a checkpoint when it was loaded: an agent, or the reason that there is none."""
+    """Holds the agent that was found beside a checkpoint, or the reason that there is none."""
 
     agent: Agent | None
     error: str = ""
@@ -46,7 +46,7 @@ class FoundAgent(NamedTuple):
     is_damaged: bool = False
 
     def choose(self, is_wanted: bool | None) -> Agent | None:
-        """`is_wanted` is None to take one if there is one."""
+        """Returns the agent to use, if any. If `is_wanted` is None, it is used wherever there is one."""
         if is_wanted is False:
             return None
         if self.error and (is_wanted or self.is_damaged):

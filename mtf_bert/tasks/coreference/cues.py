@@ -1,4 +1,4 @@
-"""What a mention's words show on their face. The word lists are English; other languages rely on the encoder."""
+"""Finds the surface features of mentions. The word lists are English; other languages rely on the encoder."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -38,20 +38,20 @@ _CLOSER_OF = {"“": '”"', '"': '”"', "``": "''", "«": "»", "‘": "’'",
 _NEAR_A_QUOTE, _LONGEST_QUOTE = 4, 400
 
 MALE, FEMALE, PLURAL = 1, 2, 3
-"""Genders, where 0 is unknown. They are also the first kinds of pronoun."""
+"""These are the genders, where 0 is unknown. They are also the first kinds of pronoun."""
 NAME, NOUN = 9, 13
-"""Kinds: 1 to 8 are pronouns; then names and nouns, each in four genders."""
+"""Kinds 1 to 8 are pronouns. Names and nouns follow, each in four genders."""
 KINDS, DETERMINERS = 17, 5
 CONTENT_WORDS = 4
 
 
 class Cues(NamedTuple):
-    """An array each, with an entry for each mention. Equal texts have equal ids."""
+    """Holds the surface features, as arrays with an entry for each mention. Equal texts have equal ids."""
 
     start: np.ndarray
     end: np.ndarray
     head: np.ndarray
-    """The head word's place."""
+    """This is the position of the head word."""
     sentence: np.ndarray
     text_id: np.ndarray
     head_id: np.ndarray
@@ -61,16 +61,16 @@ class Cues(NamedTuple):
     quote: np.ndarray
     """Quotations are numbered from 1."""
     speaks: np.ndarray
-    """The quotation that it seems to utter."""
+    """This is the quotation that the mention seems to utter."""
     content_ids: np.ndarray
-    """[mention, CONTENT_WORDS]: the head and the words before it, without titles and determiners; then zeros."""
+    """Each row has the head and the words before it, without titles and determiners, padded to CONTENT_WORDS."""
 
     def at(self, places: np.ndarray) -> "Cues":
         return Cues(*(each[places] for each in self))
 
 
 def quotations(sentences: Sequence[Sequence[str]]) -> list[int]:
-    """The number of the quotation that each word is in, or 0."""
+    """Returns the number of the quotation that each word is in, or 0."""
     numbers: list[int] = []
     count, opener, opened = 0, "", 0
     for sentence in sentences:
@@ -96,7 +96,7 @@ def _head(lowered: Sequence[str], start: int, end: int) -> int:
 
 
 def _kind_and_gender(words: Sequence[str], is_whole: bool) -> tuple[int, int]:
-    """`words` end with the head."""
+    """Returns a mention's kind and gender. The last of `words` is its head word."""
     first, head = words[0].lower(), words[-1].lower()
     if is_whole and len(words) == 1 and head in _PRONOUNS:
         return _PRONOUNS[head], _PRONOUNS[head] if _PRONOUNS[head] <= PLURAL else 0

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from mtf_bert.messages import quote
 
 Mention = tuple[int, int]
-"""The first word and the end (exclusive), counted over the whole document."""
+"""A mention is its first word and its end (exclusive), counted over the whole document."""
 
 
 @dataclass(frozen=True)
@@ -17,9 +17,9 @@ class Document:
     sentences: tuple[tuple[str, ...], ...]
     clusters: tuple[tuple[Mention, ...], ...] = ()
     header: str = field(default="", compare=False, repr=False)
-    """The `#begin document` line as it was read: the reference scorer pairs documents by its exact text."""
+    """This is the `#begin document` line as read, since the reference scorer pairs documents by its exact text."""
     columns: tuple[str, ...] = field(default=(), compare=False, repr=False)
-    """Each word's line as it was read, up to the last column."""
+    """These are the words' lines as they were read, up to the last column."""
 
     @property
     def words(self) -> tuple[str, ...]:
@@ -31,12 +31,12 @@ class Document:
 
     @property
     def title(self) -> str:
-        """For messages."""
+        """Returns the document's name as messages show it."""
         return f"{quote(self.name)}, part {self.part}"
 
 
 def without_repeats(clusters: Iterable[Iterable[Mention]]) -> list[list[Mention]]:
-    """Each mention in the first cluster that has it, and no empty clusters."""
+    """Drops empty clusters, and keeps each mention only in the first cluster that has it."""
     seen: set[Mention] = set()
     kept = []
     for cluster in clusters:

@@ -68,7 +68,7 @@ def _shared_words(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 
 def candidates(cues: Cues) -> np.ndarray:
-    """[mention, CANDIDATES]: how many mentions back each lies, nearest first; then zeros.
+    """Returns how many mentions back each candidate antecedent lies, nearest first, padded to [mention, CANDIDATES].
 
     After the nearest come those most alike, so that the work grows with a document's length, not with its square.
     """
@@ -109,7 +109,7 @@ def mention_features(cues: Cues) -> np.ndarray:
 
 
 def _first_true(*conditions: np.ndarray) -> np.ndarray:
-    """The number of the first that holds, from 1; or 0."""
+    """Returns the number of the first condition that holds, counted from 1, or 0 if none does."""
     return np.select(np.broadcast_arrays(*conditions), range(1, len(conditions) + 1))
 
 
@@ -127,12 +127,12 @@ def _speaker(cues: Cues, own: Cues, other: Cues) -> np.ndarray:
 
 
 def _nearer(holds: np.ndarray) -> np.ndarray:
-    """For how many nearer candidates it holds."""
+    """Counts, for each candidate, the nearer candidates for which the condition holds."""
     return np.cumsum(holds, 1) - holds
 
 
 def pair_features(cues: Cues, back: np.ndarray) -> Sequence[np.ndarray]:
-    """For each of `candidates`: its packed features, and its two kinds crossed with whether they share a voice."""
+    """Returns each candidate pair's packed features, and its two kinds crossed with whether they share a speaker."""
     places = np.arange(len(back))[:, None]
     own, other = cues.at(places), cues.at(places - back)
     quotes_apart, both_quoted = own.quote - other.quote, (own.quote > 0) & (other.quote > 0)

@@ -9,7 +9,7 @@ from mtf_bert.tasks.coreference.reader import read_coref
 
 
 def conll_files(folder: str) -> list[str]:
-    """Those in the folder and under it whose names end in `conll`, as OntoNotes' and LitBank's do."""
+    """Lists the files under a folder whose names end in `conll`, as those of OntoNotes and LitBank do."""
     paths = [files.join(folder, name) for name in sorted(files.names_in(folder)) if not name.startswith(".")]
     return [
         found
@@ -19,7 +19,7 @@ def conll_files(folder: str) -> list[str]:
 
 
 def read_documents(path: str, encoding: str | None = None, *, has_encoding_flag: bool = True) -> list[Document]:
-    """From a CoNLL-2012 file, or a folder of them."""
+    """Reads the documents of a CoNLL-2012 file, or of a folder of such files."""
     paths = conll_files(path) if files.is_folder(path) else [path]
     if not paths:
         raise UserError(f"{path} holds no file whose name ends in conll. Name a CoNLL-2012 file, or a folder of them.")

@@ -20,7 +20,7 @@ _MOST_PIECES_A_WORD = 8
 
 
 def document_row(document: Document, tokenizer: Tokenizer) -> Row:
-    """The segments, end to end. All but the last are full, so the row folds into them."""
+    """Returns a document's segments, concatenated. All but the last are full, so the row reshapes into them."""
     ids: list[int] = []
     firsts, room = [], tokenizer.room(1)
     for word in document.words:
@@ -38,7 +38,7 @@ def document_row(document: Document, tokenizer: Tokenizer) -> Row:
 
 
 def _refolded(x: mtf.Tensor, dims: list[mtf.Dimension]) -> mtf.Tensor:
-    """A reshape of [batch, seq, ...]. mtf can't do it while `seq` is split, so it goes by another name meanwhile."""
+    """Reshapes [batch, seq, ...]. mtf can't do that while `seq` is split, so the dimension is renamed meanwhile."""
     batch, seq, *rest = dims
     whole = mtf.rename_dimension(x, seq.name, "whole_seq")
     return mtf.reshape(mtf.reshape(whole, [batch, mtf.Dimension("whole_seq", seq.size), *rest]), dims)
@@ -66,7 +66,7 @@ class HeadLayers:
         return self.context.weights(f"{head_scope(self.name)}/{name}", dims, deviation)
 
     def project(self, x: mtf.Tensor, outputs: list[mtf.Dimension], name: str, gain: float = 1.0) -> mtf.Tensor:
-        """From the last dimension of `x`."""
+        """Applies a linear layer to the last dimension of `x`."""
         *others, last = x.shape.dims
         weights = self.weights(f"{name}/kernel", [last, *outputs], gain / math.sqrt(last.size))
         return mtf.einsum([x, weights], others + outputs)
@@ -75,18 +75,18 @@ class HeadLayers:
         return self.project(x, outputs, name, gain) + self.weights(f"{name}/bias", outputs, 0.0)
 
     def embed(self, packed: mtf.Tensor, sizes: Mapping[str, int], output: mtf.Dimension, name: str) -> mtf.Tensor:
-        """The sum of a vector for each digit of `packed`. It serves as a bias too."""
+        """Sums one embedding for each digit of `packed`. The result serves as a bias too."""
         values = mtf.Dimension("feature_values", sum(sizes.values()))
         (hot,) = kernel(_multi_hot, [packed], [(packed.shape + values, tf.float32)], sizes=tuple(sizes.values()))
         return self.project(hot, [output], name, gain=math.sqrt(values.size / len(sizes)) / 2)
 
     def dropout(self, x: mtf.Tensor, name: str) -> mtf.Tensor:
-        """At a higher rate than the encoder's: these layers are new, and documents are few."""
+        """Applies dropout at a higher rate than the encoder's, since these layers are new and documents are few."""
         kept = 1 - self.context.config.layer_output_dropout_prob
         return self.context.dropout(x, 1 - kept**3, f"{self.name}/{name}")
 
     def word_states(self, inputs: Inputs, segment_length: int) -> mtf.Tensor:
-        """[batch, words, WORD]. Segments are encoded apart, as more rows of the batch."""
+        """Returns word states of shape [batch, words, WORD]. Segments are encoded separately, as rows of the batch."""
         batch, seq = inputs["input_ids"].shape.dims
         length = min(segment_length, seq.size)
         folded = [mtf.Dimension(batch.name, batch.size * seq.size // length), mtf.Dimension(seq.name, length)]

@@ -15,7 +15,7 @@ _MOST_COST = 8.0
 
 
 class Expert:
-    """Knows the true clusters, and takes whichever action leaves B-cubed highest."""
+    """Knows the gold clusters, and takes whichever action leaves B-cubed highest."""
 
     def __init__(self, truth: Sequence[int]) -> None:
         self._sizes = Counter(truth)
@@ -37,7 +37,7 @@ class Expert:
         return mention
 
     def _after(self, mention: int, into: int) -> tuple[float, float, int]:
-        """The numerators of precision and of recall, and the merged cluster's squares."""
+        """Returns the numerators of precision and recall after a merge, and the new cluster's sum of squared counts."""
         if into == mention:
             return self._precise, self._recalled, 0
         (ours, size, squares), (theirs, their_size, their_squares) = self._clusters[mention], self._clusters[into]
@@ -49,7 +49,7 @@ class Expert:
         return self._precise + change, recalled, merged
 
     def reward(self, mention: int = 0, into: int = 0) -> float:
-        """B-cubed F1 times the number of mentions: now, or after a merge."""
+        """Returns B-cubed F1 times the number of mentions, either now or after the given merge."""
         precise, recalled, _ = self._after(mention, into)
         return 2 * precise * recalled / (precise + recalled)
 
@@ -67,7 +67,7 @@ class Expert:
         )
 
     def roll_out(self, mention: int, into: int, later: Sequence[Turn]) -> float:
-        """The reward at the end, if this action is taken and the expert takes all the `later` turns."""
+        """Returns the final reward if this action is taken, and the expert takes all the `later` turns."""
         future = self.copy()
         future.merge(mention, into)
         for turn in later:
@@ -102,7 +102,7 @@ def explore(
 
 
 def risk(agent: Agent, lessons: Sequence[tuple[State, np.ndarray]]) -> tuple[float, list[np.ndarray]]:
-    """The mean expected cost under a softmax of the agent's scores, and its gradients."""
+    """Returns the mean expected cost under a softmax of the agent's scores, and its gradients."""
     state = State(*map(np.concatenate, zip(*(state for state, _ in lessons), strict=True)))
     costs, counts = np.concatenate([costs for _, costs in lessons]), [len(costs) for _, costs in lessons]
     starts = np.cumsum([0, *counts[:-1]])
@@ -119,7 +119,7 @@ def risk(agent: Agent, lessons: Sequence[tuple[State, np.ndarray]]) -> tuple[flo
 
 
 def learn(agent: Agent, documents: Sequence[Evidence], epochs: int, seed: int) -> Iterator[tuple[Agent, float]]:
-    """After each epoch: a copy of the agent, and its risk over the replay memory."""
+    """Trains the agent. After each epoch, it yields a copy of the agent and its risk over the replay memory."""
     random, agent = np.random.default_rng(seed), copy.deepcopy(agent)
     memory: deque[tuple[State, np.ndarray]] = deque(maxlen=_MEMORY)
     squares, updates = [np.zeros_like(agent.hidden), np.zeros_like(agent.output)], 0

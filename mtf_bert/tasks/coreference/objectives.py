@@ -12,7 +12,7 @@ _MOST_REGRET = 4.0
 
 
 class Objectives:
-    """`scores` and `targets` are a `Ranking`'s. `clusters` numbers each mention's true cluster from 1."""
+    """Computes the losses of a `Ranking`'s `scores` and `targets`. `clusters` numbers the gold clusters from 1."""
 
     def __init__(self, scores: mtf.Tensor, targets: mtf.Tensor, clusters: mtf.Tensor, costs: Sequence[float]) -> None:
         self._scores, self._targets, self._clusters, self._costs = scores, targets, clusters, costs
@@ -30,7 +30,7 @@ class Objectives:
         return values * allowed + (1.0 - allowed) * ops.MASKED
 
     def _best(self, values: mtf.Tensor, allowed: mtf.Tensor) -> mtf.Tensor:
-        """Only the first of equals gets a gradient."""
+        """Returns the largest allowed value. Among ties, only the first gets a gradient."""
         among = self._among(values, allowed)
         chosen = mtf.one_hot(ops.argmax(among, self._choice), self._choice, dtype=tf.float32)
         return self._sum(among * mtf.stop_gradient(chosen))
@@ -43,12 +43,12 @@ class Objectives:
         return self._best(self._scores, self._right)
 
     def all_pairs(self) -> mtf.Tensor:
-        """Each choice is classified alone. Dividing by a constant keeps the loss near the others in size."""
+        """Classifies each choice separately. Dividing by a constant keeps this loss near the others in size."""
         losses = softplus(-self._scores) * self._right + softplus(self._scores) * self._wrong
         return self._sum(losses) / self._choice.size**0.5
 
     def top_pairs(self) -> mtf.Tensor:
-        """Only the best right choice and the best wrong one are classified."""
+        """Classifies only the best right choice and the best wrong one."""
         return softplus(-self._best_right) + softplus(self._best(self._scores, self._wrong))
 
     def _slack_rescaled(self, costs: mtf.Tensor, best_right: mtf.Tensor) -> mtf.Tensor:
@@ -61,12 +61,12 @@ class Objectives:
         return self._slack_rescaled(costs, self._best_right)
 
     def reward_rescaling(self) -> mtf.Tensor:
-        """A choice costs the B-cubed that it loses, with every other mention's choice left as the model has it."""
+        """Returns a margin loss in which a choice costs the B-cubed that it loses, with all other links unchanged."""
         costs = regrets(self._scores, self._targets, self._clusters)
         is_free = mtf.to_float(mtf.equal(costs, 0.0)) * self._exists
         return self._slack_rescaled(mtf.minimum(costs, _MOST_REGRET), self._best(self._scores, is_free))
 
     def likelihood(self) -> mtf.Tensor:
-        """The negative log of the probability, under a softmax, of all right choices together."""
+        """Returns the negative log of the total softmax probability of the right choices."""
         right = mtf.reduce_logsumexp(self._among(self._scores, self._right), self._choice)
         return mtf.reduce_logsumexp(self._scores, self._choice) - right

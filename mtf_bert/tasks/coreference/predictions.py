@@ -12,7 +12,10 @@ from mtf_bert.text.spreadsheets import as_text
 
 
 def linked_clusters(mentions: Sequence[Mention], links: Sequence[int], keep_singletons: bool) -> list[list[Mention]]:
-    """`links` has an earlier mention for each, or itself. Brackets can't show two that cross in one cluster."""
+    """Builds clusters from `links`, which has an earlier mention, or the mention itself, for each mention.
+
+    A mention that crosses another of its cluster is left on its own, since CoNLL's brackets can't show that.
+    """
     clusters: list[list[Mention]] = []
     cluster_of: list[list[Mention]] = []
     for number, ((start, end), link) in enumerate(zip(mentions, links, strict=True)):

@@ -20,12 +20,12 @@ _LEAST_LOGIT = 0.5  # on held-out documents, even odds propose too many
 
 
 def span_logits(layers: HeadLayers, words: mtf.Tensor, inputs: Inputs) -> mtf.Tensor:
-    """[batch, first word, width - 1]. No span leaves its sentence."""
+    """Returns span logits of shape [batch, first word, width - 1]. No span crosses a sentence boundary."""
     batch, places, _ = words.shape.dims
     mesh, shape = words.mesh, mtf.Shape([batch, places, WIDTHS])
 
     def shifted(x: mtf.Tensor, by: mtf.Tensor | int, at: mtf.Shape) -> mtf.Tensor:
-        """Zeros outside the document, however it is padded."""
+        """Shifts along the words, reading zeros outside the document however it is padded."""
         x *= mtf.to_float(mtf.greater(inputs["words_left"], 0))
         return ops.lookup(x, mtf.broadcast(mtf.range(mesh, places, tf.int32) + by, at), places)
 
@@ -41,7 +41,7 @@ def span_logits(layers: HeadLayers, words: mtf.Tensor, inputs: Inputs) -> mtf.Te
 
 
 def span_losses(logits: mtf.Tensor, first: mtf.Tensor, last: mtf.Tensor, is_mention: mtf.Tensor) -> mtf.Tensor:
-    """Each document's binary cross-entropy over all its spans. A mention that is no such span is left out."""
+    """Returns each document's binary cross-entropy over all its spans. Mentions that are no such span are ignored."""
     batch, places, _ = logits.shape.dims
     spans = mtf.Dimension("spans", places.size * WIDTHS.size)
     of_mentions = ops.lookup(mtf.reshape(logits, [batch, spans]), first * WIDTHS.size + last - first, spans)
@@ -53,7 +53,7 @@ def span_losses(logits: mtf.Tensor, first: mtf.Tensor, last: mtf.Tensor, is_ment
 
 
 def likely_mentions(logits: np.ndarray) -> list[Mention]:
-    """The likeliest first. Mentions may nest, and may not cross."""
+    """Selects mentions greedily, the likeliest first. Mentions may nest, and may not cross."""
     starts, widths = np.nonzero(logits > _LEAST_LOGIT)
     ends_from: dict[int, list[int]] = {}
     for number in np.argsort(-logits[starts, widths], kind="stable"):

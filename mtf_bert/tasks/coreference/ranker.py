@@ -9,7 +9,7 @@ from mtf_bert.tasks.coreference.head_layers import HeadLayers
 from mtf_bert.training.context import Inputs
 
 PLACES = ("first", "last", "head", "before", "after")
-"""The words whose states describe a mention."""
+"""The states of these words describe a mention."""
 PAIR_INPUTS = ("back", "pair_features", "pair_kinds")
 
 _CANDIDATE = mtf.Dimension("choice", CANDIDATES)
@@ -19,11 +19,11 @@ _WIDE, _NARROW = mtf.Dimension("pair_wide", 64), mtf.Dimension("pair_narrow", PA
 
 class Ranking(NamedTuple):
     scores: mtf.Tensor
-    """[batch, mentions, choice]. Choice 0 is to have no antecedent; those that don't exist score `MASKED`."""
+    """The shape is [batch, mentions, choice]. Choice 0 is no antecedent, and absent choices score `MASKED`."""
     targets: mtf.Tensor
-    """The mention that each choice links to. For choice 0 and those that don't exist, it is the mention itself."""
+    """This is the mention that each choice links to. For choice 0 and absent choices, it is the mention itself."""
     pair_states: mtf.Tensor
-    """[batch, mentions, candidate, state], for cluster ranking to pool."""
+    """Cluster ranking pools these. Their shape is [batch, mentions, candidate, state]."""
 
 
 def _mention_states(layers: HeadLayers, words: mtf.Tensor, inputs: Inputs) -> mtf.Tensor:

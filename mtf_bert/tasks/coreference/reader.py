@@ -22,7 +22,7 @@ class _Row(NamedTuple):
     line: int
     text: str
     fields: list[str]
-    """Without the empty ones at the end."""
+    """Trailing empty fields are left out."""
 
 
 def looks_like_coref(text: str) -> bool:
@@ -36,7 +36,7 @@ def read_coref(path: str, encoding: str | None = None, *, has_encoding_flag: boo
 
 
 def parse_coref(text: str, path: str) -> list[Document]:
-    """Clusters, and the mentions in each, come sorted. A mention is in one cluster only."""
+    """Parses CoNLL-2012 text. Clusters and their mentions are sorted, and a mention is in only one cluster."""
     documents: dict[tuple[str, int], Document] = {}
     for line, header, sentences in _blocks(text, path):
         words, columns, cells = [], [], []
@@ -62,7 +62,7 @@ def name_and_part(header: str) -> tuple[str, int]:
 
 
 def _blocks(text: str, path: str) -> Iterator[tuple[int, str, list[list[_Row]]]]:
-    """Each document's first line number, header and sentences."""
+    """Yields each document's first line number, header and sentences."""
     begun, header = 0, ""
     sentences: list[list[_Row]] = []
     for number, line in enumerate(text.split("\n"), 1):
@@ -100,7 +100,7 @@ def _fields(line: str) -> list[str]:
 
 
 def _is_comment(row: _Row) -> bool:
-    """A document's name may start with `#` too."""
+    """Says whether a line is a comment. A document's name may start with `#` too."""
     first, *rest = row.fields
     is_numbered = len(rest) > 2 and rest[0].isdecimal() and rest[1].isdecimal()
     is_bare = len(rest) == 1 and (rest[0] in NO_MENTION or _has_brackets(row))
@@ -112,7 +112,10 @@ def _has_brackets(row: _Row) -> bool:
 
 
 def _width_with_empty_cells(sentences: Sequence[Sequence[_Row]]) -> int:
-    """The number of columns, if "no mention" is an empty cell as in LitBank; else 0. Editors trim such cells."""
+    """Returns the number of columns if "no mention" is an empty cell, as in LitBank, or else 0.
+
+    Editors trim such cells.
+    """
     rows = list(itertools.chain.from_iterable(sentences))
     widest = max((len(row.fields) for row in rows), default=0)
     tabbed_width = min((row.text.count("\t") + 1 for row in rows), default=0)

@@ -15,7 +15,10 @@ def _pick(table: tf.Tensor, places: tf.Tensor, matched_axes: int = 1) -> tf.Tens
 
 
 def _lineages(parents: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """[batch, i, j]: whether j is i or an ancestor of i. Then each mention's root, which is its own parent."""
+    """Returns whether j is i or an ancestor of i, as [batch, i, j], and each mention's root.
+
+    A root is its own parent.
+    """
     count = parents.shape.as_list()[1]
     lineages = tf.maximum(tf.one_hot(parents, count), tf.eye(count))
     for _ in range((count - 1).bit_length()):
@@ -68,5 +71,5 @@ def _regrets(scores: tf.Tensor, targets: tf.Tensor, clusters: tf.Tensor) -> tf.T
 
 
 def regrets(scores: mtf.Tensor, targets: mtf.Tensor, clusters: mtf.Tensor) -> mtf.Tensor:
-    """How far each choice's B-cubed F1 falls short of the mention's best choice, times the number of mentions."""
+    """Returns how far each choice's B-cubed F1 is below the mention's best, times the number of mentions."""
     return kernel(_regrets, [scores, targets, clusters], [like(scores)], fuse=False)[0]

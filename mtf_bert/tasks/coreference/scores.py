@@ -17,7 +17,7 @@ _MAX_DENSE_CELLS = 1 << 20
 
 
 class Counts(NamedTuple):
-    """What is summed over documents, before dividing."""
+    """Holds a metric's numerators and denominators, which are summed over documents before dividing."""
 
     recall_num: float
     recall_den: float
@@ -34,7 +34,10 @@ def _ratio(numerator: float, denominator: float) -> float:
 
 
 def score_clusters(documents: Iterable[tuple[Clusters, Clusters]]) -> dict[str, float]:
-    """From each document's key and response: `muc_recall`, `muc_precision`, `muc_f1`, ..., and `conll_f1`."""
+    """Scores each document's response against its key.
+
+    The results are `muc_recall`, `muc_precision`, `muc_f1`, the same for the other metrics, and `conll_f1`.
+    """
     counts = [count_document(key, response) for key, response in documents]
     scores: dict[str, float] = {}
     for metric in METRICS:
@@ -44,7 +47,7 @@ def score_clusters(documents: Iterable[tuple[Clusters, Clusters]]) -> dict[str, 
 
 
 def count_document(key: Clusters, response: Clusters) -> dict[str, Counts]:
-    """Singletons count. A repeated mention counts once, in its first cluster."""
+    """Returns one document's counts. Singletons count, and a repeated mention counts once, in its first cluster."""
     keys, responses = without_repeats(key), without_repeats(response)
     owners = {mention: k for k, cluster in enumerate(keys) for mention in cluster}
     shared = Counter((owners[each], r) for r, cluster in enumerate(responses) for each in cluster if each in owners)
@@ -61,7 +64,10 @@ def count_document(key: Clusters, response: Clusters) -> dict[str, Counts]:
 
 
 def _best_alignment(similarities: Mapping[tuple[int, int], float]) -> float:
-    """Clusters compete only with those that a chain of overlaps joins them to, so each such group is solved alone."""
+    """Returns the total similarity of the best one-to-one alignment of clusters.
+
+    Clusters compete only within a connected component of overlaps, so each component is solved separately.
+    """
     if not similarities:
         return 0.0
     from scipy.sparse import coo_matrix
@@ -92,7 +98,10 @@ def _align_group(keys: np.ndarray, responses: np.ndarray, weights: np.ndarray) -
 
 
 def _align_sparsely(pairs: Iterable[tuple[int, int, float]]) -> float:
-    """Shortest augmenting paths that touch only the clusters they reach. SciPy's sparse solver is quadratic here."""
+    """Aligns by shortest augmenting paths, which touch only the clusters that they reach.
+
+    SciPy's sparse solver takes quadratic time here.
+    """
     gains: dict[int, dict[int, float]] = {}
     for row, column, weight in pairs:
         gains.setdefault(row, {~row: 0.0})[column] = weight  # a row's own negative column stands for no partner

@@ -14,7 +14,7 @@ _DOCUMENTS_A_PASS = 256  # their outputs are all padded to the longest
 def train_cluster_ranker(
     trained: Trained, epochs: int, examination: Task, score: Callable[[list[list[int]]], Mapping[str, float]]
 ) -> tuple[Agent, list[dict[str, float]]]:
-    """The agent of the best epoch, where epoch 0 is the mention ranker, and each epoch's results.
+    """Returns the agent of the best epoch, and each epoch's results. Epoch 0 is the mention ranker.
 
     `examination` predicts each document's `Evidence`, and `score` takes the links of each evaluation document.
     Without such documents, the last epoch counts as the best.

@@ -41,7 +41,7 @@ class CoreferenceSettings(MentionSettings):
         return self.false_new_cost, self.false_anaphor_cost, self.wrong_link_cost
 
     def stages(self) -> list[tuple[str, tuple[float, float]]]:
-        """Each objective, with the shares of training at which it starts and ends."""
+        """Returns each objective, with the fractions of training at which it starts and ends."""
         names, shares = zip(*map(_stage, self.coref_stages), strict=True)
         starts = [start / sum(shares) for start in itertools.accumulate(shares[:-1], initial=0.0)]
         return list(zip(names, itertools.pairwise([*starts, math.inf]), strict=True))

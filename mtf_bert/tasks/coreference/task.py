@@ -46,11 +46,11 @@ class Coreference(HeadTask):
         return WORD_INPUTS | dict.fromkeys(_MENTION_INPUTS, ("mentions",)) | dict.fromkeys(PAIR_INPUTS, ("pairs",))
 
     def feature_examples(self) -> Row:
-        """The least that a row holds, so that there are always `CANDIDATES` pairs to a mention."""
+        """Returns the smallest possible row, so that there are always `CANDIDATES` pairs for each mention."""
         return {name: [0] * (features.CANDIDATES if name in PAIR_INPUTS else 1) for name in self.features()}
 
     def graph_variant(self) -> bool:
-        """Whether the outputs hold the pairs' states, which are large."""
+        """Says whether the outputs include the pairs' states, which are large."""
         return self.agent is not None
 
     def parameter_groups(self) -> Mapping[str, float]:

@@ -11,7 +11,7 @@ from mtf_bert.tasks.coreference.reader import name_and_part
 
 
 def coref_text(documents: Iterable[Document]) -> str:
-    """Clusters are numbered in order from 0. What would read back as something else is refused."""
+    """Returns documents as CoNLL-2012, with clusters numbered from 0. It refuses what would read back differently."""
     lines, seen = [], set()
     for document in documents:
         key = (document.name, document.part)

@@ -22,7 +22,10 @@ def _highest(scores: tf.Tensor, *, count: int) -> tf.Tensor:
 
 @dataclass
 class Adversarial(Task):
-    """Evaluation masks uniformly, so that runs compare, and also reports the student's loss at the teacher's picks."""
+    """Trains the student on the positions that the teacher masks.
+
+    Evaluation masks uniformly, so that runs are comparable, and also reports the loss at the teacher's positions.
+    """
 
     student: Task
     teacher_hidden_size: float = 0.25

@@ -23,7 +23,7 @@ def masked_lm_outputs(inputs: Inputs, losses: mtf.Tensor, logits: mtf.Tensor) ->
 
 
 def weighted_means(values: Outputs, weights: np.ndarray) -> dict[str, float]:
-    """None where nothing has weight."""
+    """Returns the weighted mean of each array, or an empty dict if all the weights are zero."""
     return {
         name: float(np.average(x.astype(np.float64), weights=weights)) for name, x in values.items() if weights.any()
     }

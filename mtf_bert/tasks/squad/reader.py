@@ -22,14 +22,14 @@ class Question:
     question: str
     context: str
     answers: tuple[str, ...] | None = None
-    """Empty if it has no answer; None if the file does not say."""
+    """This is empty if the question has no answer, and None if the file does not say."""
     start: int = 0
-    """Where the file says that the first answer starts."""
+    """The file says that the first answer starts at this character."""
     may_be_impossible: bool = False
     """Whether it comes from a file of version 2.0."""
 
     def answer_span(self) -> tuple[int, int] | None:
-        """The characters of the first answer: where the file says, or else the nearest place that has its text."""
+        """Returns the first answer's character span: where the file says, or else the nearest match of its text."""
         text = self.answers[0].strip() if self.answers else ""
         first = max(self.start - _NEARBY_CHARACTERS, 0)
         nearby = self.context[first : max(self.start, 0) + _NEARBY_CHARACTERS + 2 * len(text)]
@@ -49,7 +49,7 @@ def _field(record: Any, key: str, kind: Any, place: str) -> Any:
 
 
 def _is_impossible(record: dict[str, Any], place: str) -> bool:
-    """Converters write `"false"`, which Python takes for true."""
+    """Reads a question's `is_impossible`. Converters write `"false"`, which Python takes for true."""
     mark = record.get("is_impossible") or False
     if (meaning := BOOLEANS.get(str(mark).strip().lower().removesuffix(".0"))) is None:
         raise UserError(f"{place} has {quote(mark)} for is_impossible, which must be true or false.")

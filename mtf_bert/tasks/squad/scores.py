@@ -34,7 +34,7 @@ def _scores(question: Question, prediction: str | None) -> dict[str, float]:
 
 
 def score_answers(questions: Sequence[Question], predictions: Mapping[str, str]) -> dict[str, float]:
-    """A question without a prediction scores zero."""
+    """Returns exact match and F1. A question without a prediction scores zero."""
     scored = [(bool(each.answers), _scores(each, predictions.get(each.id))) for each in questions]
     groups = {"": [scores for _, scores in scored]}
     if questions[0].may_be_impossible:
@@ -53,7 +53,7 @@ def score_answers(questions: Sequence[Question], predictions: Mapping[str, str])
 def best_thresholds(
     questions: Sequence[Question], spans: Mapping[str, str], null_odds: Mapping[str, float]
 ) -> dict[str, float]:
-    """The best scores from answering with `spans` only where the null odds are at most some threshold."""
+    """Returns the best scores from answering with `spans` only where the null odds are at most some threshold."""
     ordered = sorted(questions, key=lambda each: null_odds[each.id])
     odds = [null_odds[each.id] for each in ordered]
     declining, answering = [_scores(each, "") for each in ordered], [_scores(each, spans[each.id]) for each in ordered]

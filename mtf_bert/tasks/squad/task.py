@@ -40,7 +40,7 @@ class Squad(HeadTask):
         return {"start_logits": logits[..., 0], "end_logits": logits[..., 1]}
 
     def encode(self, example: Question, tokenizer: Tokenizer) -> list[Row]:
-        """A window that does not hold the whole answer points at the first token."""
+        """Returns a row for each window. One that does not hold the whole answer is labelled with the first token."""
         asked = tokenizer.tokenize(example.question).ids
         room = tokenizer.room(2)
         question = asked[: min(self.settings.max_query_length, room - max(room // 4, 1))]
@@ -61,7 +61,7 @@ class Squad(HeadTask):
         return rows
 
     def _spans(self, row: Row, logits: np.ndarray) -> list[tuple[float, int, int, float, float]]:
-        """Score, first character, end character, start logit and end logit of a window's likeliest spans."""
+        """Returns a window's likeliest spans as (score, first character, end character, start logit, end logit)."""
         window, offsets = row["_window"], row["_offsets"]
         inside = logits[window.start + row["_shift"] : window.stop + row["_shift"]]
         starts, ends = np.argsort(-inside, 0, "stable")[: max(self.settings.n_best_size, _FEWEST_CANDIDATES)].T.tolist()

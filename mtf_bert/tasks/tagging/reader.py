@@ -42,7 +42,7 @@ def _fields(line: str) -> list[str]:
 
 
 def _unquoted(lines: list[list[str]]) -> list[list[str]]:
-    """Quotes are words, unless they all stand as a spreadsheet writes them: where needed, or around every tag."""
+    """Removes a spreadsheet's quoting. Quotes are words unless all stand where needed, or around every tag."""
     quoted = {field for fields in lines for field in fields if '"' in field}
     if not quoted or not all(QUOTED_FIELD.fullmatch(field) and field[2:] for field in quoted):
         return lines
@@ -54,7 +54,7 @@ def _unquoted(lines: list[list[str]]) -> list[list[str]]:
 
 
 def _is_comment(fields: list[str], width: int, tags: set[str]) -> bool:
-    """Of a line that opens a sentence, whose first word may well be a hashtag."""
+    """Says whether a sentence's first line is a comment. Its first word may instead be a hashtag."""
     has_a_tag = fields[-1] in tags or fields[-1] in ("O", "#") or _PREFIXED.fullmatch(fields[-1])
     return fields[0][:1] == "#" and (
         len(fields) != width or "=" in "".join(fields[1:]) or (fields[0] == "#" and not has_a_tag)
@@ -62,7 +62,10 @@ def _is_comment(fields: list[str], width: int, tags: set[str]) -> bool:
 
 
 def parse_conll(text: str, path: str, has_tags: bool, column: int | None = None) -> list[Sentence]:
-    """A line has a word first, and its tag last or in that `column`, counted from 1. A blank one ends a sentence."""
+    """Parses lines that have a word first, and its tag last or in `column`, counted from 1.
+
+    A blank line ends a sentence.
+    """
     if is_json_table(text):
         with naming_json_format(text, path):
             raise UserError(f"{path} is JSON, and tagging reads CoNLL files. Write a word and its tag on each line.")

@@ -14,7 +14,7 @@ OUTSIDE = ("O", "o")
 
 class Tag(NamedTuple):
     mark: str
-    """Where the word stands in its entity; empty for a tag that does not say."""
+    """This says where the word stands in its entity. It is empty for a tag that does not say."""
     type: str
 
 
@@ -38,7 +38,7 @@ def scheme_of(names: Iterable[str]) -> Mapping[str, Tag]:
 
 
 def entities(tags: Sequence[str], all_tags: Iterable[str] | None = None) -> list[tuple[str, int, int]]:
-    """Returns each one's type, first word and end. As in CoNLL's scorer, an `I` that continues nothing starts one."""
+    """Returns each entity's type, first word and end. As in CoNLL's scorer, an `I` that continues none starts one."""
     scheme, found, open_type = scheme_of(all_tags or tags), list[tuple[str, int, int]](), None
     for place, name in enumerate(tags):
         tag = scheme.get(name)
@@ -53,7 +53,7 @@ def entities(tags: Sequence[str], all_tags: Iterable[str] | None = None) -> list
 def entity_scores(
     truth: Sequence[Sequence[str]], predicted: Sequence[Sequence[str]], all_tags: Sequence[str] = ()
 ) -> dict[str, float]:
-    """An entity counts only with its type and both its ends right. Accuracy is by word."""
+    """Scores entities, which count only if their type and both ends are right. Accuracy is by word."""
     names = frozenset(all_tags or (tag for tags in (*truth, *predicted) for tag in tags))
     real, found = (
         {(n, entity) for n, tags in enumerate(each) for entity in entities(tags, names)} for each in (truth, predicted)

@@ -15,7 +15,7 @@ from mtf_bert.training.task import Loss, Outputs, TaskOutput
 
 
 class Tagging(HeadTask):
-    """An example is a `Sentence`, or plain text that the tokenizer splits into words. Long ones get windows."""
+    """Tags a `Sentence`, or plain text that the tokenizer splits into words. Long inputs are read in windows."""
 
     reads_tokens = True
 
@@ -64,7 +64,7 @@ class Tagging(HeadTask):
         return rows
 
     def decode(self, example: Sentence | str, rows: Sequence[Row], outputs: Outputs) -> dict[str, Any]:
-        """Each word takes its tag from the window where it has the most context on its poorer side."""
+        """Gives each word its tag from the window in which it has the most context on its shorter side."""
         best: dict[int, tuple[int, int]] = {}
         for row, predicted in zip(rows, outputs["tags"], strict=True):
             for place, word in row["_words"].items():
