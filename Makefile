@@ -45,3 +45,4 @@ bench-finetuning: $(VENV)/peers
 
 docs: $(VENV)/installed
 	$(BIN)/python -m tools.settings_reference > docs/settings.md
+	$(BIN)/python -m tools.api_reference > docs/api.md

@@ -16,6 +16,7 @@ from mtf_bert.config.declare import parse_values
 from mtf_bert.jobs.preparation import build_dataset
 from tests.support.finetuning import sentences, write_conll, write_squad
 from tests.support.samples import ROOT, make_corpus, write_config
+from tools import api_reference
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 COMMANDS = SCRIPTS | SUBCOMMANDS
@@ -87,6 +88,10 @@ def test_every_flag_and_link_exists(page):
         assert linked.exists(), target
         headings = re.findall("^#+ (.*)", linked.read_text(), re.M) if anchor else []
         assert not anchor or anchor in [re.sub(r"[^\w-]", "", each.lower().replace(" ", "-")) for each in headings]
+
+
+def test_the_api_reference_is_current():
+    assert (ROOT / "docs" / "api.md").read_text() == api_reference.reference() + "\n", "run `make docs`"
 
 
 def test_the_readme_goes_from_text_to_a_prediction(capsys):
