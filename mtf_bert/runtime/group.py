@@ -6,6 +6,7 @@ import functools
 import itertools
 import signal
 import subprocess
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -113,7 +114,15 @@ class Group:
             except Exception as failure:
                 raise _Interruption(failure) from None
 
-        earlier = signal.signal(signal.SIGURG, interrupt)
+        def try_again(ignored: Any) -> None:
+            """Python drops an exception that is raised inside a finalizer or a callback of the garbage collector."""
+            if not isinstance(ignored.exc_value, _Interruption):
+                return earlier_hook(ignored)
+            self._interrupts = True
+            threading.Timer(0.05, self._interrupt).start()
+
+        earlier, earlier_hook = signal.signal(signal.SIGURG, interrupt), sys.unraisablehook
+        sys.unraisablehook = try_again
         self._interrupts = True
         try:
             yield
@@ -121,6 +130,7 @@ class Group:
             raise interruption.args[0] from None
         finally:
             self._interrupts = False
+            sys.unraisablehook = earlier_hook
             signal.signal(signal.SIGURG, earlier)
 
     @contextlib.contextmanager

@@ -172,3 +172,10 @@ def test_the_input_graph_has_no_python(inputs):
         own_batches(records, SHUFFLED, 8, 0, length=24, masking=Masking(VOCABULARY, 4), next_sentence=True)
     kinds = {node.op for function in graph.as_graph_def().library.function for node in function.node_def}
     assert "TFRecordDatasetV2" in kinds and not any("PyFunc" in kind for kind in kinds)
+
+
+def test_the_share_of_masks_moves_in_a_line():
+    masking = Masking(VOCABULARY, 50, 0.5, final_probability=0.1, steps=5)
+    ids = tf.zeros([2, 100], tf.int32)
+    counts = [masking.apply(ids, ids + 1, 0, tf.constant(step, tf.int64))["masked_lm_weights"] for step in range(6)]
+    assert [each.numpy().sum(1).tolist() for each in counts] == [[n, n] for n in (50, 40, 30, 20, 10, 10)]

@@ -1,9 +1,12 @@
 """The layout never changes the answer."""
 
+import functools
+
 import pytest
 from numpy.testing import assert_allclose
 
 from mtf_bert import pretrain
+from tests.support.models import MODERN
 from tests.support.samples import copy_as_of_step_3, logged, placement, saved, write_config
 
 WORDS = "bert/embeddings/word_embeddings"
@@ -43,3 +46,39 @@ def test_a_checkpoint_resumes_on_another_mesh(one_device):
     assert logged(run, "step") == [1, 2, 3, 4, 5, 6]
     assert_allclose(logged(run), logged(one_device), atol=1e-4, rtol=0)
     assert pretrain(output_dir="run", mode="eval").metrics == pytest.approx(one_device.metrics, abs=1e-4)
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+DROPOUT = {"num_hidden_layers": 2, "hidden_dropout_prob": 0.1, "attention_probs_dropout_prob": 0.1}
+LATER_FAMILIES = {
+    "modernbert": MODERN,
+    "mpnet": {"position_signal": "both", "position_offset": 2, "type_vocab_size": 0},
+}
+RECIPE = {"optimizer": "muon", "lr_hold_proportion": 0.5, "initial_mask_prob": 0.4, "mode": "train"}
+
+
+@functools.cache
+def later_losses(family, inputs, placement=()):
+    config = write_config("later.json", **DROPOUT, **LATER_FAMILIES[family])
+    return logged(pretrain(**dict(inputs) | RECIPE | dict(placement) | {"bert_config_file": config}))
+
+
+@pytest.mark.parametrize(
+    ("family", "where"),
+    [
+        ("modernbert", {"mesh_shape": "b:2,m:3", "split_optimizer_state": True}),
+        slow("modernbert", {"mesh_shape": "s:2,w:2", "layout": "seq:s,attention_head:w", "recompute": True}),
+        slow("modernbert", {"mesh_shape": "s:2,h:2", "layout": "memory_seq:s,hidden:h"}),
+        slow("modernbert", {"mesh_shape": "b:2,m:2", "platform": "cpu", "num_accumulation_steps": 2}),
+        slow("modernbert", {"mesh_shape": "b:2,m:4", "simulate_tpu": True, "iterations_per_loop": 1}),
+        slow("mpnet", {"mesh_shape": "s:2,m:2", "layout": "seq:s,num_heads:m"}),
+        slow("mpnet", {"mesh_shape": "b:2,m:2", "platform": "cpu"}),
+        slow("mpnet", {"mesh_shape": "b:2,m:4", "simulate_tpu": True, "iterations_per_loop": 1}),
+    ],
+)
+def test_later_families_and_muon_match_one_device(inputs, family, where):
+    found, expected = (later_losses(family, (*inputs.items(),), (*each.items(),)) for each in (where, {}))
+    assert_allclose(found, expected, atol=1e-4, rtol=0)

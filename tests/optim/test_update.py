@@ -82,6 +82,7 @@ def test_norms_are_those_of_whole_tensors(optimizer, step):
     [
         ({"lr_decay": "cosine", "min_lr_ratio": 0.2}, [0.5, 1, 1, 0.8828427, 0.6, 0.3171573, 0.2]),
         ({"lr_decay_power": 2}, [0.5, 1, 1, 0.5625, 0.25, 0.0625, 0]),
+        ({"lr_hold_proportion": 0.5}, [0.5, 1, 1, 1, 1, 0.5, 0]),
     ],
 )
 def test_schedules(settings, rates):
@@ -118,3 +119,38 @@ def test_groups_scale_or_freeze():
     assert np.abs(weights["a/bias"] - START["a/bias"]).max() == pytest.approx(0.05, rel=1e-3)
     assert_array_equal(weights["layer_norm/scale"], START["layer_norm/scale"])
     assert "layer_norm/scale/adam_m" not in weights
+
+
+def orthogonalized(matrix):
+    """Applies Muon's polynomial to the singular values, as its iteration does."""
+    left, values, right = np.linalg.svd(matrix / np.linalg.norm(matrix), full_matrices=False)
+    for _ in range(5):
+        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+    return left * values @ right
+
+
+@pytest.mark.parametrize(
+    ("name", "dims", "matrices"),
+    [
+        ("attention/query", "hidden:4,heads:2,width:3", (1, 4, 6)),
+        ("attention/output", "heads:2,width:3,hidden:4", (1, 6, 4)),
+        ("moe/output", "heads:2,width:3,hidden:4", (2, 3, 4)),
+    ],
+)
+def test_muon_matches_numpy_and_skips_a_step_that_is_not_finite(name, dims, matrices):
+    name, shape = f"bert/encoder/block_0/{name}/kernel", mtf.convert_to_shape(dims)
+    w = np.float64(START["a/kernel"]).reshape(matrices)
+    settings = OptimizerSettings(optimizer="muon", muon_lr_ratio=2, weight_decay_rate=0.3, clip_gradients=False)
+
+    def build(mesh):
+        x = variable(mesh, name, shape.dims, tf.constant_initializer(w.reshape(shape.to_integer_list)))
+        poison = tf.where(tf.equal(tf.train.get_or_create_global_step(), 1), np.nan, 1.0)
+        loss = mtf.reduce_sum(x * x * x * x) * mtf.import_tf_tensor(mesh, poison, [])
+        return {"updates": build_update(loss, Recipe(0.05, 10**9, 0, settings)).operations}
+
+    found, momentum = run(build, shared_mesh("a:2,b:2", "heads:a,hidden:b", 2), 4)["weights"][name], 0
+    for _ in range(3):
+        momentum = 0.95 * momentum + 4 * w**3
+        direction = np.array([orthogonalized(each) for each in 4 * w**3 + 0.95 * momentum])
+        w = w - 0.1 * (0.2 * np.sqrt(max(matrices[1:])) * direction + 0.3 * w)
+    assert_allclose(found.reshape(matrices), w, atol=1e-5)

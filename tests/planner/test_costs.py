@@ -9,6 +9,7 @@ from mtf_bert.layout.plan import make_plan
 from mtf_bert.planner.estimate import estimate
 from mtf_bert.planner.machines import find_machine
 from mtf_bert.planner.workload import Workload
+from tests.support.models import MODERN
 
 SMALL = BertConfig(1013, d_model=32, num_blocks=2, attention_num_heads=4, intermediate_size=72, type_vocab_size=2)
 PRE_NORM = {"residual_structure": "direct", "normalize_embeddings": False}
@@ -34,6 +35,9 @@ def slow(*values):
         slow("all:2", "megatron", {}, {"objective": "classification", "num_labels": 3}),
         slow("all:2", "megatron", PRE_NORM, {"objective": "tagging", "recompute": True}),
         slow("all:2", "megatron", EXPERTS, {}),
+        slow("b:2,m:2", None, MODERN, {"optimizer": "muon", "next_sentence": False}),
+        slow("all:2", "megatron", MODERN, {"objective": "classification"}),
+        slow("all:2", "data_parallel", MODERN, {"optimizer": "muon", "split_optimizer_state": True}),
         slow("all:2", "batch:all,experts:all", EXPERTS, {"recompute": True}),
         slow("all:2", "megatron", T5_LIKE, {"teacher_hidden_size": 0.5, "max_predictions_per_seq": 20}),
         slow("b:2,m:2", None, {"num_blocks": 3}, {"freeze": ("embeddings", "block_0")}),

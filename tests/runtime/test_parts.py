@@ -130,3 +130,19 @@ assert jax.config.values["jax_cuda_visible_devices"] == "all"
 """
     environment = os.environ | {"JAX_PLATFORMS": "cpu"}
     assert subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=environment).returncode == 0
+
+
+def test_a_loss_that_lands_in_a_finalizer_still_interrupts(capfd):
+    class Slow:
+        def __del__(self):
+            group._failure = DeviceLost("process 1 is gone")
+            group._interrupt()
+            sum(range(1000))
+
+    group = Group()
+    group.count = 2
+    with pytest.raises(DeviceLost, match="process 1"), group.interrupting():
+        Slow()
+        for _ in range(500):
+            time.sleep(0.01)
+    assert "Traceback" not in capfd.readouterr().err

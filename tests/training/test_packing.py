@@ -11,6 +11,7 @@ from mtf_bert.compat import mtf
 from mtf_bert.layout.packing import deal, pack
 from mtf_bert.model.bert_model import Setup
 from tests.support.meshes import run, shared_mesh, tensor
+from tests.support.models import MODERN
 from tests.support.samples import CONFIG
 
 LENGTHS = np.array([24, 3, 9, 5, 20, 2, 7, 4])
@@ -29,12 +30,14 @@ def test_every_example_gets_a_place_with_room(lengths, shares, share_size):
         assert (tokens[positions[positions >= 0]] == np.flatnonzero(positions >= 0)).all()
 
 
-def loss_and_gradients(ids, mask, mesh_impl=None, pooled=False, **options):
+def loss_and_gradients(ids, mask, mesh_impl=None, pooled=False, variant=(), **options):
     def build(mesh):
         dropout = {"hidden_dropout_prob": 0.2, "attention_probs_dropout_prob": 0.2} if pooled else {}
         tensors = {k: tensor(mesh, v, "batch seq") if isinstance(v, np.ndarray) else v for k, v in options.items()}
         weights = tensor(mesh, mask, "batch seq")
-        model = BertModel(BertConfig(**CONFIG | dropout), True, tensor(mesh, ids, "batch seq"), weights, **tensors)
+        model = BertModel(
+            BertConfig(**CONFIG | dropout | dict(variant)), True, tensor(mesh, ids, "batch seq"), weights, **tensors
+        )
         loss = mtf.reduce_sum(mtf.sin(model.get_sequence_output()) * mtf.to_float(weights))
         loss += mtf.reduce_sum(model.get_pooled_output()) * float(pooled)
         variables = mesh.graph.trainable_variables
@@ -49,20 +52,26 @@ def assert_same(found, expected):
         assert_allclose(found[name], value, atol=2e-4, rtol=1e-4, err_msg=name)
 
 
-@pytest.mark.parametrize("shares", [1, 2])
-def test_rows_packed_inside_the_encoder(shares, monkeypatch):
+ROBERTA = {"position_offset": int(IDS[MASK > 0][1]) + 1}  # so that some texts hold the padding token
+
+
+@pytest.mark.parametrize(("shares", "variant"), [(1, {}), (2, {}), (2, MODERN), (1, ROBERTA)])
+def test_rows_packed_inside_the_encoder(shares, variant, monkeypatch):
     from mtf_bert.compat import tf
 
     monkeypatch.setattr(tf.train, "get_global_step", lambda graph=None: tf.Variable(3))  # the same dropout for both
     packing = pack(LENGTHS.tolist(), shares, 24, 32)
     assert shares * len(packing.rows) < 8
     found = loss_and_gradients(
-        IDS, MASK, shared_mesh(f"all:{shares}", "batch:all"), True, _setup=Setup(packing=packing)
+        IDS, MASK, shared_mesh(f"all:{shares}", "batch:all"), True, variant, _setup=Setup(packing=packing)
     )
-    assert_same(found, loss_and_gradients(IDS, MASK, pooled=True))
+    assert_same(found, loss_and_gradients(IDS, MASK, pooled=True, variant=variant))
 
 
-def test_rows_that_come_packed():
+@pytest.mark.parametrize("variant", [{}, MODERN | {"pooling": "first"}, ROBERTA])
+def test_rows_that_come_packed(variant):
     examples, positions = (each[None] for each in np.nonzero(MASK))
-    found = loss_and_gradients(IDS[MASK][None], positions >= 0, position_ids=positions, example_ids=examples)
-    assert_same(found, loss_and_gradients(IDS, MASK))
+    found = loss_and_gradients(
+        IDS[MASK][None], positions >= 0, variant=variant, position_ids=positions, example_ids=examples
+    )
+    assert_same(found, loss_and_gradients(IDS, MASK, variant=variant))
