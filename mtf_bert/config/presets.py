@@ -39,6 +39,7 @@ def _modern(blocks: int, width: int, heads: int, intermediate: int) -> dict[str,
 PRESETS = {
     "starter": _sized(2, 128, 8),  # BERT-Tiny with heads enough for a mesh of eight
     "tiny": _sized(2, 128, 2),
+    "fast_small": _sized(2, 128, 4, layer_output_dropout_prob=0, attention_probs_dropout_prob=0),
     "mini": _sized(4, 256, 4),
     "small": _sized(4, 512, 8),
     "medium": _sized(8, 512, 8),
