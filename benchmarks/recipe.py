@@ -1,4 +1,4 @@
-"""recipes/fast_small.yaml beside the defaults, and the effect of each of its parts. All runs share one set of records."""
+"""recipes/fast_small.yaml beside the defaults, and the effect of each of its parts."""
 
 import argparse
 import json
@@ -33,7 +33,6 @@ PARTS = {
     "masks_15": ({"initial_mask_prob": 0.15, "final_mask_prob": 0.15}, {}),
     "masks_falling": ({"initial_mask_prob": 0.3, "final_mask_prob": 0.15}, {}),
     "no_hold": ({"lr_hold_proportion": 0}, {}),
-    "no_local_start": ({"local_start": False}, {}),
     "dropout": ({}, DROPOUT),
     "gated": ({}, GATED),
     "modern": ({}, LOCAL),
@@ -57,7 +56,10 @@ def train(name, records, share, glue):
         scored = mtf_bert.pretrain(
             **start, input_eval_files=records, mode="eval", next_sentence=False, output_dir=f"{folder}/e"
         )
-        times = [json.loads(line)["elapsed_seconds"] for line in Path(run.output_dir, "metrics.jsonl").open()]
+        times = [
+            json.loads(line)["elapsed_seconds"]
+            for line in Path(run.output_dir, "metrics.jsonl").read_text().splitlines()
+        ]
         row = f"| {name} | {scored.metrics['masked_lm_loss']:.3f} | {times[-1] - times[0]:.0f} |"
         if glue:
             tuned = mtf_bert.finetune(
