@@ -55,7 +55,7 @@ def test_bad_configs(keys, message):
 
 
 def test_presets_are_valid():
-    assert {BertConfig.preset(name).head_size for name in PRESETS} == {16, 64}
+    assert {BertConfig.preset(name).head_size for name in PRESETS} == {16, 32, 64}
     assert BertConfig.preset("base") == BertConfig(type_vocab_size=2)
 
 

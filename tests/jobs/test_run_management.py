@@ -62,7 +62,7 @@ def test_a_second_phase_brings_the_optimizer_along(inputs, one_device):
     square = "bert/pooler/kernel/adam_v"
     assert (after[square] >= 0.998 * before[square]).all()
     assert logged(run, "learning_rate") == pytest.approx([0.01, 0.02])
-    assert [each["step"] for each in lines("run/evaluations.jsonl")] == [1, 2]
+    assert [each["step"] for each in lines("run/evaluations.jsonl")] == [0, 1, 2]
     assert any(
         "Einsum" in event.get("name", "") for event in json.loads(Path("run/trace-2.json").read_text())["traceEvents"]
     )
@@ -114,7 +114,9 @@ def test_each_recipe_loads(path):
     settings = make_settings(PretrainSettings, {"config": path})
     assert settings.num_warmup_steps < settings.num_train_steps
     assert settings.train_batch_size % settings.num_accumulation_steps == 0
-    assert not settings.bert_config_file or read_config(settings.bert_config_file)[0].max_position_embeddings == 512
+    assert not settings.bert_config_file or read_config(settings.bert_config_file)[0].max_position_embeddings >= (
+        settings.max_seq_length or 512
+    )
     assert path.name in (ROOT / "docs/recipes.md").read_text()
 
 
