@@ -17,6 +17,7 @@ from mtf_bert.text.inputs import Input, single_texts, stream_inputs
 
 if TYPE_CHECKING:
     from mtf_bert.tasks.head_task import HeadTask
+    from mtf_bert.tokenization.tokenizer import Tokenizer
     from mtf_bert.weights.source import Source
 
 COLUMN_FLAGS = ("text_column", "text_pair_column", "label_column", "label_type")
@@ -76,6 +77,10 @@ class TaskKind(abc.ABC):
     def as_example(self, value: Any, number: int) -> Any:
         """Returns the example for one input of `predict`: a text, a pair, a dict, a `LabelledText` or an example."""
 
+    def examples_in(self, path: str, settings: Any, encoding: str | None, has_labels: bool) -> Sequence[Any]:
+        """Returns what `read` does, and names the columns of a table that it did not take."""
+        return self.read(path, settings, encoding, has_labels)
+
     def likeness(self, path: str, start: str) -> int:
         """Rates from 0 to 5 how likely a file with this `start` is to be its own. The highest-rated kind reads it."""
         return 0
@@ -117,12 +122,16 @@ class TaskKind(abc.ABC):
         """Checks the examples against the head, and returns them as the `Task` takes them."""
         return problem
 
+    def with_tokenizer(self, problem: Problem, tokenizer: "Tokenizer") -> Problem:
+        """Returns the prepared examples, after any change that depends on their tokens."""
+        return problem
+
     def balanced_weights(self, problem: Problem) -> np.ndarray | None:
         """Returns `--class_weights balanced` for the prepared training examples, or None if there are no classes."""
         return None
 
     def counted(self, examples: Sequence[Any]) -> str:
-        """Says how many examples there are to evaluate, given them as they were read."""
+        """Says how many examples there are to evaluate, given them as `prepare` returned them."""
         return f"{len(examples):,}"
 
     def summary(self, head: Head) -> str:
