@@ -11,7 +11,7 @@ from mtf_bert.tokenization.vocabulary import Vocabulary
 from mtf_bert.tokenization.vocabulary_files import open_vocabulary
 
 FORMAT = "mtf-bert records"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 class RecordFolder:
@@ -30,8 +30,7 @@ class RecordFolder:
     @classmethod
     def finish(cls, path: str, **manifest: Any) -> "RecordFolder":
         """Writes the manifest, which comes last: a folder without one is unfinished."""
-        version = FORMAT_VERSION if "tokenizer" in manifest else 2
-        write_json(files.join(path, MANIFEST), {"format": FORMAT, "format_version": version, **manifest})
+        write_json(files.join(path, MANIFEST), {"format": FORMAT, "format_version": FORMAT_VERSION, **manifest})
         return cls(path)
 
     def vocabulary(self) -> Vocabulary:

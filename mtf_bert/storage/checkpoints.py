@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mtf_bert.storage import files, run_folder
+from mtf_bert.storage.partial import remove_abandoned
 from mtf_bert.storage.run_folder import BEST, BEST_STEM, CHECKPOINT_LIST, CHECKPOINT_STEM, EVAL_RESULTS, RunFolder
 from mtf_bert.storage.structured import write_json
 
@@ -67,7 +68,10 @@ def go_back(folder: RunFolder, step: int) -> None:
 
 
 def remove_unfinished(folder: RunFolder) -> None:
-    """Removes what is left of a save that was cut short."""
+    """Removes what is left of a save, or of any other write, that was cut short."""
+    records = (f"records/{name}" for name in files.names_in(folder.file("records")) if name.isdecimal())
+    for inner in ("", "records", *records, run_folder.EXPORTS, run_folder.EVAL_PREDICTIONS):
+        remove_abandoned(folder.file(inner))
     pattern = rf"{CHECKPOINT_STEM}-\d+_temp\w*|{CHECKPOINT_LIST}\.tmp[0-9a-f]+|{CHECKPOINT_STEM}-.*\.tempstate\d+"
     pattern += rf"|\.{CHECKPOINT_STEM}-\d+\..*\.partial"
     for name in files.names_in(folder.path):

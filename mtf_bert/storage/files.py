@@ -7,11 +7,13 @@ import os
 import posixpath
 import shutil
 import tempfile
+import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
 from mtf_bert.messages import UserError
+from mtf_bert.storage.partial import partial_file, partial_folder
 from mtf_bert.storage.remote import READ_BYTES, RemoteFile, file_system, require_scheme
 
 
@@ -157,16 +159,8 @@ def writing(path: str) -> Iterator[BinaryIO]:
             with file_system(path) as gfile:
                 gfile.copy(local.name, path, overwrite=True)
         return
-    folder, name = os.path.split(path)
-    partial = os.path.join(folder, f".{name}.partial")
-    try:
-        with open(partial, "wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, path)
-    finally:
-        remove(partial)
+    with partial_file(path) as file:
+        yield file
 
 
 def write(path: str, content: str | bytes) -> None:
@@ -184,14 +178,12 @@ def new_folder(path: str) -> Iterator[str]:
     """A local folder to fill, which takes the place of `path`, absent or empty, only when it is whole."""
     if names_in(path) or (exists(path) and not is_folder(path)):
         raise UserError(f"{path} already exists, and is not an empty folder. Remove it, or choose another.")
-    parent = None if is_remote(path) else os.path.dirname(path)
-    if parent:
-        make_folder(parent)
-    with tempfile.TemporaryDirectory(".partial", ".", parent) as scratch:
-        filling = os.path.join(scratch, "content")
-        os.mkdir(filling)
+    if not is_remote(path):
+        path = os.path.abspath(path)
+        make_folder(os.path.dirname(path))
+    with tempfile.TemporaryDirectory() if is_remote(path) else partial_folder(path) as filling:
         yield filling
-        if parent:
+        if not is_remote(path):
             os.replace(filling, path)
             return
         # Deepest first, so that the descriptions at the top, by which a model is recognised, arrive last.
@@ -200,3 +192,19 @@ def new_folder(path: str) -> Iterator[str]:
             for name in sorted(names, key=lambda name: name.endswith((".json", ".pb"))):
                 with open(os.path.join(folder, name), "rb") as local, writing(join(there, name)) as remote:
                     shutil.copyfileobj(local, remote)
+
+
+@contextlib.contextmanager
+def scratch_folder(path: str) -> Iterator[str]:
+    """A folder for files that only this process uses, and only in this block. Its name is made from `path`."""
+    make_folder(os.path.dirname(path))
+    if not is_remote(path):
+        with partial_folder(path) as folder:
+            yield folder
+        return
+    make_folder(folder := f"{path}-{uuid.uuid4().hex}")
+    try:
+        yield folder
+    finally:
+        for name in names_in(folder):
+            remove(join(folder, name))

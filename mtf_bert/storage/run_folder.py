@@ -1,17 +1,20 @@
 """The run folder: all that a user must keep of a run."""
 
+import contextlib
+import copy
 import re
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from mtf_bert.messages import UserError
 from mtf_bert.storage import files
 from mtf_bert.storage.literal import require_utf_8
+from mtf_bert.storage.lock import taking_turns
 from mtf_bert.storage.structured import read_json, read_versioned, write_json
 
 FORMAT = "mtf-bert run"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 DESCRIPTION = "run.json"
 CONFIG = "bert_config.json"
 VOCABULARY = "vocab.txt"
@@ -69,11 +72,24 @@ class RunFolder:
         return read_versioned(self.file(DESCRIPTION), FORMAT, FORMAT_VERSION)
 
     def describe(self, **description: Any) -> None:
+        """Replaces the whole description. To change a part, use `editing`."""
         files.make_folder(self.path)
-        heads = description.get("heads", {}).values()
-        is_later = "tokenizer" in description or any(head.keys() & {"embedder", "threshold"} for head in heads)
-        version = FORMAT_VERSION if is_later else 2  # which earlier releases read rightly
-        write_json(self.file(DESCRIPTION), {**description, "format": FORMAT, "format_version": version})
+        with taking_turns(self.file(DESCRIPTION)):
+            self._write_description(description)
+
+    @contextlib.contextmanager
+    def editing(self) -> Iterator[dict[str, Any]]:
+        """Yields the description, and stores any change to it. Other processes wait, so no change is lost."""
+        files.make_folder(self.path)
+        with taking_turns(self.file(DESCRIPTION)):
+            before = self.description() or {}
+            after = copy.deepcopy(before)
+            yield after
+            if after != before:
+                self._write_description(after)
+
+    def _write_description(self, description: Mapping[str, Any]) -> None:
+        write_json(self.file(DESCRIPTION), {**description, "format": FORMAT, "format_version": FORMAT_VERSION})
 
     def chosen_thresholds(self) -> dict[str, dict[str, float]]:
         """Returns the decision thresholds that evaluations chose, by step and then by head."""
@@ -87,16 +103,17 @@ class RunFolder:
 
     def keep_threshold(self, name: str, threshold: float, step: int | None = None) -> None:
         """Stores a head's decision threshold for one step's weights, or else for all."""
-        before, heads, chosen = self.description() or {}, self.heads(), self.chosen_thresholds()
-        if step is None:
-            chosen = {at: {other: x for other, x in own.items() if other != name} for at, own in chosen.items()}
-        else:
-            chosen.setdefault(str(step), {})[name] = threshold
-        if step in (None, self.saved_step()) or "threshold" not in heads[name]:
-            heads[name]["threshold"] = threshold
-        after = before | {"heads": heads, "thresholds": {at: own for at, own in chosen.items() if own}}
-        if after != {"thresholds": {}} | before:
-            self.describe(**after)
+        with self.editing() as description:
+            head, chosen = description["heads"][name], description.pop("thresholds", {})
+            if step is None:
+                for own in chosen.values():
+                    own.pop(name, None)
+            else:
+                chosen.setdefault(str(step), {})[name] = threshold
+            if step in (None, self.saved_step()) or "threshold" not in head:
+                head["threshold"] = threshold
+            if any(chosen.values()):
+                description["thresholds"] = {at: own for at, own in chosen.items() if own}
 
     def check_is_ours(self, inputs: Collection[str]) -> None:
         """Refuse a folder where a run would replace someone else's files, other than its own `inputs`."""

@@ -107,7 +107,7 @@ def test_a_chosen_threshold_travels(capsys):
     run = finetune(**settings, **worst_is_best, decision_threshold="mcc", predict_examples=TEXTS)
     chosen, best = run.metrics["eval_threshold"], run.best["eval_threshold"]
     assert run.best["step"] == 1 and (threshold_of("run"), threshold_of("run/best")) == (chosen, best) != (best, chosen)
-    assert json.loads(Path("run/run.json").read_text())["format_version"] == 3
+    assert json.loads(Path("run/run.json").read_text())["format_version"] == 4
 
     found, chances = decisions("run/best")
     assert (
@@ -157,7 +157,7 @@ def test_exports_decide_by_the_threshold(kind):
 def test_a_threshold_changes_only_when_asked(capsys):
     rows = ROWS["classification"]
     first = finetune(**model_for("classification"), eval_examples=rows, output_dir="run", num_train_steps=1)
-    assert "eval_threshold" not in first.metrics and json.loads(Path("run/run.json").read_text())["format_version"] == 2
+    assert "eval_threshold" not in first.metrics and json.loads(Path("run/run.json").read_text())["format_version"] == 4
     assert "never predicts" in capsys.readouterr().err
     finetune(output_dir="run", train_examples=rows, class_weights="balanced")
     assert "changes nothing in a finished run" in capsys.readouterr().err

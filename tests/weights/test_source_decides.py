@@ -62,7 +62,7 @@ def test_a_run_and_its_records_keep_the_sources_tokenizer():
     settings = {"corpus": "text.txt", "output_dir": "run", "train_batch_size": 2, "pack": False, "mode": "train"}
     pretrain(init_checkpoint="model", vocab_file="model/vocab.txt", num_train_steps=1, next_sentence=False, **settings)
     shutil.rmtree("model")
-    assert ids_of("run") == IDS and json.loads(Path("run/run.json").read_text())["format_version"] == 3
+    assert ids_of("run") == IDS and json.loads(Path("run/run.json").read_text())["format_version"] == 4
     assert next(read_examples(str(min(Path("run/records").glob("train*.tfrecord")))))["token_ids"] == [
         *IDS[1:-1],
         6,

@@ -98,7 +98,8 @@ def build(
         )
     claim.make_folder(run)
     if not run.saved_step and (in_use or not RecordFolder.find(place)):  # nothing has been trained on what is there
-        run.folder.describe(**(run.folder.description() or {}) | {"records": in_use or _FIRST})
+        with run.folder.editing() as description:
+            description["records"] = in_use or _FIRST
         spare = ""
     folder = build_records(corpus, vocabulary, length, place, settings, spare)
     return folder, vocabulary

@@ -81,7 +81,7 @@ def test_the_run_embeds_as_its_evaluation_did(trained):
         assert trained.metrics[f"eval_mrr_at_10{ending}"] == pytest.approx(np.mean((ranks <= 10) / ranks))
     assert (
         trained.best["step"] == 5
-        and json.loads(Path(trained.output_dir, "run.json").read_text())["format_version"] == 3
+        and json.loads(Path(trained.output_dir, "run.json").read_text())["format_version"] == 4
     )
 
 
