@@ -59,11 +59,20 @@ def say(message: str) -> None:
 _warned: list[set[str]] = []
 
 
-def warn(message: str) -> None:
-    if not (_warned and message in _warned[-1]):
-        _write(f"warning: {message}", sys.stderr)
+def _write_once(line: str) -> None:
+    if not (_warned and line in _warned[-1]):
+        _write(line, sys.stderr)
     for given in _warned:
-        given.add(message)
+        given.add(line)
+
+
+def warn(message: str) -> None:
+    _write_once(f"warning: {message}")
+
+
+def note(message: str) -> None:
+    """Tells of something that needs no action. It goes to standard error, since standard output may hold results."""
+    _write_once(f"note: {message}")
 
 
 @contextlib.contextmanager

@@ -9,9 +9,10 @@ import os
 import re
 import types
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
+from mtf_bert.config.effects import Change, FixedIf, Need
 from mtf_bert.messages import UserError, quote, suggest
 from mtf_bert.storage import files
 from mtf_bert.storage.structured import read_yaml
@@ -35,13 +36,31 @@ class Setting:
     is_path: bool = False
     # Whether Python's numbers may stand for its text, and a mapping for a list of `name=number`.
     takes_numbers: bool = False
-    # Whether a run folder's value is the default when the run goes on.
-    remembered: bool = True
+    # What another value does to a training run. One that does not say is taken as FIXED.
+    change: Change | None = None
+    fixed_if: FixedIf | None = None
+    # Without any one of these it has no effect, and is refused.
+    needs: Sequence[Need] = ()
+    # A value that asks for nothing, and so is never refused as idle. Default: the default.
+    neutral: Any = None
+    # False where the run folder keeps a copy of the file, and not its path.
+    stored: bool = True
+    # Where a run keeps what the default came to: in a head, or under a key of the model's config.
+    of_head: Callable[[Any], Any] | None = None
+    of_config: str = ""
     name: str = ""
     kind: Any = str
     default: Any = None
     # The name of the class that declares it, by which --help groups it.
     owner: str = dataclasses.field(default="", compare=False)
+
+    @property
+    def remembered(self) -> bool:
+        """Whether a run folder's value is the default when the run goes on."""
+        return self.stored and self.change is not Change.LAUNCH
+
+    def asks_for_nothing(self, value: Any) -> bool:
+        return value == (self.default if self.neutral is None else self.neutral)
 
     def parse(self, value: Any, label: str) -> Any:
         """`value`, given as text or as itself, checked and in this setting's type."""
@@ -173,12 +192,20 @@ def parse_values(cls: Any, given: Mapping[str, Any], *, source: str | None = Non
     return values
 
 
+def parsed_apart(cls: Any, given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns the values of the YAML file that `config` names or holds, and the other values."""
+    given = dict(given)
+    config = given.pop("config", None) or {}
+    if isinstance(config, Mapping):
+        return parse_values(cls, config, source="config"), parse_values(cls, given)
+    path = os.fspath(config)
+    return parse_values(cls, read_yaml(path), source=path), parse_values(cls, given)
+
+
 def chosen_values(cls: Any, given: Mapping[str, Any]) -> dict[str, Any]:
     """What the user chose: `given`, over the YAML file that its `config` names."""
-    given = dict(given)
-    path = given.pop("config", None)
-    from_file = parse_values(cls, read_yaml(os.fspath(path)), source=os.fspath(path)) if path else {}
-    return from_file | parse_values(cls, given)
+    from_file, flags = parsed_apart(cls, given)
+    return from_file | flags
 
 
 def make_settings(cls: type[T], given: Mapping[str, Any]) -> T:

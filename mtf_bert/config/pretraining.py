@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.config.declare import setting
+from mtf_bert.config.effects import EVAL_STAGE, IN_SINGLE_PASS, NEW_VOCABULARY, TRAINING, Change, FixedIf, Need, chosen
 from mtf_bert.config.limits import MAX_STEPS
 from mtf_bert.config.run import RunSettings
 from mtf_bert.config.text import RecordSettings, VocabularyKindSettings
@@ -11,58 +12,109 @@ from mtf_bert.config.training import MaskingSettings
 
 DEFAULT_STEPS = 10_000
 
+_ELECTRA = chosen("objective", "electra")
+_RANDOM_START = Need("a run without --init_checkpoint", lambda x: not x.settings.init_checkpoint, ("init_checkpoint",))
+_POSITION_TABLE = Need(
+    "normalized position embeddings and an initializer_range", lambda x: x.can_start_locally, ("bert_config_file",)
+)
+
 
 @dataclass(frozen=True, kw_only=True)
 class PretrainSettings(MaskingSettings, VocabularyKindSettings, RecordSettings, RunSettings):
     input_train_files: tuple[str, ...] = setting(
-        (), "A folder from build_pretraining_dataset, or records in Google's format.", is_path=True
+        (),
+        "A folder from build_pretraining_dataset, or records in Google's format.",
+        is_path=True,
+        change=Change.NEXT_STEP_OR_EVAL,
     )
-    input_eval_files: tuple[str, ...] = setting((), "The same, for evaluation.", is_path=True)
+    input_eval_files: tuple[str, ...] = setting(
+        (), "The same, for evaluation.", is_path=True, change=Change.FREE, needs=(EVAL_STAGE,)
+    )
     vocab_size: int | None = setting(
         None,
         "Size of the vocabulary trained on --corpus when there is none. Default: the config file's, or 8,192.",
         at_least=16,
         at_most=1 << 24,
-        remembered=False,
+        change=Change.FIXED,
+        needs=(NEW_VOCABULARY,),
+        of_config="vocab_size",
     )
     mode: str | None = setting(
         None,
         "Default: train_and_eval when there is data for evaluation.",
         choices=("train", "eval", "train_and_eval"),
-        remembered=False,
+        change=Change.LAUNCH,
     )
-    objective: str = setting("mlm", "Predict masked tokens, or detect replaced ones.", choices=("mlm", "electra"))
+    objective: str = setting(
+        "mlm", "Predict masked tokens, or detect replaced ones.", choices=("mlm", "electra"), change=Change.FIXED
+    )
     next_sentence: bool = setting(
         True,
         "With mlm: also learn whether the second segment follows the first. Later families do so only if asked.",
+        change=Change.NEXT_STEP_OR_EVAL,
+        needs=(chosen("objective", "mlm"),),
+        neutral=False,
+        fixed_if=FixedIf("turning it on", lambda before, now: now.next_sentence),
     )
     local_start: bool | None = setting(
         None,
         "Without --init_checkpoint: start with some heads looking at a token's neighbours, which saves a small model "
         "thousands of steps. Default: at widths from 64 to 256.",
+        change=Change.FIXED,
+        needs=(_RANDOM_START, _POSITION_TABLE),
+        neutral=False,
     )
     generator_hidden_size: float = setting(
-        0.25, "ELECTRA's generator, as a share of the model's width, heads and intermediate size.", above=0, at_most=1
+        0.25,
+        "ELECTRA's generator, as a share of the model's width, heads and intermediate size.",
+        above=0,
+        at_most=1,
+        change=Change.FIXED,
+        needs=(_ELECTRA,),
     )
-    gen_weight: float = setting(1.0, "Weight of the generator's loss.", at_least=0)
-    disc_weight: float = setting(50.0, "Weight of the discriminator's loss.", at_least=0)
-    temperature: float = setting(1.0, "Of the generator's samples; 0 takes its likeliest token.", at_least=0)
+    gen_weight: float = setting(
+        1.0, "Weight of the generator's loss.", at_least=0, change=Change.NEXT_STEP, needs=(TRAINING, _ELECTRA)
+    )
+    disc_weight: float = setting(
+        50.0, "Weight of the discriminator's loss.", at_least=0, change=Change.NEXT_STEP, needs=(TRAINING, _ELECTRA)
+    )
+    temperature: float = setting(
+        1.0,
+        "Of the generator's samples; 0 takes its likeliest token.",
+        at_least=0,
+        change=Change.NEXT_STEP_OR_EVAL,
+        needs=(_ELECTRA,),
+    )
     num_train_steps: int | None = setting(
         None,
         "The step at which training ends. Default: 10,000; 300 with no input.",
         at_least=0,
         at_most=MAX_STEPS,
+        change=Change.LENGTH,
+        needs=(TRAINING,),
     )
     num_warmup_steps: int | None = setting(
         None,
         "Steps over which the rate rises. Default: a tenth of the run, up to 10,000.",
         at_least=0,
         at_most=MAX_STEPS,
+        change=Change.NEXT_STEP,
+        needs=(TRAINING,),
     )
-    max_eval_steps: int = setting(100, "Most batches in an evaluation; 0 takes all.", at_least=0)
-    shuffle_size: int = setting(65536, "Examples mixed at once, drawn in short runs from the whole corpus.", at_least=1)
-    input_threads: int = setting(4, "Parallel reads of record files.", at_least=1, at_most=1024, remembered=False)
-    single_pass: bool = setting(False, "Stop when every example has been seen once.")
+    max_eval_steps: int = setting(
+        100, "Most batches in an evaluation; 0 takes all.", at_least=0, change=Change.FREE, needs=(EVAL_STAGE,)
+    )
+    shuffle_size: int = setting(
+        65536,
+        "Examples mixed at once, drawn in short runs from the whole corpus.",
+        at_least=1,
+        change=Change.NEXT_STEP_OR_EVAL,
+        fixed_if=IN_SINGLE_PASS,
+    )
+    input_threads: int = setting(4, "Parallel reads of record files.", at_least=1, at_most=1024, change=Change.LAUNCH)
+    single_pass: bool = setting(
+        False, "Stop when every example has been seen once.", change=Change.NEXT_STEP, needs=(TRAINING,)
+    )
 
 
 def learns_next_sentence_unasked(config: BertConfig) -> bool:

@@ -3,31 +3,56 @@
 from dataclasses import dataclass
 
 from mtf_bert.config.declare import setting
+from mtf_bert.config.effects import NEW_VOCABULARY, OWN_RECORDS, Change
 from mtf_bert.config.limits import MAX_SEQ_LENGTH
 
 
 @dataclass(frozen=True, kw_only=True)
 class TextSettings:
     do_lower_case: bool | None = setting(
-        None, "Lower-case the text. Default: as the source does, or as the vocabulary looks.", aliases=("lower_case",)
+        None,
+        "Lower-case the text. Default: as the source does, or as the vocabulary looks.",
+        aliases=("lower_case",),
+        change=Change.SAME_MODEL,
     )
     strip_accents: bool | None = setting(
-        None, "Remove accents. Default: when lower-casing, unless the vocabulary has them."
+        None, "Remove accents. Default: when lower-casing, unless the vocabulary has them.", change=Change.SAME_MODEL
     )
-    encoding: str | None = setting(None, "Encoding of text files that are not Unicode, such as cp1252.")
+    encoding: str | None = setting(
+        None, "Encoding of text files that are not Unicode, such as cp1252.", change=Change.SAME_EXAMPLES
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class CorpusSettings(TextSettings):
     corpus: tuple[str, ...] = setting(
-        (), "Text, JSON Lines or Parquet: files, folders or patterns.", aliases=("corpus_dir",), is_path=True
+        (),
+        "Text, JSON Lines or Parquet: files, folders or patterns.",
+        aliases=("corpus_dir",),
+        is_path=True,
+        change=Change.NEXT_STEP_OR_EVAL,
     )
-    text_field: str = setting("text", "The field that holds the text, in JSON Lines or Parquet.")
+    text_field: str = setting(
+        "text",
+        "The column that holds the text, in a corpus that is a table.",
+        change=Change.NEXT_STEP_OR_EVAL,
+        needs=(OWN_RECORDS,),
+    )
     blanks_separate_docs: bool | None = setting(
-        None, "A blank line ends a document. Default: yes, except in hard-wrapped prose, where a file is a document."
+        None,
+        "A blank line ends a document. Default: yes, except in hard-wrapped prose, where a file is a document.",
+        change=Change.NEXT_STEP_OR_EVAL,
+        needs=(OWN_RECORDS,),
     )
-    drop_duplicates: bool = setting(False, "Keep only the first of documents with the same words.")
-    min_document_chars: int = setting(0, "Drop shorter documents.", at_least=0, at_most=100_000)
+    drop_duplicates: bool = setting(
+        False,
+        "Keep only the first of documents with the same words.",
+        change=Change.NEXT_STEP_OR_EVAL,
+        needs=(OWN_RECORDS,),
+    )
+    min_document_chars: int = setting(
+        0, "Drop shorter documents.", at_least=0, at_most=100_000, change=Change.NEXT_STEP_OR_EVAL, needs=(OWN_RECORDS,)
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +61,8 @@ class VocabularyKindSettings(TextSettings):
         "wordpiece",
         "The kind of vocabulary to learn. bpe works on bytes. It and unigram keep case and accents unless told not to.",
         choices=("wordpiece", "bpe", "unigram"),
-        remembered=False,
+        change=Change.FIXED,
+        needs=(NEW_VOCABULARY,),
     )
 
 
@@ -50,7 +76,12 @@ class VocabSettings(VocabularyKindSettings, CorpusSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class PackSettings:
-    pack: bool = setting(True, "Let short examples share a row, so that little work goes into padding.")
+    pack: bool = setting(
+        True,
+        "Let short examples share a row, so that little work goes into padding.",
+        change=Change.NEXT_STEP_OR_EVAL,
+        needs=(OWN_RECORDS,),
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,12 +92,25 @@ class RecordSettings(PackSettings, CorpusSettings):
         "Default: none in build_pretraining_dataset; 0.05, up to 10 MB, in run_pretraining.",
         at_least=0,
         at_most=0.5,
+        change=Change.NEXT_STEP_OR_EVAL,
+        needs=(OWN_RECORDS,),
+        neutral=0.0,
     )
     num_processes: int | None = setting(
-        None, "Processes that tokenize. Default: one a core.", at_least=1, at_most=1024, remembered=False
+        None,
+        "Processes that tokenize. Default: one a core.",
+        at_least=1,
+        at_most=1024,
+        change=Change.LAUNCH,
+        needs=(OWN_RECORDS,),
     )
     num_out_files: int | None = setting(
-        None, "Record files for training. Default: one for each 256 MB of text.", at_least=1, at_most=99_999
+        None,
+        "Record files for training. Default: one for each 256 MB of text.",
+        at_least=1,
+        at_most=99_999,
+        change=Change.NEXT_STEP_OR_EVAL,
+        needs=(OWN_RECORDS,),
     )
 
 

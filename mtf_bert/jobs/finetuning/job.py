@@ -18,6 +18,7 @@ from mtf_bert.tasks.kind import TaskKind
 from mtf_bert.tasks.problem import Problem
 from mtf_bert.tasks.registry import kind_of_head, with_task_settings
 from mtf_bert.text.memory import InMemory
+from mtf_bert.tokenization.tokenizer import Tokenizer
 from mtf_bert.weights.source import Source
 
 if TYPE_CHECKING:
@@ -89,6 +90,9 @@ def _finetune(
     model = _resolve_model(
         run, source, problems, max((kind.training_length for kind in kinds), default=TaskKind.training_length)
     )
+    assert model.vocabulary
+    tokenizer = Tokenizer(model.vocabulary, model.max_seq_length)
+    problems = [kind_of_head(each.head).with_tokenizer(each, tokenizer) if each.head else each for each in problems]
     rate = next((rate for width, rate in _RATES_BY_WIDTH if model.config.d_model <= width), 2e-5)
     rate *= run.settings.rate_factor * max((kind.learning_rate_factor for kind in kinds), default=1)
     run = run.with_defaults(learning_rate=rate)
