@@ -49,6 +49,8 @@ class TaskKind(abc.ABC):
     """Whether its rows can't share a batch with those of other tasks."""
     has_document_rows = False
     """Whether a row is a whole document, so that batches are as small as the layout allows."""
+    accumulates_unasked = False
+    """Whether a large batch is cut into micro-batches by default."""
     fix_for_cuts = "Raise --max_seq_length"
     exclusive_format = ""
     """This names its files' format, if no other kind of head can predict from them."""
@@ -92,6 +94,25 @@ class TaskKind(abc.ABC):
     def split_keys(self, examples: Sequence[Any], settings: Any) -> Iterable[tuple[str, Collection[str]]]:
         """Gives each example's group, which a held-out share never splits, and the labels to stratify it by."""
         return ((str(number), ()) for number in range(len(examples)))
+
+    def texts_of(self, example: Any) -> Sequence[str]:
+        """Returns the texts that make an example what it is. Examples that share one are held out together."""
+        if isinstance(example, Mapping):
+            texts = example.get("text"), example.get("text_pair")
+        else:
+            texts = getattr(example, "text", None), getattr(example, "pair", None)
+        return [text for text in texts if isinstance(text, str)] or [repr(example)]
+
+    def negatives_of(self, example: Any) -> Sequence[str]:
+        return ()
+
+    def with_negatives(self, example: Any, negatives: Sequence[str]) -> Any:
+        """Returns the example with only these of its negatives."""
+        return example
+
+    def as_shown(self, example: Any, head: Head) -> Any:
+        """Returns a prepared example as a scorer sees it: in the terms of its prediction."""
+        return example
 
     def files_in(self, folder: str) -> Sequence[str]:
         """Returns the files that it would read from a folder, if it reads folders."""

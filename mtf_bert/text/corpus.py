@@ -23,7 +23,9 @@ from mtf_bert.text.wiki import article_parts, is_wiki_output
 PASSAGE_CHARACTERS = 1 << 20
 MAX_JSON_LINE_CHARACTERS = 256 << 20
 MANIFEST = "manifest.json"
-_BUILDERS_FILES = re.compile(r"manifest\.json|(train|held_out|vocab)-[0-9a-f]{10}(-\d+\.tfrecord|\.index|\.txt)")
+_BUILDERS_FILES = re.compile(
+    r"manifest\.json|(train|held_out|vocab|tokenizer)-[0-9a-f]{10}(-\d+\.tfrecord|\.(index|digests|txt|json))"
+)
 _JSON_START = r'(\[\s*)?\{\s*"[^"\n]*"\s*:'
 _SAMPLE_CHARACTERS = 1 << 17
 
@@ -48,9 +50,7 @@ def corpus_files(patterns: Sequence[str], without: Sequence[str | None] = ()) ->
         except UserError:
             return False
 
-    entered: set[str] = set()
-
-    def inside(folder: str) -> Iterator[str]:
+    def inside(folder: str, entered: set[str]) -> Iterator[str]:
         if (real := os.path.realpath(folder)) in entered:  # a link may lead back
             return
         entered.add(real)
@@ -60,13 +60,19 @@ def corpus_files(patterns: Sequence[str], without: Sequence[str | None] = ()) ->
             if name.startswith(".") or name in ("__MACOSX", "Thumbs.db", "desktop.ini") or path in without:
                 continue
             if files.is_folder(path):
-                yield from () if is_ours(path, run_folder.DESCRIPTION) else inside(path)
+                yield from () if is_ours(path, run_folder.DESCRIPTION) else inside(path, entered)
             elif not (has_records and _BUILDERS_FILES.fullmatch(name)):
                 yield path
 
-    matched = files.match(patterns, "corpus")
-    found = [file for path in matched for file in (inside(path) if files.is_folder(path) else [path])]
-    paths = list({file if files.is_remote(file) else os.path.realpath(file): file for file in found}.values())
+    def by_real_path(matched: Iterable[str]) -> dict[str, str]:
+        entered = set[str]()
+        found = (file for path in matched for file in (inside(path, entered) if files.is_folder(path) else [path]))
+        return {file if files.is_remote(file) else os.path.realpath(file): file for file in found}
+
+    paths = list(by_real_path(files.match(patterns, "corpus")).values())
+    counts = Counter(file for each in patterns for file in by_real_path(files.match([each], "corpus")))
+    if repeated := [file for file, count in counts.items() if count > 1]:
+        warn(f"--corpus names {repeated[0]} more than once, and it is read once.")
     files.require_rereadable(paths, "a corpus is")
     if not any(map(files.size, paths)):
         raise UserError(f"--corpus: there is no text in {', '.join(patterns)}. Check the path.")

@@ -39,6 +39,16 @@ class ClassificationKind(TaskKind):
         groups = (f"{each.text}\t{each.pair or ''}" for each in examples)
         return zip(groups, labels.strata(examples, settings.label_type), strict=True)
 
+    def as_shown(self, example: LabelledText, head: Head) -> LabelledText:
+        label = example.label
+        if label is None:
+            return example
+        if head.kind == "classification":
+            return replace(example, label=head.labels[label])
+        if head.kind == "multilabel":
+            return replace(example, label=[head.labels[number - 1] for number in label])
+        return replace(example, label=label if label[1:] else label[0])
+
     def paths(self, settings: Any) -> Paths:
         given, benchmark = super().paths(settings), _benchmark(settings)
         if benchmark and not (settings.data_dir or any(given)):

@@ -34,6 +34,9 @@ class CoreferenceKind(TaskKind):
             raise UserError(f"{path} marks no mentions. Its last column must hold clusters, such as (7).")
         return documents
 
+    def texts_of(self, example: Document) -> Sequence[str]:
+        return (" ".join(example.words),)
+
     def head_for(self, problem: Problem) -> Head | None:
         has_singletons = any(len(own) == 1 for each in problem.train for own in each.clusters)
         return Head(self.name, (), has_singletons=has_singletons) if problem.train else None

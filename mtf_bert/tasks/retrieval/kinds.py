@@ -9,8 +9,7 @@ from typing import Any
 from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.config.embedder import NORMALIZE, Embedder
 from mtf_bert.config.heads import Head
-from mtf_bert.layout.hardware import plan_for
-from mtf_bert.messages import UserError, quote, say, warn
+from mtf_bert.messages import UserError, quote, warn
 from mtf_bert.tasks.kind import TaskKind
 from mtf_bert.tasks.problem import Paths, Problem
 from mtf_bert.tasks.retrieval.examples import Group, Ranking
@@ -33,7 +32,6 @@ from mtf_bert.text.rows import column_key
 from mtf_bert.text.tables import read_content
 from mtf_bert.weights.source import Source
 
-_LARGEST_WHOLE_BATCH, _MICRO_BATCH = 128, 64  # examples on one processor
 _NEW = Embedder(layers=(NORMALIZE,))
 
 
@@ -69,9 +67,27 @@ class _RetrievalKind(TaskKind):
         """A passage's questions stay together, so that no held-out passage was trained on."""
         return ((x.positive if isinstance(x, Triplet) else f"{x.text}\t{getattr(x, 'pair', '')}", ()) for x in examples)
 
+    def texts_of(self, example: Any) -> Sequence[str]:
+        if isinstance(example, SearchText):
+            return (example.text,) if example.role == "query" else ()
+        return (example.anchor, example.positive) if isinstance(example, Triplet) else super().texts_of(example)
+
+    def negatives_of(self, example: Any) -> Sequence[str]:
+        return example.negatives if isinstance(example, Triplet) else ()
+
+    def with_negatives(self, example: Any, negatives: Sequence[str]) -> Any:
+        return replace(example, negatives=tuple(negatives)) if isinstance(example, Triplet) else example
+
     def counted(self, examples: Sequence[Any]) -> str:
+        """A ranking's scores mean little without the number of its candidates."""
+        if isinstance(examples[0], Ranking):
+            counts = [len(each.passages) for each in examples]
+            fewest, most = min(counts), max(counts)
+            return f"{len(examples):,} queries of {most if fewest == most else f'{fewest} to {most}'} candidates each"
         if not isinstance(examples[0], SearchText):
             return super().counted(examples)
+        if examples[0].score is not None:
+            return f"{len(examples) // 2:,} scored pairs"
         queries = sum(each.role == "query" for each in examples)
         return f"{queries:,} queries over {len(examples) - queries:,} passages"
 
@@ -84,6 +100,7 @@ class _RetrievalKind(TaskKind):
 
 class EmbeddingKind(_RetrievalKind):
     name, settings, takes_pairs = "embedding", EmbeddingSettings, False
+    accumulates_unasked = True  # it changes no result here
     usage = "embed {} --input my_texts.txt --output vectors.npy"
 
     def recognises_row(self, row: Mapping[str, Any], settings: Any) -> bool:
@@ -127,18 +144,9 @@ class EmbeddingKind(_RetrievalKind):
         )
 
     def run_defaults(self, problem: Problem, run: Any) -> Mapping[str, Any]:
-        """Accumulation changes no result here, so a large batch gets it unasked."""
         assert problem.head and problem.head.embedder
-        length, rows = (
-            problem.head.embedder.max_seq_length,
-            run.settings.train_batch_size // plan_for(run.settings).parts("batch"),
-        )
-        defaults = {"max_seq_length": length} if length else {}
-        if problem.train and rows > _LARGEST_WHOLE_BATCH and "num_accumulation_steps" not in run.given:
-            count = next(n for n in range(-(-rows // _MICRO_BATCH), rows + 1) if rows % n == 0)
-            say(f"Each step runs as {count} micro-batches, to save memory. --num_accumulation_steps changes that.")
-            defaults["num_accumulation_steps"] = count
-        return defaults
+        length = problem.head.embedder.max_seq_length
+        return {"max_seq_length": length} if length else {}
 
     def check_model(self, problem: Problem, config: BertConfig) -> None:
         assert problem.head and problem.head.embedder

@@ -36,6 +36,9 @@ class SquadKind(TaskKind):
     def split_keys(self, examples: Sequence[Any], settings: Any) -> Iterable[tuple[str, Collection[str]]]:
         return ((each.context, ["answered" if each.answers else "unanswered"]) for each in examples)
 
+    def texts_of(self, example: reader.Question) -> Sequence[str]:
+        return (example.context,)
+
     def read(self, path: str, settings: Any, encoding: str | None, has_labels: bool) -> Sequence[reader.Question]:
         return reader.read_squad(path, encoding, has_encoding_flag=True)
 

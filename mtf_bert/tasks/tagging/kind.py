@@ -82,6 +82,9 @@ class TaggingKind(TaskKind):
     def split_keys(self, examples: Sequence[Any], settings: Any) -> Iterable[tuple[str, Collection[str]]]:
         return ((" ".join(each.words), each.tags) for each in examples)
 
+    def texts_of(self, example: reader.Sentence) -> Sequence[str]:
+        return (" ".join(example.words),)
+
     def head_for(self, problem: Problem) -> Head | None:
         return reader.find_tags(problem.train) if problem.train else None
 
