@@ -17,15 +17,6 @@ from mtf_bert.storage.structured import read_json
 ACTIVATIONS = ("gelu", "gelu_tanh", "relu", "tanh", "linear")
 LAYER_KINDS = ("attention", "feedforward", "moe")
 _MAX_WIDTH, _MOST_LAYERS, _MOST_PARAMETERS = 1 << 20, 16, 2 * 10**12
-_KEYS_IN_0_3_0 = frozenset(
-    """
-    vocab_size d_model position_signal max_position_embeddings num_blocks block_layers layer_output_dropout_prob
-    residual_structure use_bias attention_num_heads attention_head_size attention_probs_dropout_prob
-    feedforward_intermediate_size feedforward_intermediate_act feedforward_intermediate_dropout_prob moe_num_experts
-    moe_intermediate_size type_vocab_size initializer_range layer_norm_eps embedding_size normalize_embeddings
-    pooler_activation moe_capacity_factor moe_loss_coef
-    """.split()  # noqa: SIM905
-)
 
 
 def _size(default: int | None, help: str, *aliases: str, at_most: int = _MAX_WIDTH) -> Any:
@@ -177,10 +168,8 @@ class BertConfig:
         return BertConfig(**self.to_dict() | {known[k].name if k in known else k: v for k, v in changes.items()})
 
     def to_dict(self) -> dict[str, Any]:
-        """Returns the keys. Those that came after release 0.3.0 are left out while they have their defaults."""
-        known = declared(BertConfig)
-        unset = [name for name in known.keys() - _KEYS_IN_0_3_0 if getattr(self, name) == known[name].default]
-        keys = {name: getattr(self, name) for name in known if name not in unset}
+        """Returns the keys."""
+        keys = {name: getattr(self, name) for name in declared(BertConfig)}
         return {name: ",".join(value) if isinstance(value, tuple | list) else value for name, value in keys.items()}
 
     def in_googles_spelling(self) -> dict[str, Any]:

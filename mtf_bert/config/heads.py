@@ -1,13 +1,14 @@
 """What a fine-tuned head predicts. It is stored with runs and exports."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 from mtf_bert.config.embedder import Embedder
 
 TEXT_KINDS = ("classification", "multilabel", "regression")
-_LATER_FIELDS = ("has_singletons", "embedder", "threshold")
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,23 @@ class Head:
     """For a head that gives each text a vector."""
     threshold: float | None = None
     """The probability above which the second of two classes, or each of several labels, is predicted."""
+    modules: Embedder | None = None
+    """For a head over whole texts: the pooling and the layers that stand in place of the pooler and one dense layer."""
+    prompts: Mapping[str, str] = field(default_factory=dict, hash=False)
+    """A cross-encoder's prompts. The default one goes before the first text."""
+    default_prompt_name: str | None = None
+    activation: str = "linear"
+    """What turns a cross-encoder's logits into its scores: linear, sigmoid or tanh."""
+    whole_words: tuple[str, ...] | None = ()
+    """For a tagger: what stays one word in raw text. None if it was trained elsewhere, and reads a text as a whole."""
+
+    def prompted(self, text: str) -> str:
+        return self.prompts.get(self.default_prompt_name or "", "") + text
+
+    def scores(self, logits: np.ndarray) -> np.ndarray:
+        if self.activation == "sigmoid":
+            return np.exp(-np.logaddexp(0, -logits.astype(np.float64)))
+        return np.tanh(logits) if self.activation == "tanh" else logits
 
     @property
     def can_have_threshold(self) -> bool:
@@ -35,22 +53,21 @@ class Head:
 
 
 def heads_to_json(heads: Mapping[str, Head]) -> dict[str, Any]:
-    """Leaves out the later fields where they are unset, so that releases from before them can read the others."""
-
     def described(head: Head) -> dict[str, Any]:
-        keys = vars(head) | {"embedder": head.embedder and head.embedder.to_json()}
-        return {key: x for key, x in keys.items() if x is not None or key not in _LATER_FIELDS}
+        return {key: x.to_json() if isinstance(x, Embedder) else x for key, x in vars(head).items()}
 
     return {name: described(head) for name, head in heads.items()}
 
 
 def dense_heads(heads: Mapping[str, Head]) -> dict[str, Head]:
-    """Returns the heads that are one dense layer, which other formats can hold."""
+    """Returns the heads that end in one dense layer, which other formats can hold."""
     return {name: head for name, head in heads.items() if head.labels}
 
 
 def heads_from_json(described: Mapping[str, Any]) -> dict[str, Head]:
-    def head(labels: list[str], embedder: Any = None, **keys: Any) -> Head:
-        return Head(labels=tuple(labels), embedder=embedder and Embedder.from_json(embedder), **keys)
+    def field_of(key: str, value: Any) -> Any:
+        if value and key in ("embedder", "modules"):
+            return Embedder.from_json(value)
+        return tuple(value) if isinstance(value, list) else value
 
-    return {name: head(**keys) for name, keys in described.items()}
+    return {name: Head(**{key: field_of(key, x) for key, x in keys.items()}) for name, keys in described.items()}

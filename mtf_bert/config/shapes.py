@@ -1,11 +1,13 @@
 """The name and logical shape of each weight that a checkpoint may hold, from the config alone."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 from mtf_bert.config.architecture import layer_specs, tables
 from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.config.derived import DISTANCE_BUCKETS
+from mtf_bert.config.embedder import Embedder
 from mtf_bert.config.heads import Head, dense_heads
 
 WORDS = "bert/embeddings/word_embeddings"
@@ -30,6 +32,11 @@ class Weight(NamedTuple):
 
 def head_scope(name: str) -> str:
     return f"heads/{name}"
+
+
+def head_modules(name: str, head: Head) -> Embedder | None:
+    """Returns a head's `modules`, with their weights in its scope."""
+    return replace(head.modules, scope=head_scope(name)) if head.modules else None
 
 
 def weight_shapes(config: BertConfig, heads: Mapping[str, Head]) -> dict[str, Weight]:
@@ -76,6 +83,9 @@ def weight_shapes(config: BertConfig, heads: Mapping[str, Head]) -> dict[str, We
     dense("discriminator/dense", hidden, hidden)
     dense("discriminator/prediction", hidden, (1,))
     for name, head in dense_heads(heads).items():
+        if modules := head_modules(name, head):
+            weights |= {key: Weight(x[-1:], x[:-1]) for key, x in modules.weight_shapes(config.d_model).items()}
+            continue
         layer(
             head_scope(name),
             "kernel",

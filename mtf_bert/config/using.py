@@ -19,7 +19,7 @@ class SourceSettings(TextSettings):
 class PretrainedSettings(SourceSettings):
     max_seq_length: int | None = setting(
         None,
-        "Most tokens in a row. Default: what the model was fine-tuned at, or up to 512.",
+        "Most tokens in a row. Default: what the model was trained at, or else all that it has room for.",
         at_least=5,
         at_most=MAX_SEQ_LENGTH,
     )

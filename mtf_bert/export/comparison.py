@@ -9,7 +9,7 @@ import numpy as np
 from mtf_bert.config.heads import dense_heads
 from mtf_bert.config.mesh import LayoutSettings
 from mtf_bert.messages import say, warn
-from mtf_bert.serving.encoder import LONGEST_BY_DEFAULT
+from mtf_bert.serving.encoder import served_length
 from mtf_bert.serving.onnx_engine import OnnxEngine
 from mtf_bert.tasks.inspection import HeadLogits, States, Vectors
 from mtf_bert.tasks.registry import kind_of_head
@@ -43,7 +43,7 @@ class _Use(NamedTuple):
 def _uses(source: Source, texts: Sequence[tuple[str, str | None]], tokenizer: Tokenizer) -> Iterator[_Use]:
     """Yields each head and the embedding; or, for a model with neither, the hidden states."""
     for name, head in dense_heads(source.heads).items():
-        pairs = [(text, (pair or text) if head.is_pair else pair) for text, pair in texts]
+        pairs = [(head.prompted(text), (pair or text) if head.is_pair else pair) for text, pair in texts]
         of_tokens = kind_of_head(head).task_class().reads_tokens
         yield _Use(
             f"Head {name}",
@@ -87,8 +87,7 @@ def compare(source: Source, folder: str, texts: Sequence[tuple[str, str | None]]
     """Prints how far the export's results are from those of the model on a mesh."""
     from mtf_bert.serving.engine import MeshEngine
 
-    usual = (source.embedder and source.embedder.max_seq_length) or source.max_seq_length or LONGEST_BY_DEFAULT
-    tokenizer = Tokenizer(source.required_vocabulary(), min(usual, source.config.max_position_embeddings))
+    tokenizer = Tokenizer(source.required_vocabulary(), served_length(source))
 
     def values(engine: Any, use: _Use) -> np.ndarray:
         found = in_order((n, x[use.output]) for n, x in engine.outputs(use.task, use.rows, tokenizer.max_seq_length))

@@ -7,7 +7,8 @@ from mtf_bert.config.architecture import LayerSpec, layer_specs, tables
 from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.config.derived import FARTHEST_BUCKET, MASKED, distance_buckets, rotary_frequencies
 from mtf_bert.config.embedder import NORM_EPSILON, PAST_ANY_LENGTH, SMALLEST_SQUARE, Embedder
-from mtf_bert.config.shapes import DECODER, POOLER, RELATIVE_BIAS, TRANSFORM, WORD_BIAS, WORDS, head_scope
+from mtf_bert.config.heads import Head
+from mtf_bert.config.shapes import DECODER, POOLER, RELATIVE_BIAS, TRANSFORM, WORD_BIAS, WORDS, head_modules, head_scope
 
 Tensor = Any
 """It has +, -, * and /, with numbers and arrays too."""
@@ -18,7 +19,7 @@ class Math(Protocol):
 
     @property
     def names(self) -> Collection[str]:
-        """These are the weights that there are."""
+        """The weights that there are."""
 
     def weight(self, name: str) -> Tensor: ...
     def dense(self, x: Tensor, scope: str, inputs: int = 1) -> Tensor:
@@ -168,12 +169,14 @@ class Forward:
         x = m.apply(config.transform_activation or config.feedforward_intermediate_act, m.dense(x, f"{TRANSFORM}dense"))
         return self._normalize(x, TRANSFORM.rstrip("/"))
 
-    def logits(self, head: str, reads_tokens: bool) -> Tensor:
+    def logits(self, name: str, head: Head, reads_tokens: bool) -> Tensor:
+        if modules := head_modules(name, head):
+            return self.vectors(modules, None)[1]
         is_mean = self._config.pooling == "mean"
         x = self.states(only_first=not (reads_tokens or is_mean))
         if not reads_tokens:
             x = self.pooler(self._pooled(x, self._mask, "mean") if is_mean else x)
-        return self._math.dense(self._transformed(x) if self._config.head_transform else x, head_scope(head))
+        return self._math.dense(self._transformed(x) if self._config.head_transform else x, head_scope(name))
 
     def mask_logits(self, positions: Tensor) -> Tensor:
         """Returns the masked-LM logits at `positions`, which is [batch, few]."""

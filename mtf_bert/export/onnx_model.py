@@ -11,6 +11,7 @@ from mtf_bert.export.forward import Forward
 from mtf_bert.export.onnx_math import OnnxMath, Value, WeightFile
 from mtf_bert.families.architectures import ARCHITECTURES
 from mtf_bert.serving import onnx_folder
+from mtf_bert.serving.encoder import served_length
 from mtf_bert.storage import files
 from mtf_bert.storage.structured import write_json
 from mtf_bert.tasks.inspection import EMBED, ENCODE, FILL_MASK, UNSCALED
@@ -46,7 +47,8 @@ def _fill_mask(source: Source, forward: Forward, math: OnnxMath) -> Outputs:
 
 
 def _head(name: str, reads_tokens: bool, source: Source, forward: Forward, math: OnnxMath) -> Outputs:
-    head, logits, dims = source.heads[name], forward.logits(name, reads_tokens), [_BATCH, *[_SEQUENCE] * reads_tokens]
+    head, dims = source.heads[name], [_BATCH, _SEQUENCE] if reads_tokens else [_BATCH]
+    logits = forward.logits(name, head, reads_tokens)
     if head.kind in ARCHITECTURES and (fixed := ARCHITECTURES[head.kind].labels):  # as `transformers` names them
         return {f"{label}_logits": (math.gather(logits, n, len(dims)), dims) for n, label in enumerate(fixed)}
     return {"logits": (logits, [*dims, len(head.labels)])}
@@ -74,8 +76,7 @@ def write_onnx(source: Source, folder: str, int8: bool) -> list[str]:
             files.write(
                 os.path.join(folder, paths[name]), math.model(name, build(source, forward, math)).SerializeToString()
             )
-    length = (source.embedder and source.embedder.max_seq_length) or source.max_seq_length
-    write_pretrained(vocabulary, folder, bool(config.type_vocab_size), length or config.max_position_embeddings)
+    write_pretrained(vocabulary, folder, bool(config.type_vocab_size), served_length(source))
     described = description(source, onnx_folder.FORMAT, onnx_folder.FORMAT_VERSION) | {"graphs": paths, "int8": int8}
     described |= stored_form(vocabulary)[1]  # these keys open the same files several times as fast
     described["token_count"] = len(vocabulary)

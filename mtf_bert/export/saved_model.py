@@ -19,7 +19,7 @@ from mtf_bert.tokenization.vocabulary_files import save_vocabulary
 from mtf_bert.training.task import Task
 from mtf_bert.weights.source import Source
 
-FORMAT, FORMAT_VERSION = "mtf-bert export", 1
+FORMAT, FORMAT_VERSION = "mtf-bert export", 2
 
 
 def write_saved_model(source: Source, folder: str, own_task: Task | None = None) -> list[str]:
@@ -47,7 +47,7 @@ def write_saved_model(source: Source, folder: str, own_task: Task | None = None)
 
     def of_head(name: str) -> Any:
         task = kind_of_head(heads[name]).task_class()(name, heads[name])
-        return signature(lambda forward, mask: task.exported(forward.logits(name, task.reads_tokens), mask))
+        return signature(lambda forward, mask: task.exported(forward.logits(name, task.head, task.reads_tokens), mask))
 
     with internals.eager_mode():
         module = tf2.Module()

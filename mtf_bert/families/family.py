@@ -59,10 +59,7 @@ class Family:
             if keys.get(key) is not None:
                 spellings(BertConfig)[name].parse(without_foreign_keys({name: keys[key]}, key)[name], key)
         ours = {self.renamed.get(key, key): value for key, value in keys.items() if key not in self.renamed.values()}
-        known = {*BertConfig().in_googles_spelling(), *BertConfig().to_dict()} - {"embedding_size"} | {
-            *self.free,
-            _TIED,
-        }
+        known = {*BertConfig().in_googles_spelling(), "layer_norm_eps", *self.free, _TIED}
         ours = {key: x for key, x in ours.items() if key != "model_type" and (key in known or changes_the_model(key))}
         return {"type_vocab_size": 2, **ours, **self.implied}
 

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from mtf_bert.config.bert_config import check_length
 from mtf_bert.config.declare import declared, make_settings
 from mtf_bert.config.finetuning import LongTextSettings
 from mtf_bert.config.mesh import LayoutSettings
@@ -17,7 +16,7 @@ from mtf_bert.layout.plan import make_plan
 from mtf_bert.messages import UserError, each_warning_once
 from mtf_bert.runs.user_code import load_task
 from mtf_bert.runtime.extras import require_jax, require_onnx
-from mtf_bert.serving.encoder import LONGEST_BY_DEFAULT, Encoder, Engine, StagedEncoder
+from mtf_bert.serving.encoder import Encoder, Engine, StagedEncoder, served_length
 from mtf_bert.serving.onnx_folder import is_onnx_export, onnx_source
 from mtf_bert.storage import files
 from mtf_bert.storage.decoding import STANDARD_INPUT, open_text
@@ -40,14 +39,6 @@ def find_source(name: str | os.PathLike[str], settings: SourceSettings) -> Sourc
     return with_vocabulary(source, settings.vocab_file, settings.do_lower_case, settings.strip_accents)
 
 
-def checked_length(source: Source, asked: int | None) -> int:
-    """Returns the most tokens in a row: as asked, or else as the model was fine-tuned."""
-    usual = source.max_seq_length or (source.own_task and source.own_task.max_seq_length) or LONGEST_BY_DEFAULT
-    length = asked or min(usual, source.config.max_position_embeddings)
-    check_length(source.config, length, "Use a shorter --max_seq_length")
-    return length
-
-
 def _first_changed(settings: LoadSettings, names: Iterable[str]) -> str | None:
     """Returns the first of these settings that is not at its default."""
     return next((name for name in names if getattr(settings, name) != declared(type(settings))[name].default), None)
@@ -67,7 +58,7 @@ def checked_source(name: str | os.PathLike[str], settings: LoadSettings) -> Sour
             require_jax(settings.platform)
         source = find_source(name, settings)
     source.required_vocabulary()
-    plan.check_model(source.config, checked_length(source, settings.max_seq_length))
+    plan.check_model(source.config, served_length(source, settings.max_seq_length))
     return source
 
 
@@ -109,7 +100,7 @@ def load(
     found = checked_source(source, parsed)
     if task is not None:
         _refuse_onnx(found)
-        found, task = own_task.with_task(found, task)
+        task = own_task.with_features(found, task)
     return Encoder(*_with_engine(found, parsed), parsed.max_seq_length, task=task)
 
 
@@ -132,7 +123,7 @@ def predict(source_name: str, **given: Any) -> None:
         _refuse_onnx(source)
         if idle := _first_changed(settings, ["head", *declared(with_task_options(LongTextSettings))]):
             raise UserError(f"--{idle} is for the built-in tasks. Leave it out with --task.")
-        source, task = own_task.with_task(source, load_task(settings.task))
+        task = own_task.with_features(source, load_task(settings.task))
         kept = KeptColumns(settings.keep_columns, path, ())
     else:
         head = source.head(settings.head)[1]
@@ -170,7 +161,7 @@ def fill_mask(source_name: str, *texts: str, **given: Any) -> None:
     """Writes one line of JSON for each text, or else for each line of standard input that is not blank."""
     settings = make_settings(FillMaskSettings, given)
     source = checked_source(source_name, settings)
-    tokenizer = Tokenizer(source.required_vocabulary(), checked_length(source, settings.max_seq_length))
+    tokenizer = Tokenizer(source.required_vocabulary(), served_length(source, settings.max_seq_length))
     own_mask = tokenizer.vocabulary.tokens[tokenizer.vocabulary.mask_id]
 
     def read() -> Iterator[str]:

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.config.declare import declared, make_settings
 from mtf_bert.config.using import ExportSettings, PretrainedSettings, SourceSettings
-from mtf_bert.jobs.inference import checked_length, find_source
+from mtf_bert.jobs.inference import find_source
 from mtf_bert.jobs.shipping import export_source
 from mtf_bert.messages import UserError
+from mtf_bert.serving.encoder import served_length
 from mtf_bert.tokenization.tokenizer import Tokenizer
 from mtf_bert.training.task import Task
 
@@ -28,7 +29,7 @@ class Pretrained:
     def __init__(self, source: str | os.PathLike[str], **settings: Any) -> None:
         parsed = make_settings(PretrainedSettings, settings)
         self._source, self._asked_length = find_source(source, parsed), parsed.max_seq_length
-        length = checked_length(self._source, parsed.max_seq_length)
+        length = served_length(self._source, parsed.max_seq_length)
         self._tokenizer = functools.cache(lambda: Tokenizer(self._source.required_vocabulary(), length))
 
     @property
@@ -38,7 +39,7 @@ class Pretrained:
 
     @property
     def tokenizer(self) -> Tokenizer:
-        """Returns the source's `Tokenizer`. Its length is by default that of fine-tuning, or up to 512."""
+        """Returns the source's `Tokenizer`. Its length is by default the model's own."""
         return self._tokenizer()
 
     def load_into(self, model: "BertModel", session: "tf.Session") -> None:

@@ -10,12 +10,13 @@ from mtf_bert.config.declare import make_settings
 from mtf_bert.config.finetuning import ColumnSettings
 from mtf_bert.config.using import ConvertSettings, ExportSettings
 from mtf_bert.families.architectures import ARCHITECTURES
-from mtf_bert.jobs.inference import checked_length, find_source
+from mtf_bert.jobs.inference import find_source
 from mtf_bert.messages import UserError, say, warn
 from mtf_bert.runs.user_code import load_task
 from mtf_bert.runtime.extras import require_onnx
+from mtf_bert.serving.encoder import served_length
 from mtf_bert.storage import files
-from mtf_bert.tasks.own_task import with_task
+from mtf_bert.tasks.own_task import with_features
 from mtf_bert.text.inputs import stream_inputs
 from mtf_bert.training.task import Task
 from mtf_bert.weights.hugging_face.write_model import checked_family, write_hugging_face
@@ -80,10 +81,9 @@ def export_source(
     if settings.max_seq_length and not has_task:
         raise UserError("--max_seq_length is for --task. Other exports take any length, so leave it out.")
     texts, source = _texts_to_check(settings), find()
+    source = replace(source, max_seq_length=served_length(source, settings.max_seq_length))
     if has_task:
-        length = checked_length(source, settings.max_seq_length)
-        source, task = with_task(source, load_task(settings.task) if settings.task else task)
-        source = replace(source, max_seq_length=length)
+        task = with_features(source, load_task(settings.task) if settings.task else task)
 
     def saved_model(source: Source, folder: str) -> list[str]:
         from mtf_bert.export.saved_model import write_saved_model

@@ -7,8 +7,10 @@ from typing import Any, Protocol, Self
 
 import numpy as np
 
+from mtf_bert.config.bert_config import check_length
 from mtf_bert.config.declare import make_settings
 from mtf_bert.config.finetuning import LongTextSettings
+from mtf_bert.config.limits import MAX_SEQ_LENGTH
 from mtf_bert.config.shapes import POOLER
 from mtf_bert.config.using import VectorSettings
 from mtf_bert.messages import UserError, quote, warn
@@ -20,10 +22,18 @@ from mtf_bert.tasks.vectors import prompted_rows, unit_vectors
 from mtf_bert.text.inputs import as_list, as_texts
 from mtf_bert.tokenization.tokenizer import LostText, Row, Tokenizer, warn_of_lost_text
 from mtf_bert.training.task import Outputs, Task, decoded, in_order
+from mtf_bert.weights.length import max_length, with_asked_length
 from mtf_bert.weights.source import Source
 
 CLOSED = "this model has been closed. Load it again."
-LONGEST_BY_DEFAULT = 512
+
+
+def served_length(source: Source, asked: int | None = None) -> int:
+    """Returns the most tokens in a row of a loaded or exported model."""
+    usual = min((kind_of_head(head).serving_length for head in source.heads.values()), default=MAX_SEQ_LENGTH)
+    length = max_length(source.config, source, asked, usual)
+    check_length(source.config, length, "Use a shorter --max_seq_length")
+    return length
 
 
 class Engine(Protocol):
@@ -38,13 +48,13 @@ class Encoded:
     """Holds the NumPy arrays that `Encoder.encode` returns, padded to the longest text."""
 
     sequence_output: np.ndarray
-    """These are the final hidden states, of shape [texts, length, hidden]. They are 0 at padding."""
+    """The final hidden states, of shape [texts, length, hidden]. They are 0 at padding."""
     pooled_output: np.ndarray
-    """This is the pooler's output, of shape [texts, hidden]. Without a pooler, it is the first token's state."""
+    """The pooler's output, of shape [texts, hidden]. Without a pooler, it is the first token's state."""
     input_ids: np.ndarray
-    """These are the token ids, of shape [texts, length], padded with the vocabulary's padding id."""
+    """The token ids, of shape [texts, length], padded with the vocabulary's padding id."""
     input_mask: np.ndarray
-    """This is 1 for tokens and 0 for padding, of shape [texts, length]."""
+    """1 for tokens and 0 for padding, of shape [texts, length]."""
 
 
 def _only_texts(inputs: Any) -> list[str]:
@@ -72,16 +82,10 @@ class Encoder:
         self._own_task = task
         self._engine, self._has_pooler, self._lost = engine, f"{POOLER}/kernel" in source.tensors(), lost
         self._extras = {name: kind_of_head(head).read_extras(source, name) for name, head in source.heads.items()}
-        self._source, self._max_seq_length = replace(source, tensors=dict), max_seq_length
-        self._tokenizers: dict[int, Tokenizer] = {}
+        self._source = replace(with_asked_length(source, max_seq_length), tensors=dict)
+        self._tokenizer = Tokenizer(source.required_vocabulary(), served_length(self._source))
         self._has_pointed_to_embed = False
         self.config = source.config
-
-    def _tokenizer(self, usual_length: int) -> Tokenizer:
-        length = self._max_seq_length or min(usual_length, self.config.max_position_embeddings)
-        if length not in self._tokenizers:
-            self._tokenizers[length] = Tokenizer(self._source.required_vocabulary(), length)
-        return self._tokenizers[length]
 
     def _count_lost(self, rows: Sequence[Sequence[Row]], tokenizer: Tokenizer, where: str) -> None:
         """A command that streams counts through all its calls, and warns at the end."""
@@ -95,7 +99,7 @@ class Encoder:
         if self._source.embedder and not self._has_pointed_to_embed:
             warn(f"{self._source.name} is an embedding model. Its vectors come from `embed`, not pooled_output.")
             self._has_pointed_to_embed = True
-        tokenizer = self._tokenizer(LONGEST_BY_DEFAULT)
+        tokenizer = self._tokenizer
         rows = tokenizer.rows(list(map(as_texts, as_list(texts))))
         self._count_lost([[row] for row in rows], tokenizer, "to encode")
         shape = (len(rows), max((len(row["input_ids"]) for row in rows), default=0))
@@ -131,9 +135,10 @@ class Encoder:
     def _start_embedding(self, texts: Any, asked: VectorSettings) -> Callable[[], np.ndarray]:
         embedder = self._source.required_embedder()
         width, texts = embedder.asked_width(asked.dimensions, self.config.d_model), _only_texts(texts)
-        tokenizer = self._tokenizer(embedder.max_seq_length or self._source.max_seq_length or LONGEST_BY_DEFAULT)
+        tokenizer = self._tokenizer
         numbers = {text: number for number, text in enumerate(dict.fromkeys(texts))}
-        rows = prompted_rows(list(numbers), embedder.prompt(asked.prompt, asked.prompt_name), embedder, tokenizer)
+        prompt = embedder.prompt(asked.prompt, asked.prompt_name)
+        rows = prompted_rows(list(numbers), prompt, embedder, tokenizer, asked.prompt_name)
         self._count_lost([[rows[numbers[text]]] for text in texts], tokenizer, "to embed")
 
         def finish() -> np.ndarray:
@@ -149,7 +154,8 @@ class Encoder:
     def rerank(self, query: str, texts: Any, head: str | None = None) -> list[dict[str, Any]]:
         """Returns each text's `index` and its `score` as an answer to the query, best first.
 
-        The model must be a cross-encoder, whose head has one output. That output is the score, with no sigmoid.
+        The model must be a cross-encoder, whose head has one output. That is the score, after any activation that
+        the model's folder names.
         """
         source = self._source
         name, stored = source.head(head) if source.heads else ("", None)
@@ -163,12 +169,13 @@ class Encoder:
                 f"{source.name} is no reranker: it has no head that gives a pair of texts one score.\n"
                 "Train one with --task_name reranking, or compare the vectors of `embed`."
             )
-        tokenizer, (query,) = self._tokenizer(source.max_seq_length or LONGEST_BY_DEFAULT), _only_texts([query])
-        rows = tokenizer.rows([(query, text) for text in _only_texts(texts)])
+        tokenizer, (query,) = self._tokenizer, _only_texts([query])
+        rows = tokenizer.rows([(stored.prompted(query), text) for text in _only_texts(texts)])
         self._count_lost([[row] for row in rows], tokenizer, "to rerank")
         computed = self._engine.outputs(HeadLogits(name, stored), rows, tokenizer.max_seq_length)
-        found = [{"index": number, "score": float(outputs["logits"][0])} for number, outputs in computed]
-        return sorted(found, key=lambda each: (-each["score"], each["index"]))
+        logits = {number: outputs["logits"][0] for number, outputs in computed}
+        best_first = sorted(logits, key=lambda number: (-logits[number], number))  # large logits share a sigmoid
+        return [{"index": number, "score": float(stored.scores(logits[number]))} for number in best_first]
 
     def predict(self, inputs: Any, head: str | None = None, **options: Any) -> list[dict[str, Any]]:
         """Returns one dict for each input, from a fine-tuned head. `options` are flags of `mtf-bert predict`.
@@ -189,12 +196,10 @@ class Encoder:
         return self._start_predicting(examples, head, make_settings(with_task_options(LongTextSettings), options))()
 
     def _start_predicting(self, examples: Sequence[Any], head: str | None, asked: Any) -> Callable[[], list[Any]]:
-        if task := self._own_task:
-            tokenizer = self._tokenizer(self._source.max_seq_length or LONGEST_BY_DEFAULT)
-        else:
+        task, tokenizer = self._own_task, self._tokenizer
+        if not task:
             name, stored = self._source.head(head)
             kind = kind_of_head(stored)
-            tokenizer = self._tokenizer(self._source.max_seq_length or kind.serving_length)
             task = kind.task_class()(
                 name, kind.as_asked(stored, asked), asked, tokenizer.max_seq_length, self._extras[name]
             )
@@ -221,7 +226,7 @@ class Encoder:
         return self._start_filling(texts, top_k)()
 
     def _start_filling(self, texts: Any, top_k: int) -> Callable[[], list[Any]]:
-        tokenizer = self._tokenizer(LONGEST_BY_DEFAULT)
+        tokenizer = self._tokenizer
         vocabulary, masked = tokenizer.vocabulary, [tokenizer.masked_row(*as_texts(text)) for text in as_list(texts)]
         rows = [row | {"position": [place]} for row, places in masked for place in places]
         self._count_lost([[row] for row, _ in masked], tokenizer, "to fill")

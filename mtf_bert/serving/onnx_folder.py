@@ -14,7 +14,7 @@ from mtf_bert.tokenization.vocabulary_files import TOKEN_LIST, open_vocabulary
 from mtf_bert.weights.finding import ONNX_DESCRIPTION as DESCRIPTION
 from mtf_bert.weights.source import Source
 
-FORMAT, FORMAT_VERSION = "mtf-bert onnx", 1
+FORMAT, FORMAT_VERSION = "mtf-bert onnx", 2
 MAIN_GRAPH, WEIGHTS = "model.onnx", "model.onnx_data"
 TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 
@@ -34,13 +34,16 @@ def onnx_source(folder: str) -> Source:
     vocabulary = open_vocabulary(folder, described)
     if vocabulary is None or len(vocabulary) != described["token_count"]:
         raise UserError(f"{folder}: {TOKEN_LIST} is missing, or is not the file that was exported. Copy it again.")
+    length = described["max_seq_length"]
+    if described["format_version"] == 1 and not described["heads"]:  # it kept a folder's length with its embedder
+        length = described.get("embedder", {}).get("max_seq_length") or length
     return Source(
         folder,
         BertConfig.from_dict(described["model"], folder),
         vocabulary,
         dict,
         heads_from_json(described["heads"]),
-        described["max_seq_length"],
+        length,
         embedder=described.get("embedder") and Embedder.from_json(described["embedder"]),
         embedder_fault="" if EMBED in described["graphs"] else f"{folder} was exported without its model's embeddings.",
     )

@@ -5,13 +5,18 @@ Such tasks import TensorFlow only inside the methods that build graphs, since an
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
 from mtf_bert.config.heads import Head
+from mtf_bert.config.shapes import head_modules
 from mtf_bert.tasks.breakdown import Breakdown
 from mtf_bert.training.task import Outputs, Task
+
+if TYPE_CHECKING:
+    from mtf_bert.compat import mtf
+    from mtf_bert.training.context import Context, Inputs
 
 
 @dataclass
@@ -19,13 +24,25 @@ class HeadTask(Task):
     name: str
     head: Head
     settings: Any = None
-    """These are the settings of fine-tuning, or the options of `predict`."""
+    """The settings of fine-tuning, or the options of `predict`."""
     max_seq_length: int = 0
     extras: Any = None
-    """This is what its kind's `read_extras` found, unless the weights are about to change."""
+    """What its kind's `read_extras` found, unless the weights are about to change."""
     metric_outputs = ("loss", "weight")
     reads_tokens: ClassVar[bool] = False
     """Whether its dense layer reads every token's state, or the pooled one."""
+
+    def text_logits(self, inputs: "Inputs", context: "Context", outputs: "mtf.Dimension") -> "mtf.Tensor":
+        """Runs the encoder and a head over whole texts, and returns float32 logits."""
+        from mtf_bert.compat import mtf, tf
+        from mtf_bert.model.pooling import WIDTH, text_vectors
+
+        model = context.encoder(inputs)
+        if not (modules := head_modules(self.name, self.head)):
+            return context.head(model, model.get_pooled_output(), outputs, self.name)
+        mask = mtf.to_int32(inputs["input_mask"])
+        ranks = mask * (mtf.range(mask.mesh, model.seq_dim, tf.int32) + 1)
+        return mtf.rename_dimension(text_vectors(model, modules, ranks), WIDTH, outputs.name)
 
     def breakdown(self, examples: Sequence[Any]) -> Breakdown | None:
         """Returns what gathers an evaluation of these examples by class, if the head predicts classes."""

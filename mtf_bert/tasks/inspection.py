@@ -105,7 +105,7 @@ class MaskLogits(Task):
 
 @dataclass
 class HeadLogits(HeadTask):
-    """Returns the logits of any head that is one dense layer."""
+    """Returns the logits of any head that ends in one dense layer."""
 
     of_tokens: bool = False
 
@@ -115,6 +115,8 @@ class HeadLogits(HeadTask):
     def build(self, inputs: Inputs, context: Context) -> TaskOutput:
         from mtf_bert.compat import mtf
 
-        model, labels = context.encoder(inputs), mtf.Dimension("labels", len(self.head.labels))
-        states = model.get_sequence_output() if self.of_tokens else model.get_pooled_output()
-        return TaskOutput({}, {"logits": context.head(model, states, labels, self.name)})
+        labels = mtf.Dimension("labels", len(self.head.labels))
+        if not self.of_tokens:
+            return TaskOutput({}, {"logits": self.text_logits(inputs, context, labels)})
+        model = context.encoder(inputs)
+        return TaskOutput({}, {"logits": context.head(model, model.get_sequence_output(), labels, self.name)})

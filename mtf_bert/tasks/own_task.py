@@ -3,7 +3,6 @@
 import copy
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -25,15 +24,15 @@ def described(task: Task, rows: Sequence[Row]) -> dict[str, Any]:
     return {"name": type(task).__name__, "feature_examples": zeros}
 
 
-def with_task(source: Source, task: object) -> tuple[Source, Task]:
-    """Returns the source at the length that it was trained at, and a copy of the task that knows its features."""
+def with_features(source: Source, task: object) -> Task:
+    """Returns a copy of the task that knows the features that it had in the source's run."""
     if not isinstance(task, Task):
         raise UserError(f"task is {quote(task)}. Give an instance of your mtf_bert.Task, such as task=MyTask().")
     if not (stored := source.own_task):
-        return source, task
+        return task
     samples, served = {**task.feature_examples(), **stored.feature_examples}, copy.copy(task)
     object.__setattr__(served, "feature_examples", lambda: samples)  # the task may be a frozen dataclass
-    return replace(source, max_seq_length=stored.max_seq_length), served
+    return served
 
 
 def _encodes_dicts(task: Task) -> bool:

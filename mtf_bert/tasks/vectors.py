@@ -10,14 +10,28 @@ from mtf_bert.tokenization.tokenizer import Row, Tokenizer
 _SCORES_AT_ONCE = 1 << 24
 
 
-def prompted_rows(texts: Sequence[str], prompt: str, embedder: Embedder, tokenizer: Tokenizer) -> list[Row]:
-    """Returns each text's row, whose `ranks` has each token's place, from 1, or 0 if it is not pooled."""
+def prompted_rows(
+    texts: Sequence[str], prompt: str, embedder: Embedder, tokenizer: Tokenizer, prompt_name: str | None = None
+) -> list[Row]:
+    """Returns each text's row, whose `ranks` has each token's place, from 1, or 0 if it is not pooled.
+
+    The `prompt_name` tells queries and documents apart, since each may have a length of its own.
+    """
+    length = min(embedder.length_for(prompt_name) or tokenizer.max_seq_length, tokenizer.max_seq_length)
+    is_shorter = length < tokenizer.max_seq_length
+    tokenizer = tokenizer.at_length(length if embedder.special_tokens else length + 2)
     cased = str.lower if embedder.lower_case else str
-    skipped = 0 if embedder.include_prompt or not prompt else len(tokenizer.row(cased(prompt))["input_ids"]) - 1
+    skipped = 0
+    if prompt and not embedder.include_prompt:
+        skipped = len(tokenizer.row(cased(prompt))["input_ids"]) - (1 if embedder.special_tokens else 2)
     rows = tokenizer.rows([(cased(prompt + text), None) for text in texts])
     for row in rows:
-        length = len(row["input_ids"])
-        row["ranks"] = [*[0] * min(skipped, length), *range(skipped + 1, length + 1)]
+        if is_shorter:
+            row["_is_cut"], row["_is_cut_by_model"] = False, row["_is_cut"]
+        if not embedder.special_tokens and len(row["input_ids"]) > 2:  # no row may be empty
+            row["input_ids"], row["segment_ids"] = row["input_ids"][1:-1], row["segment_ids"][1:-1]
+        count = len(row["input_ids"])
+        row["ranks"] = [*[0] * min(skipped, count), *range(skipped + 1, count + 1)]
     return rows
 
 

@@ -1,6 +1,7 @@
 """Turns text into a model's rows, cutting what is too long into windows."""
 
 import bisect
+import copy
 import functools
 import itertools
 import math
@@ -9,11 +10,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from tokenizers.pre_tokenizers import BertPreTokenizer
 
 from mtf_bert.messages import UserError, quote, warn
 from mtf_bert.storage.decoding import SURROGATES
 from mtf_bert.tokenization.vocabulary import MASK, Vocabulary
+from mtf_bert.tokenization.words import UNSPACED, word_spans
 
 Row = dict[str, Any]
 """One row's features, unpadded. Keys that start with an underscore stay on the host."""
@@ -30,6 +31,14 @@ class Tokens(NamedTuple):
     ids: list[int]
     offsets: list[tuple[int, int]]
     word_ids: Sequence[int | None]
+
+
+class Words(NamedTuple):
+    """A text's token ids, and for each word the place of its first token and its characters."""
+
+    ids: list[int]
+    firsts: list[int]
+    spans: list[tuple[int, int]]
 
 
 def windows(length: int, room: int, stride: int | None) -> list[range]:
@@ -51,6 +60,12 @@ class Tokenizer:
         self._includes_spaces = not vocabulary.is_word_piece  # the offsets of a token then start at its space
         self.tokenize = functools.lru_cache(maxsize=64)(self._tokenize)  # a passage comes with each of its questions
 
+    def at_length(self, max_seq_length: int) -> "Tokenizer":
+        """Returns a tokenizer like this one, for rows of another length."""
+        other = copy.copy(self)
+        other.max_seq_length = max_seq_length
+        return other
+
     def _tokenize(self, text: str) -> Tokens:
         found = self._tokenizer.encode(SURROGATES.sub("\ufffd", text), add_special_tokens=False)
         offsets = found.offsets
@@ -62,6 +77,8 @@ class Tokenizer:
         """Returns a text's ids. A very long text is read in parts, and only until there are more than `enough`."""
         if len(text) <= _PART:
             return self.tokenize(text).ids
+        if self.vocabulary.options.truncation_side == "left":
+            enough = math.inf
         ids: list[int] = []
         start = 0
         while start < len(text) and len(ids) <= enough:
@@ -90,12 +107,49 @@ class Tokenizer:
 
     def words(self, text: str) -> tuple[list[list[int]], list[tuple[int, int]]]:
         """Returns the ids and the characters of each word of a text. A mark of punctuation is a word."""
-        if self._includes_spaces:  # such a tokenizer's own words may end in a comma, or be spaces
-            words = BertPreTokenizer().pre_tokenize_str(SURROGATES.sub("\ufffd", text))
-            return [self.word(word) for word, _ in words], [span for _, span in words]
+        ids, firsts, spans = self.cut(text)
+        return [ids[start:end] for start, end in itertools.pairwise([*firsts, len(ids)])], spans
+
+    def cut(self, text: str, whole_words: tuple[str, ...] | None = ()) -> Words:
+        """Cuts a text into words, each with the tokens that it has in a list of words. `whole_words` are not cut.
+
+        With None, the tokens are those of the text as a whole, as in a `pipeline` of `transformers`.
+        """
+        text = SURROGATES.sub("\ufffd", text)
+        if whole_words is None:
+            return self._cut_in_place(text)
+        words = Words([], [], [])
+        for start, end in word_spans(text, whole_words + self.vocabulary.added_words):
+            if ids := self.tokenize(self.vocabulary.word_prefix + text[start:end]).ids:
+                words.firsts.append(len(words.ids))
+                words.spans.append((start, end))
+                words.ids.extend(ids)
+        return words
+
+    def _cut_in_place(self, text: str) -> Words:
         ids, offsets, word_ids = self.tokenize(text)
-        groups = [list(group) for _, group in itertools.groupby(range(len(ids)), word_ids.__getitem__)]
-        return [ids[x[0] : x[-1] + 1] for x in groups], [(offsets[x[0]][0], offsets[x[-1]][1]) for x in groups]
+        if self._includes_spaces:  # such a tokenizer's own words may end in a comma, or be a sentence of Chinese
+            numbers = {at: number for number, span in enumerate(word_spans(text)) for at in range(*span)}
+            word_ids = [
+                numbers.get(start) if self._is_in_word(number, text, start, end) else None
+                for number, (start, end) in zip(ids, offsets, strict=True)
+            ]
+        words = Words(ids, [], [])
+        in_words = (place for place, number in enumerate(word_ids) if number is not None)
+        for _, group in itertools.groupby(in_words, word_ids.__getitem__):
+            places = list(group)
+            start = offsets[places[0]][0]
+            if words.spans and words.spans[-1][1] > start:  # a token of bytes may reach into the next character
+                words.spans[-1] = (words.spans[-1][0], start)
+            words.firsts.append(places[0])
+            words.spans.append((start, offsets[places[-1]][1]))
+        return words
+
+    def _is_in_word(self, token_id: int, text: str, start: int, end: int) -> bool:
+        """Spaces are in none, but a lone mark of a word's start is that word's first token."""
+        if self.vocabulary.tokens[token_id] in ("▁", "Ġ"):
+            return not UNSPACED.match(text, start)
+        return start < end
 
     def room(self, segments: int) -> int:
         """Returns how many tokens of text fit in a row of one text, or of two."""
@@ -109,7 +163,7 @@ class Tokenizer:
         return {"input_ids": first + second, "segment_ids": [0] * len(first) + [second_type] * len(second)}
 
     def row(self, text: str, pair: str | None = None) -> Row:
-        """Returns one row. The longer text is cut first, as in `transformers`."""
+        """Returns one row. As in `transformers`, the longer text is cut first, unless the source says otherwise."""
         room = self.room(1 if pair is None else 2)
         first = self._ids(text, room)
         return self._fitted(first, None if pair is None else self._ids(pair, max(room, len(first))))
@@ -143,10 +197,19 @@ class Tokenizer:
     def _fitted(self, first: list[int], second: list[int] | None) -> Row:
         room = self.room(1 if second is None else 2)
         if second is None:
-            return self.join(first[:room]) | {"_is_cut": len(first) > room}
-        half = (room + (len(first) > len(second))) // 2
-        kept = first[: max(room - len(second), half)]
-        return self.join(kept, second[: room - len(kept)]) | {"_is_cut": len(first) + len(second) > room}
+            return self.join(self._kept(first, room)) | {"_is_cut": len(first) > room}
+        truncation = self.vocabulary.options.truncation
+        if truncation == "only_first" and len(second) < room:
+            count = room - len(second)
+        elif truncation == "only_second" and len(first) < room:
+            count = len(first)
+        else:
+            count = max(room - len(second), (room + (len(first) > len(second))) // 2)
+        kept = self._kept(first, count)
+        return self.join(kept, self._kept(second, room - len(kept))) | {"_is_cut": len(first) + len(second) > room}
+
+    def _kept(self, ids: list[int], count: int) -> list[int]:
+        return ids[max(len(ids) - count, 0) :] if self.vocabulary.options.truncation_side == "left" else ids[:count]
 
     def windowed_rows(self, text: str, pair: str | None, stride: int | None) -> list[Row]:
         """Returns windows over the longer text, each beside the shorter, which gets at most half a row."""
@@ -156,7 +219,7 @@ class Tokenizer:
         second, room = self._ids(pair), self.room(2)
         is_swapped = len(first) > len(second)
         short, long = (second, first) if is_swapped else (first, second)
-        kept = short[: room // 2]
+        kept = self._kept(short, room // 2)
         parts = (long[each.start : each.stop] for each in windows(len(long), room - len(kept), stride))
         return [
             self.join(*((part, kept) if is_swapped else (kept, part))) | {"_is_cut": kept != short} for part in parts
@@ -167,7 +230,7 @@ class Tokenizer:
         mask = self.vocabulary.mask_id
         row = self.row(*(each.replace(MASK, self.vocabulary.tokens[mask]) for each in (text, pair) if each is not None))
         if mask not in row["input_ids"]:
-            raise UserError(f"{quote(text)} has no {MASK} in its first {self.max_seq_length} tokens. Write one in.")
+            raise UserError(f"{quote(text)} has no {MASK} in the {self.max_seq_length} tokens that fit. Write one in.")
         return row, [place for place, number in enumerate(row["input_ids"]) if number == mask]
 
 
@@ -184,6 +247,7 @@ class LostText:
         self._counts.update(
             texts=len(rows),
             cut=sum(bool(own and own[0].get("_is_cut")) for own in rows),
+            cut_by_model=sum(bool(own and own[0].get("_is_cut_by_model")) for own in rows),
             tokens=sum(len(x) - 2 for x in ids),
             unknown=sum(list(x).count(tokenizer.vocabulary.unknown_id) for x in ids),
         )
@@ -195,6 +259,11 @@ class LostText:
             warn(
                 f"{counts['cut']:,} of {counts['texts']:,} texts {where} were cut short to fit "
                 f"{tokenizer.max_seq_length} tokens. {fix} to read them whole."
+            )
+        if counts["cut_by_model"]:
+            warn(
+                f"{counts['cut_by_model']:,} of {counts['texts']:,} texts {where} were cut short to fit the length "
+                "that the model gives such texts, such as its query_length."
             )
         share = counts["unknown"] / max(counts["tokens"], 1)
         if tokenizer and share > (_MOST_UNKNOWN_IN_TRAINING if where.startswith("to train ") else _MOST_UNKNOWN_IN_USE):
@@ -210,7 +279,7 @@ def warn_of_lost_text(
 
 
 def warn_of_unknown_tokens(vocabulary: Vocabulary, share: float, where: str) -> None:
-    accents = " and --nostrip_accents" * vocabulary.strip_accents
+    accents = " and --nostrip_accents" if vocabulary.strip_accents else ""
     fix = "Use" if vocabulary.has_fixed_casing else f"Check --do_lower_case{accents}, or use"
     warn(
         f"{share:.0%} of the tokens {where} are {vocabulary.roles.unk}, which tells the model nothing. "

@@ -5,7 +5,7 @@ import json
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -39,6 +39,17 @@ class Template(NamedTuple):
     second_type: int = 1
 
 
+class Options(NamedTuple):
+    """What a source asks of its tokenizer beyond what a tokenizer.json holds, under the names in `transformers`."""
+
+    truncation_side: str = "right"
+    truncation: str = "longest_first"
+    """Which text of a pair is cut: longest_first, only_first or only_second."""
+    split_special_tokens: bool = False
+    padding_side: str = "right"
+    """Only carried along, since no result here depends on padding."""
+
+
 @dataclass(frozen=True)
 class Vocabulary:
     """A token's id is its place in `tokens`."""
@@ -49,6 +60,7 @@ class Vocabulary:
     own: str | None = field(default=None, repr=False)
     """The text of a tokenizer.json, where BERT's standard tokenizer over `tokens` would give other ids."""
     roles: Roles = field(default_factory=Roles)
+    options: Options = field(default_factory=Options, compare=False)
 
     @classmethod
     def of(
@@ -83,9 +95,12 @@ class Vocabulary:
         return len(self.tokens)
 
     def tokenizer(self) -> Tokenizer:
-        """Returns a new tokenizer as `transformers` sets it up: a special token in a text is that token."""
-        if self.own:
-            return Tokenizer.from_str(self.own)
+        """Returns a new tokenizer as `transformers` sets it up."""
+        tokenizer = Tokenizer.from_str(self.own) if self.own else self._standard_tokenizer()
+        tokenizer.encode_special_tokens = self.options.split_special_tokens
+        return tokenizer
+
+    def _standard_tokenizer(self) -> Tokenizer:
         tokenizer = bert_tokenizer(models.WordPiece(self.ids, unk_token=UNK), **self.casing)
         tokenizer.add_special_tokens([token for token in SPECIAL_TOKENS if token in self.ids])
         tokenizer.post_processor = processors.BertProcessing((SEP, self.ids[SEP]), (CLS, self.ids[CLS]))
@@ -107,14 +122,18 @@ class Vocabulary:
             lower_case, strip_accents = self.lower_case, self.strip_accents if strip_accents is None else strip_accents
         elif self.own and lower_case == self.lower_case and strip_accents is None:
             return self
-        asked = Vocabulary.of(self.tokens, lower_case, strip_accents)
+        asked = replace(Vocabulary.of(self.tokens, lower_case, strip_accents), options=self.options)
         if not self.own or asked.casing == self.casing:
             return self if self.own else asked
         if self.has_fixed_casing:
             raise UserError("this tokenizer.json fixes its casing. Leave out --do_lower_case and --strip_accents.")
         tokenizer = self.tokenizer()
         tokenizer.normalizer.lowercase, tokenizer.normalizer.strip_accents = asked.casing.values()
-        return Vocabulary.wrapping(tokenizer, self.roles._asdict(), "the tokenizer")
+        return self.with_rules(tokenizer)
+
+    def with_rules(self, tokenizer: Tokenizer) -> "Vocabulary":
+        """Returns the vocabulary of a changed copy of its tokenizer."""
+        return replace(Vocabulary.wrapping(tokenizer, self.roles._asdict(), "the tokenizer"), options=self.options)
 
     def is_listed_by(self, other: "Vocabulary") -> bool:
         """Says whether `other` is this vocabulary, or the plain list that a vocab.txt beside its tokenizer holds."""
@@ -139,9 +158,15 @@ class Vocabulary:
     def word_prefix(self) -> str:
         """What to put before a word that comes alone, so that it gets the tokens that it has inside a sentence."""
         if self.is_word_piece or self._is_byte_level:
-            return " " * self._is_byte_level
+            return " " if self._is_byte_level else ""
         alone, spaced, both = (self._backend.encode(x, add_special_tokens=False).ids for x in ("a", " a", "a a"))
-        return " " * (both != alone + alone and both == alone + spaced)
+        return " " if both != alone + alone and both == alone + spaced else ""
+
+    @cached_property
+    def added_words(self) -> tuple[str, ...]:
+        """The tokens that are matched before a text is split, and are more than letters or spaces."""
+        added = (token.content for token in self._backend.get_added_tokens_decoder().values())
+        return tuple(text for text in added if text == text.strip() and not (text.isascii() and text.isalnum()))
 
     @cached_property
     def _is_byte_level(self) -> bool:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from tokenizers import Tokenizer, models
@@ -11,7 +12,7 @@ from mtf_bert.messages import UserError, quote, warn
 from mtf_bert.storage import files
 from mtf_bert.storage.decoding import SURROGATES, read_text
 from mtf_bert.storage.structured import parse_json_object, read_json
-from mtf_bert.tokenization.vocabulary import CLS, MASK, SEP, UNK, Vocabulary, listable, looks_cased
+from mtf_bert.tokenization.vocabulary import CLS, MASK, SEP, UNK, Options, Vocabulary, listable, looks_cased
 
 MAX_CHARACTERS = 128 << 20
 TOKEN_LIST, TOKENIZER = "vocab.txt", "tokenizer.json"
@@ -87,6 +88,8 @@ def stored_form(vocabulary: Vocabulary | None, tag: str = "") -> tuple[dict[str,
     if vocabulary is None:
         return {}, {"casing": None}
     texts, keys = {f"vocab{tag}.txt": vocabulary.to_text()}, dict[str, Any](casing=vocabulary.casing)
+    if vocabulary.options != Options():
+        keys["tokenizer_options"] = vocabulary.options._asdict()
     if vocabulary.own:
         texts[f"tokenizer{tag}.json"] = vocabulary.own
         keys["tokenizer"] = {"file": f"tokenizer{tag}.json", **vocabulary.roles._asdict()}
@@ -105,6 +108,9 @@ def open_vocabulary(folder: str, described: Mapping[str, Any]) -> Vocabulary | N
     """Returns the vocabulary that was kept in a folder, if any."""
     if own := described.get("tokenizer"):
         path = files.join(folder, own["file"])
-        return Vocabulary.wrapping(parse_tokenizer(read_json(path, MAX_CHARACTERS), path), own, path)
-    path = files.join(folder, described.get("vocabulary", TOKEN_LIST))
-    return Vocabulary.of(read_tokens(path, True), **described.get("casing") or {}) if files.exists(path) else None
+        vocabulary = Vocabulary.wrapping(parse_tokenizer(read_json(path, MAX_CHARACTERS), path), own, path)
+    elif files.exists(path := files.join(folder, described.get("vocabulary", TOKEN_LIST))):
+        vocabulary = Vocabulary.of(read_tokens(path, True), **described.get("casing") or {})
+    else:
+        return None
+    return replace(vocabulary, options=Options(**described.get("tokenizer_options", {})))

@@ -37,12 +37,11 @@ def shards(tensors: Mapping[str, Stored]) -> list[dict[str, Stored]]:
 
 
 class OwnTask(NamedTuple):
-    """Holds what a run remembers of the user's `Task`. Runs of release 0.3.0 and before have only the length."""
+    """What a run remembers of the user's `Task`."""
 
-    max_seq_length: int | None
     name: str = "MyTask"
     feature_examples: Mapping[str, Any] = {}
-    """These are zeros, of the type and size that each feature had in training."""
+    """Zeros, of the type and size that each feature had in training."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ class Source:
     """Weights under our names and shapes; those that we have no name for keep their own. It may load TensorFlow."""
     heads: Mapping[str, Head] = field(default_factory=dict)
     max_seq_length: int | None = None
-    """The length that it was fine-tuned at, if it says."""
+    """The length that it was trained at, if it says. `length.max_length` decides what is used."""
     has_training_state: bool = False
     """Whether `tensors` also gives the optimizer's."""
     embedder: Embedder | None = None

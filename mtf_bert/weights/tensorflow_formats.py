@@ -22,7 +22,7 @@ from mtf_bert.weights.source import OwnTask, Source
 
 NOTES = "mtf_bert.json"
 """Beside a checkpoint in Google's format: what that format has no place for."""
-_NOTES_FORMAT, _NOTES_VERSION = "mtf-bert google", 2
+_NOTES_FORMAT, _NOTES_VERSION = "mtf-bert google", 3
 _UPSTREAM_VOCABULARY_MULTIPLE = 128
 
 
@@ -51,10 +51,10 @@ def run_source(folder: RunFolder, prefix: str, with_state: bool = False) -> Sour
         vocabulary,
         functools.cache(lambda: _weights(prefix, with_state)),
         heads,
-        length if heads else None,
+        length,
         with_state,
         next((head.embedder for head in heads.values() if head.embedder), None),
-        own_task=OwnTask(length, **described.get("own_task", {})) if is_own else None,
+        own_task=OwnTask(**described.get("own_task", {})) if is_own else None,
     )
 
 
@@ -110,6 +110,10 @@ def _upstream_source(folder: str, prefix: str, config: BertConfig) -> Source:
 
 def check_google(source: Source) -> None:
     Family().check(source.config, "Google's format")
+    if any(head.modules for head in source.heads.values()):
+        raise UserError(
+            "Google's format can't hold a head that is made of pooling and dense modules. Hugging Face's can."
+        )
     if not source.config.tie_word_embeddings and not source.heads:
         raise UserError("Google's format can't hold a model with tie_word_embeddings = False. Hugging Face's can.")
 
@@ -125,10 +129,9 @@ def write_google(source: Source, folder: str) -> list[str]:
     keys = config.in_googles_spelling()
     write_json(files.join(folder, run_folder.CONFIG), keys | {"hidden_act": keys["hidden_act"].removesuffix("_tanh")})
     stored = save_vocabulary(source.vocabulary, folder)
-    is_later = "tokenizer" in stored or any(head.threshold for head in source.heads.values())
     notes = {
         "format": _NOTES_FORMAT,
-        "format_version": _NOTES_VERSION if is_later else 1,
+        "format_version": _NOTES_VERSION,
         "model": {name: getattr(config, name) for name in ("hidden_act", "layer_norm_eps")},
         **stored,
         "casing": stored["casing"] or {},

@@ -31,8 +31,8 @@ class Reranking(HeadTask):
         from mtf_bert.compat import mtf, tf
         from mtf_bert.tasks.retrieval.graphs import cut_into_texts
 
-        model = context.encoder(cut_into_texts(inputs, self.max_seq_length) if context.is_training else inputs)
-        logits = context.head(model, model.get_pooled_output(), mtf.Dimension("score", 1), self.name)
+        pairs = cut_into_texts(inputs, self.max_seq_length) if context.is_training else inputs
+        logits = self.text_logits(pairs, context, mtf.Dimension("score", 1))
         if not context.is_training:
             return TaskOutput({}, {"logits": logits})
         batch, texts = inputs["lengths"].shape.dims
@@ -41,12 +41,13 @@ class Reranking(HeadTask):
         return TaskOutput({f"{self.name}_loss": Loss.of(losses, inputs["is_real"])})
 
     def encode(self, example: Group | Ranking, tokenizer: Tokenizer) -> list[Row]:
-        rows = [None if text is None else tokenizer.row(example.query, text) for text in example.passages]
+        query = self.head.prompted(example.query)
+        rows = [None if text is None else tokenizer.row(query, text) for text in example.passages]
         return [several_texts(rows, {})] if isinstance(example, Group) else list(filter(None, rows))
 
     def decode(self, example: Ranking, rows: Sequence[Row], outputs: Outputs) -> dict[str, Any]:
-        scores = outputs["logits"][:, 0].tolist()
-        return {"scores": scores} if example.positives else {"score": scores[0]}
+        logits = outputs["logits"][:, 0]
+        return {"scores": logits.tolist()} if example.positives else {"score": float(self.head.scores(logits)[0])}
 
     def score(self, examples: Sequence[Ranking], predictions: Sequence[Any]) -> Mapping[str, float]:
         found, losses = [], []

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class Tagging(HeadTask):
-    """Tags a `Sentence`, or plain text that the tokenizer splits into words. Long inputs are read in windows."""
+    """Tags a `Sentence`, or raw text, cut as its training data was. Long inputs are read in windows."""
 
     reads_tokens = True
 
@@ -55,13 +55,13 @@ class Tagging(HeadTask):
         return {"tags": outputs["logits"].argmax(-1)}
 
     def encode(self, example: Sentence | str, tokenizer: Tokenizer) -> list[Row]:
-        spans: list[tuple[int, int]] = []
         if isinstance(example, str):
-            pieces, spans = tokenizer.words(example)
+            ids, firsts, spans = tokenizer.cut(example, self.head.whole_words)
         else:
-            pieces = list(map(tokenizer.word, example.words))
-        ids = [piece for word in pieces for piece in word]
-        word_at = dict(zip(itertools.accumulate(map(len, pieces), initial=0), range(len(pieces)), strict=False))
+            pieces, spans = list(map(tokenizer.word, example.words)), []
+            ids = [piece for word in pieces for piece in word]
+            firsts = list(itertools.accumulate(map(len, pieces), initial=0))[:-1]
+        word_at = {first: word for word, first in enumerate(firsts)}
         tags = [] if isinstance(example, str) else list(map(self.head.labels.index, example.tags))
 
         rows = []

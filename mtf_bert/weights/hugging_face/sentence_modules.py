@@ -130,9 +130,7 @@ def _layer_tensors(embedder: Embedder, hidden_size: int, scope: str) -> dict[str
 def _read(source: Source, find: Finder, path: str) -> Source:
     name, ((_, folder), *modules) = source.name, _listed(path, source.name)
     pooling, options = _keys(find, f"{folder}/config.json", name), _options(find)
-    options["max_seq_length"] = (
-        options["max_seq_length"] or source.max_seq_length or source.config.max_position_embeddings
-    )
+    length = options.pop("max_seq_length") or source.max_seq_length or source.config.max_position_embeddings
     embedder = Embedder(
         _pooling(pooling, f"{folder}/config.json", name),
         tuple(_layer(kind, folder, find, name) for kind, folder in modules),
@@ -147,7 +145,7 @@ def _read(source: Source, find: Finder, path: str) -> Source:
                 if theirs not in stored or stored[theirs].shape != shape[::-1]:
                     raise UserError(f"{name}/{folder} has no {theirs} of shape {list(shape[::-1])}. Fetch it again.")
                 own[ours] = _transposed(stored[theirs])
-    return replace(source, embedder=embedder, tensors=lambda: {**source.tensors(), **own})
+    return replace(source, embedder=embedder, max_seq_length=length, tensors=lambda: {**source.tensors(), **own})
 
 
 def with_modules(source: Source, find: Finder) -> Source:
@@ -192,7 +190,7 @@ def write_modules(source: Source, folder: str) -> list[str]:
         {"idx": n, "name": str(n), "path": path, "type": f"sentence_transformers.models.{kind}"}
         for n, (kind, path) in enumerate(zip(classes, paths, strict=True))
     ]
-    length = min(embedder.max_seq_length or source.max_seq_length or 512, source.config.max_position_embeddings)
+    length = source.max_seq_length
     options = {"prompts": embedder.prompts, "default_prompt_name": embedder.default_prompt_name}
     options |= {"similarity_fn_name": embedder.similarity, "truncate_dim": embedder.dimensions}  # type: ignore[dict-item]
     write_json(os.path.join(folder, MODULES), modules)
