@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from mtf_bert.config.declare import setting
-from mtf_bert.config.finetuning import ColumnSettings
+from mtf_bert.config.finetuning import ColumnSettings, IgnoreSettings
 from mtf_bert.config.limits import MAX_SEQ_LENGTH
 from mtf_bert.config.mesh import LayoutSettings
 from mtf_bert.config.text import TextSettings
@@ -67,7 +67,7 @@ class VectorSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class EmbedSettings(KeepSettings, LoadSettings, VectorSettings):
+class EmbedSettings(IgnoreSettings, KeepSettings, LoadSettings, VectorSettings):
     input: str | None = setting(None, "A table, or one text a line. Default: standard input.", is_path=True)
     text_column: str = setting("text", "The column that holds the text.")
     output: str | None = setting(
@@ -76,11 +76,12 @@ class EmbedSettings(KeepSettings, LoadSettings, VectorSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class MiningSettings(LoadSettings):
-    input: str | None = setting(None, "A table of anchors and positives.", is_path=True)
+class MiningSettings(IgnoreSettings, LoadSettings):
+    input: str | None = setting(None, "A table of anchors and positives, or a file of qrels.", is_path=True)
     output: str | None = setting(None, "A new file of JSON Lines, with each row's negatives.", is_path=True)
-    text_column: str = setting("text", "The column of anchors, if it is not named anchor.")
-    text_pair_column: str | None = setting(None, "That of positives, if it is not named positive.")
+    text_column: str = setting("text", "The column of anchors, if it has no usual name.")
+    text_pair_column: str | None = setting(None, "That of positives, if it has no usual name.")
+    label_column: str | None = setting(None, "That of labels of 0 and 1, if it has no usual name.")
     passages: str | None = setting(None, "More passages to choose from: a table, or one a line.", is_path=True)
     negatives: int = setting(3, "How many to find for each row.", at_least=1, at_most=256)
     skip_top: int = setting(0, "Leave out so many of the nearest, which may be unlabelled answers.", at_least=0)
@@ -90,7 +91,7 @@ class MiningSettings(LoadSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExportSettings(OwnTaskSettings, SourceSettings):
+class ExportSettings(IgnoreSettings, OwnTaskSettings, SourceSettings):
     to: str = setting("saved_model", "The format to write.", choices=("saved_model", "onnx"))
     max_seq_length: int | None = setting(
         None, "For --task: the most tokens in a row. Default: as it was trained.", at_least=5, at_most=MAX_SEQ_LENGTH

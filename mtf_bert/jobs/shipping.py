@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 from mtf_bert.config.declare import make_settings
-from mtf_bert.config.finetuning import ColumnSettings
 from mtf_bert.config.using import ConvertSettings, ExportSettings
 from mtf_bert.families.architectures import ARCHITECTURES
 from mtf_bert.jobs.inference import find_source
@@ -54,8 +53,7 @@ def convert(source_name: str, destination: str, **given: Any) -> None:
 def _texts_to_check(settings: ExportSettings) -> list[tuple[str, str | None]]:
     if not settings.check_file:
         return []
-    columns = ColumnSettings(text_column=settings.text_column, text_pair_column=settings.text_pair_column)
-    with contextlib.closing(stream_inputs(settings.check_file, columns, settings.encoding, True)) as inputs:  # type: ignore[type-var]
+    with contextlib.closing(stream_inputs(settings.check_file, settings, settings.encoding, True)) as inputs:  # type: ignore[type-var]
         return [(each.example.text, each.example.pair) for each in itertools.islice(inputs, _MOST_CHECKED)]
 
 

@@ -23,7 +23,7 @@ def features(encoded):
 
 
 def test_encode_and_fill_mask_on_a_mesh_match_numpy(one_device):
-    with load(one_device.output_dir, mesh_shape="b:2,m:3") as encoder:
+    with load(one_device.output_dir, mesh_shape="b:2,m:3", max_seq_length=64) as encoder:
         found, filled = encoder.encode(TEXTS), encoder.fill_mask(TEXTS[3], top_k=3)
         alone = encoder.encode(TEXTS[0])
         assert encoder.encode([]).pooled_output.shape == (0, 32)
