@@ -4,6 +4,7 @@ import contextlib
 import math
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from mtf_bert.compat import tf
@@ -21,17 +22,32 @@ _QUEUED_EVENTS = 100_000  # training waits when the queue is full, as it may be 
 _BAR = "{desc} {n_fmt}/{total_fmt} |{bar}| {elapsed}, {remaining} left{postfix}"
 
 
+@dataclass
+class _Work:
+    steps: int = 0
+    tokens: int = 0
+    seconds: float = 0.0
+
+
 class Monitor:
     def __init__(
-        self, folder: RunFolder, last_step: int, log_every: int, started: float, traced_step: int | None = None
+        self,
+        folder: RunFolder,
+        last_step: int,
+        log_every: int,
+        started: float,
+        traced_step: int | None = None,
+        peak_seconds_per_step: float | None = None,
     ) -> None:
+        self.peak_seconds_per_step = peak_seconds_per_step
+        """How long a step's matmuls would take at the devices' peak rate, if that is known."""
         self._folder, self._last_step, self._log_every, self._started = folder, last_step, log_every, started
         self.traced_step, self._drawn_at = traced_step, time.monotonic()
         self._events: Any = None
         self._bar: Any = None
         self.reports_warm_start = True
         self._has_described = False
-        self._tokens = self._seconds = 0.0
+        self._unlogged = _Work()
         self._step = self._skipped = self.furthest_step = 0
         self._log: StepLog | None = None
         self._described = folder.description()
@@ -82,36 +98,48 @@ class Monitor:
         self._writer().add_session_log(tf.SessionLog(status=tf.SessionLog.START), step + 1)
 
     def record_steps(self, steps: Sequence[Mapping[str, float]], seconds: float) -> None:
-        for figures in steps:
-            self._record_step(dict(figures), seconds / len(steps))
+        for metrics in steps:
+            self._record_step(dict(metrics), seconds / len(steps))
 
-    def _record_step(self, figures: dict[str, float], seconds: float) -> None:
+    def _record_step(self, metrics: dict[str, float], seconds: float) -> None:
         assert self._bar is not None and self._log
         self._step += 1
         self.furthest_step = max(self.furthest_step, self._step)
-        counts = {"tokens_seen": round(figures.pop("tokens")), "examples_seen": round(figures.pop("examples"))}
+        counts = {"tokens_seen": round(metrics.pop("tokens")), "examples_seen": round(metrics.pop("examples"))}
         self._seen = {name: seen + counts[name] for name, seen in self._seen.items()}
-        self._tokens += counts["tokens_seen"]
-        self._seconds += seconds
-        self._judge(figures, bool(figures.pop("is_taken")))
+        self._unlogged.steps += 1
+        self._unlogged.tokens += counts["tokens_seen"]
+        self._unlogged.seconds += seconds
+        self._judge(metrics, bool(metrics.pop("is_taken")))
+        metrics |= self._speed()
         if self._step in (1, self._last_step) or self._step % self._log_every == 0:
-            figures["tokens_per_second"] = speed = round(self._tokens / self._seconds, 1)
-            self._tokens = self._seconds = 0.0
+            self._unlogged = _Work()
             elapsed = round(time.time() - self._started, 3)
             if not files.is_remote(self._folder.path):
                 self._check_folder()
-            self._log.append_lazily({"step": self._step, **figures, **self._seen, "elapsed_seconds": elapsed})
-            self._write_events(figures, self._step, "train")
-            self._bar.set_postfix_str(f"loss {figures['loss']:.3f}, {speed:,.0f} tokens/s", refresh=False)
+            self._log.append_lazily({"step": self._step, **metrics, **self._seen, "elapsed_seconds": elapsed})
+            self._write_events(metrics, self._step, "train")
+        shown = f"loss {metrics['loss']:.3f}, {metrics['tokens_per_second']:,.0f} tokens/s"
+        if "mfu" in metrics:
+            shown += f", {metrics['mfu']:.1%} of peak"
+        self._bar.set_postfix_str(shown, refresh=False)
         self._bar.update()
 
-    def _judge(self, figures: Mapping[str, float], is_taken: bool) -> None:
+    def _speed(self) -> dict[str, float]:
+        """Returns the speed since the last line of the log."""
+        work = self._unlogged
+        speed = {"tokens_per_second": round(work.tokens / work.seconds, 1)}
+        if self.peak_seconds_per_step:
+            speed["mfu"] = round(self.peak_seconds_per_step * work.steps / work.seconds, 5)
+        return speed
+
+    def _judge(self, metrics: Mapping[str, float], is_taken: bool) -> None:
         """Raises an error if training has diverged. It runs before the step can be saved."""
-        if not math.isfinite(figures["update_norm"]):
+        if not math.isfinite(metrics["update_norm"]):
             raise self._diverged("the weights overflowed at", self._step)
         if is_taken:
             self._skipped = 0
-        elif figures.get("loss_scale", 0) <= LOWEST_SCALE or not math.isfinite(figures["loss"]):  # else it is routine
+        elif metrics.get("loss_scale", 0) <= LOWEST_SCALE or not math.isfinite(metrics["loss"]):  # else it is routine
             self._skipped += 1
             if self._skipped > MAX_SKIPPED_STEPS:
                 raise self._diverged("gradients have not been finite since", self._step - MAX_SKIPPED_STEPS)
