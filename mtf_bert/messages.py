@@ -5,11 +5,14 @@ import difflib
 import signal
 import sys
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any, TextIO
 
 OUT_OF_MEMORY_FIX = "Try a smaller batch, --num_accumulation_steps or --recompute, or split the model further."
 RESUME_FIX = "Run the same command again, on every machine: it resumes from the last checkpoint."
+COMMAND_LINE: ContextVar[Sequence[str]] = ContextVar("command_line", default=())
+"""The command that is running, for messages that repeat it. Empty in a user's own program."""
 _DIRECTION_OVERRIDES = "\u202a\u202b\u202d\u202e\u2066\u2067\u2068"
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from mtf_bert.cli import hints
 from mtf_bert.cli.streams import outliving_its_reader
 from mtf_bert.config import finetuning, mesh, planning, pretraining, text, using
-from mtf_bert.config.declare import NoSettings, chosen_values, combined
+from mtf_bert.config.declare import NoSettings, combined, parsed_apart
 from mtf_bert.messages import say
 from mtf_bert.storage.run_folder import RunFolder
 from mtf_bert.tasks import registry
@@ -76,13 +76,16 @@ def _finetune(**given: Any) -> None:
 
 
 def _run_classifier(**given: Any) -> None:
-    chosen = chosen_values(_CLASSIFIER_SETTINGS, given)
-    has_files = chosen.keys() & {"train_file", "eval_file"}
-    _finetune(**({"task_name": "classification"} if has_files and "data_dir" not in chosen else {}) | chosen)
+    from_file, flags = parsed_apart(_CLASSIFIER_SETTINGS, given)
+    names = from_file.keys() | flags.keys()
+    if names & {"train_file", "eval_file"} and not names & {"data_dir", "task_name"}:
+        flags["task_name"] = "classification"
+    _finetune(config=from_file, **flags)
 
 
 def _run_squad(**given: Any) -> None:
-    _finetune(task_name="squad", **chosen_values(_SQUAD_SETTINGS, given))
+    from_file, flags = parsed_apart(_SQUAD_SETTINGS, given)
+    _finetune(config=from_file, task_name="squad", **flags)
 
 
 def _score(*words: str) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from mtf_bert.config.declare import BOOLEANS, Setting, declared, spellings
-from mtf_bert.messages import UserError, quote, suggest
+from mtf_bert.messages import UserError, quote, suggest, warn
 
 CONFIG = Setting("A YAML file of these same settings. Flags win.", name="config")
 
@@ -37,6 +37,8 @@ def parse_flags(cls: Any, arguments: Sequence[str]) -> tuple[dict[str, Any], lis
             values.append(rest.pop(0))
         if not values:
             raise UserError(f"--{flag} needs a value.")
+        if each.kind is not tuple and given.get(each.name, values[0]) != values[0]:
+            warn(f"--{each.name} is given twice. {quote(values[0])} is used, and not {quote(given[each.name])}.")
         given[each.name] = given.get(each.name, []) + values if each.kind is tuple else values[0]
     return given, words
 

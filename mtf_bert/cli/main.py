@@ -10,7 +10,7 @@ from mtf_bert.cli.commands import SCRIPTS, SUBCOMMANDS, Command
 from mtf_bert.cli.flags import parse_flags
 from mtf_bert.cli.help import help_text
 from mtf_bert.cli.streams import checked_output, outliving_its_reader
-from mtf_bert.messages import DeviceLost, Stopped, UserError, quote, suggest
+from mtf_bert.messages import COMMAND_LINE, DeviceLost, Stopped, UserError, quote, suggest
 
 _INTERRUPTED = 130
 
@@ -27,7 +27,11 @@ def _invoke(name: str, command: Command, arguments: Sequence[str]) -> None:
         raise UserError(f"{problem}. Usage: {usage}, where each flag is --name value.")
     if str(given.get("verbose_logging")).lower() == "true":
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "0")
-    command.run(*words, **given)
+    token = COMMAND_LINE.set([*name.split(), *arguments])
+    try:
+        command.run(*words, **given)
+    finally:
+        COMMAND_LINE.reset(token)
 
 
 def overview() -> str:
@@ -50,18 +54,23 @@ def _dispatch(arguments: Sequence[str]) -> None:
         raise UserError(f"unknown command {quote(arguments[0])}.{suggest(arguments[0], SUBCOMMANDS)} See --help.")
 
 
+def _with_notes(message: str, error: Exception) -> str:
+    return "\n".join([message, *getattr(error, "__notes__", ())])
+
+
 def _exit_code(action: Callable[[], None]) -> int:
     try:
         with checked_output():
             action()
     except UserError as error:
-        message, code = str(error), error.exit_code
+        message, code = _with_notes(str(error), error), error.exit_code
     except BrokenPipeError:  # as after `| head`
         return 1
     except OSError as error:
         message, code = f"{error.filename}: {error.strerror}." if error.filename else f"{error}.", 1
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             message += " Free some disk space, and run the same command again."
+        message = _with_notes(message, error)
     except Stopped:
         message, code = "", _INTERRUPTED
     except KeyboardInterrupt:

@@ -87,6 +87,11 @@ PREDICT_STAGE = Need("examples to predict", lambda facts: facts.predicts, switch
 OWN_RECORDS = Need(
     "records that this launch builds from text", lambda facts: facts.builds_records, ("input_train_files", "mode")
 )
+TRAINING_TEXT = Need(
+    "a launch that reads the training text",
+    lambda facts: facts.trains or not facts.settings.input_eval_files,
+    switches=_STAGES,
+)
 NEW_VOCABULARY = Need(
     "a vocabulary that the run learns",
     lambda facts: facts.learns_vocabulary,

@@ -213,7 +213,7 @@ class TaskSettings(ClassSettings, HeldOutSettings, TableSettings, FileSettings, 
         "The weight of this task's loss among several.",
         at_least=0,
         change=Change.NEXT_STEP,
-        needs=(TRAINING, Need("several tasks", lambda facts: facts.has_several_tasks)),
+        needs=(TRAINING, Need("several tasks", lambda facts: facts.has_several_tasks, ("tasks",))),
     )
 
 

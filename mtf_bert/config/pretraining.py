@@ -4,7 +4,17 @@ from dataclasses import dataclass
 
 from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.config.declare import setting
-from mtf_bert.config.effects import EVAL_STAGE, IN_SINGLE_PASS, NEW_VOCABULARY, TRAINING, Change, FixedIf, Need, chosen
+from mtf_bert.config.effects import (
+    EVAL_STAGE,
+    IN_SINGLE_PASS,
+    NEW_VOCABULARY,
+    TRAINING,
+    TRAINING_TEXT,
+    Change,
+    FixedIf,
+    Need,
+    chosen,
+)
 from mtf_bert.config.limits import MAX_STEPS
 from mtf_bert.config.run import RunSettings
 from mtf_bert.config.text import RecordSettings, VocabularyKindSettings
@@ -26,6 +36,7 @@ class PretrainSettings(MaskingSettings, VocabularyKindSettings, RecordSettings, 
         "A folder from build_pretraining_dataset, or records in Google's format.",
         is_path=True,
         change=Change.NEXT_STEP_OR_EVAL,
+        needs=(TRAINING_TEXT,),
     )
     input_eval_files: tuple[str, ...] = setting(
         (), "The same, for evaluation.", is_path=True, change=Change.FREE, needs=(EVAL_STAGE,)
@@ -102,7 +113,11 @@ class PretrainSettings(MaskingSettings, VocabularyKindSettings, RecordSettings, 
         needs=(TRAINING,),
     )
     max_eval_steps: int = setting(
-        100, "Most batches in an evaluation; 0 takes all.", at_least=0, change=Change.FREE, needs=(EVAL_STAGE,)
+        100,
+        "Most batches in an evaluation during training; 0 takes all. --mode eval takes all unless this is given.",
+        at_least=0,
+        change=Change.FREE,
+        needs=(EVAL_STAGE,),
     )
     shuffle_size: int = setting(
         65536,

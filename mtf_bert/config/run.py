@@ -53,7 +53,8 @@ class RunSettings(EvaluationSettings, OptimizerSettings, PackSettings, MeshSetti
     )
     max_seq_length: int | None = setting(
         None,
-        "Tokens in an example. Default: the records' or a trained head's; 384 for question answering; else 128.",
+        "Tokens in an example. Default: the records', or the source's if its task goes on; 384 for question "
+        "answering; 256 for reranking; else 128.",
         at_least=5,
         at_most=MAX_SEQ_LENGTH,
         change=Change.NEXT_STEP_OR_EVAL,
@@ -91,6 +92,7 @@ class RunSettings(EvaluationSettings, OptimizerSettings, PackSettings, MeshSetti
         at_least=0,
         below=2**31,
         change=Change.NEXT_STEP,
+        needs=(TRAINING,),
         fixed_if=IN_SINGLE_PASS,
     )
     log_every_steps: int = setting(

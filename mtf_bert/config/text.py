@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from mtf_bert.config.declare import setting
-from mtf_bert.config.effects import NEW_VOCABULARY, OWN_RECORDS, Change
+from mtf_bert.config.effects import NEW_VOCABULARY, OWN_RECORDS, TRAINING_TEXT, Change
 from mtf_bert.config.limits import MAX_SEQ_LENGTH
 
 
@@ -31,6 +31,7 @@ class CorpusSettings(TextSettings):
         aliases=("corpus_dir",),
         is_path=True,
         change=Change.NEXT_STEP_OR_EVAL,
+        needs=(TRAINING_TEXT,),
     )
     text_field: str = setting(
         "text",
@@ -88,7 +89,7 @@ class PackSettings:
 class RecordSettings(PackSettings, CorpusSettings):
     held_out_fraction: float | None = setting(
         None,
-        "Share of the text kept, as whole documents, for evaluation. "
+        "Share of each corpus kept for evaluation, chosen by content. "
         "Default: none in build_pretraining_dataset; 0.05, up to 10 MB, in run_pretraining.",
         at_least=0,
         at_most=0.5,

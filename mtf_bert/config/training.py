@@ -170,7 +170,7 @@ class EvaluationSettings:
     )
     best_is: str | None = setting(
         None,
-        "Default: lowest for a loss, else highest.",
+        "Default: a built-in result's own direction. Any other result needs it.",
         choices=("lowest", "highest"),
         change=Change.FREE,
         needs=(TRAINING, EVALUATIONS, _KEEPS_BEST),

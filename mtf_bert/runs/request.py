@@ -1,18 +1,18 @@
-"""Combines what one start of a training job asks for with what its run folder has stored."""
+"""Combines what one launch of a training job asks for with what its run folder has stored."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, Self, TypeVar
 
 from mtf_bert.config.bert_config import BertConfig
-from mtf_bert.config.declare import parse_values
 from mtf_bert.config.run import RunSettings
 from mtf_bert.families.registry import read_config
 from mtf_bert.layout.hardware import backend_name, check_backend_flags, plan_for
 from mtf_bert.layout.plan import Plan
-from mtf_bert.messages import UserError, warn
+from mtf_bert.messages import UserError
 from mtf_bert.runs import resuming
+from mtf_bert.runs.earlier import Difference, Earlier
 from mtf_bert.runs.scorer import Scorer, load_scorer
 from mtf_bert.runtime.group import Group
 from mtf_bert.storage import checkpoints, files, run_folder
@@ -29,17 +29,17 @@ class RunResult:
     """Holds the outcome of `pretrain` or `finetune`."""
 
     output_dir: str
-    """This is the path of the run folder."""
+    """Path of the run folder."""
     step: int
-    """This is the step of the run's latest checkpoint."""
+    """Step of the run's latest checkpoint."""
     metrics: Mapping[str, float]
-    """These are the results of the last evaluation. They are empty if there was none."""
+    """Results of the last evaluation; empty if there was none."""
     predictions: Sequence[Any] = ()
-    """After fine-tuning, these are the first task's predictions for its examples to predict, in order."""
-    best: Mapping[str, float] = field(default_factory=dict)
-    """These are the `step` and the results of the best evaluation, if the run keeps its best checkpoint."""
+    """After fine-tuning, the first task's predictions for its examples to predict, in order."""
+    best: Mapping[str, Any] = field(default_factory=dict)
+    """The `step` and the results of the best evaluation, if the run keeps its best checkpoint."""
     process_index: int = 0
-    """This is the rank of the process. Only process 0 writes files and gets the `predictions`."""
+    """Rank of the process. Only process 0 writes files and gets the `predictions`."""
 
 
 @dataclass(frozen=True)
@@ -47,27 +47,55 @@ class Request(Generic[S]):
     job: str
     settings: S
     chosen: Mapping[str, Any]
-    """These are the settings that this start gives."""
+    """The settings that this launch gives."""
     remembered: Mapping[str, Any]
-    """These are the stored settings of the run that it resumes."""
+    """The stored settings of the run that it resumes."""
     folder: RunFolder
     description: Mapping[str, Any]
-    """This is the content of run.json, if there is a checkpoint."""
+    """Content of run.json, if there is a checkpoint."""
     saved_step: int
     users_files: Sequence[str]
-    """These input files of the user's are in the run folder, under the names of our own copies."""
+    """The user's input files that are in the run folder, under the names of our own copies."""
     returns: Sequence[Mapping[str, Any]]
-    """These are the run's rollbacks to earlier steps, including any that this start asks for."""
+    """The run's rollbacks to earlier steps, including any that this launch asks for."""
     asked_return: Mapping[str, Any] | None
     asked_config: BertConfig | None
     config_fixes_vocabulary: bool
     scorer: Scorer | None
     group: Group
+    earlier: Earlier
+    from_file: Set[str]
+    """Names of the chosen settings that only the --config file gives."""
+    task_changes: Sequence[Difference] = ()
+    """How the files of --tasks differ from what the run has stored."""
+    mesh_defaults: Mapping[str, Any] = field(default_factory=dict)
+    """Defaults that suit this launch's mesh. The next launch chooses its own."""
+    to_store: Mapping[str, Any] = field(default_factory=dict)
+    """Further keys for run.json."""
     started: float = field(default_factory=time.time)
 
     @property
     def given(self) -> dict[str, Any]:
         return {**self.remembered, **self.chosen}
+
+    @property
+    def changes(self) -> list[Difference]:
+        """Returns how this launch's settings differ from those of the run that it resumes."""
+        if not self.saved_step:
+            return []
+        return [*self.earlier.differences(type(self.settings), self.chosen), *self.task_changes]
+
+    @property
+    def new_values(self) -> Mapping[str, Any]:
+        """Returns the chosen settings, without those that the run already has."""
+        if not self.saved_step:
+            return self.chosen
+        return {each.setting.name: each.now for each in self.changes if not each.task}
+
+    @property
+    def first_step(self) -> int:
+        """Returns the step that training goes on from."""
+        return self.asked_return["step"] if self.asked_return else self.saved_step
 
     @property
     def skipped_batches(self) -> int:
@@ -80,22 +108,38 @@ class Request(Generic[S]):
         """Returns a copy with source- or task-dependent defaults for the settings that the user did not give."""
         return self.with_settings(**{name: value for name, value in defaults.items() if name not in self.given})
 
+    def is_choice(self, name: str) -> bool:
+        """Says whether the user chose a setting. Releases up to 0.4.0 stored the mesh's defaults among the choices."""
+        return name in self.chosen or (name in self.remembered and self.earlier.was_given(name))
+
+    def with_mesh_defaults(self, **defaults: Any) -> Self:
+        """Returns a copy with defaults that hold for this launch alone."""
+        used = {name: value for name, value in defaults.items() if not self.is_choice(name)}
+        return replace(self.with_settings(**used), mesh_defaults={**self.mesh_defaults, **used})
+
     def check_batch_sizes(self, plan: Plan | None = None) -> None:
         plan = plan or plan_for(self.settings)
         plan.check_train_batch(self.settings.train_batch_size, self.settings.num_accumulation_steps)
         for name in ("eval_batch_size", "predict_batch_size"):
             plan.check_divides("batch", getattr(self.settings, name, None) or 0, f"--{name}")
 
-    def check_evaluates(self, has_data: bool) -> None:
-        needing = ("best_metric", "early_stopping_patience", "export_after_eval", "scorer", "save_eval_predictions")
-        if not has_data and (asked := [name for name in needing if self.chosen.get(name)]):
-            raise UserError(f"--{asked[0]} needs evaluations, and this run makes none. Give it data to evaluate on.")
-
     def result(self, metrics: Mapping[str, float], predictions: Sequence[Any] = ()) -> RunResult:
         return RunResult(self.folder.path, self.folder.saved_step(), metrics, predictions, self.folder.best())
 
 
-def make_request(cls: type[S], chosen: dict[str, Any], job: str, inputs: Sequence[str], group: Group) -> Request[S]:
+def _remembered(stored: Mapping[str, Any], chosen: Mapping[str, Any], inputs: Sequence[str]) -> dict[str, Any]:
+    """Returns the stored settings, without those that a chosen one replaces."""
+    replaced = list(inputs) if chosen.keys() & inputs else []
+    if "num_train_epochs" in chosen:
+        replaced.append("num_train_steps")
+    if chosen.get("best_metric") not in (None, stored.get("best_metric")):
+        replaced.append("best_is")
+    return {name: value for name, value in stored.items() if name not in replaced}
+
+
+def make_request(
+    cls: type[S], chosen: dict[str, Any], from_file: Set[str], job: str, inputs: Sequence[str], group: Group
+) -> Request[S]:
     """Merges the given settings with those of the run that is resumed, and checks them.
 
     A resumed run keeps each setting that is not given again. Its `inputs` are kept or replaced together.
@@ -103,20 +147,19 @@ def make_request(cls: type[S], chosen: dict[str, Any], job: str, inputs: Sequenc
     folder = RunFolder(chosen["output_dir"]) if "output_dir" in chosen else RunFolder.fresh()
     here = [name for name, key in _FLAGS_OF_FILES.items() if files.absolute(chosen.get(key, ".")) == folder.file(name)]
     folder.check_is_ours(here)
-    earlier, step = folder.description() or {}, max(checkpoints.steps_saved(folder), default=0)
-    description = earlier if step else {}
+    found, step = folder.description() or {}, max(checkpoints.steps_saved(folder), default=0)
+    description = found if step else {}
     if step and description["task"] != job:
         raise UserError(f"{folder.path} holds a run of {description['task']}, not of {job}. {resuming.ANOTHER_FOLDER}")
-    stored = parse_values(cls, description.get("settings", {}), source=folder.file(run_folder.DESCRIPTION))
-    replaced = [*(inputs if chosen.keys() & inputs else ()), *["num_train_steps"] * ("num_train_epochs" in chosen)]
-    remembered = {name: value for name, value in stored.items() if name not in replaced}
-    if step:
-        remembered.setdefault("pack", False)  # runs of format version 1 knew no packing
-        if chosen.pop("init_checkpoint", None) not in (None, remembered.get("init_checkpoint")):
-            warn(f"--init_checkpoint is not used, since {folder.path} has a checkpoint of its own to resume from.")
+    earlier = Earlier.read(cls, folder, description) if step else Earlier()
+    stored = {name: x for name, x in earlier.values.items() if name not in description.get("mesh_defaults", ())}
+    remembered = _remembered(stored, chosen, inputs)
+    source = chosen.get("init_checkpoint")
+    if step and source and resuming.is_own_source(source, folder, step, remembered.get("init_checkpoint")):
+        del chosen["init_checkpoint"]
     settings = cls(**remembered | chosen)
     plan_for(settings)  # refuses a wrong layout
-    check_backend_flags(settings, chosen)
+    check_backend_flags(settings, ())
     if backend_name(settings) == "cluster" or files.is_remote(folder.path):
         require_literal(folder.path, "TensorFlow" if files.is_remote(folder.path) else "the workers")
     returns = description.get("went_back", [])
@@ -124,5 +167,23 @@ def make_request(cls: type[S], chosen: dict[str, Any], job: str, inputs: Sequenc
         returns = [*(each for each in returns if each["step"] < asked["step"]), asked]
     scorer = load_scorer(settings.scorer) if settings.scorer else None
     config, is_fixed = read_config(settings.bert_config_file) if settings.bert_config_file else (None, False)
-    stored_here = (folder, description, step, earlier.get("users_files", sorted(here)), returns, asked)
-    return Request(job, settings, chosen, remembered, *stored_here, config, is_fixed, scorer, group)
+    run = Request(
+        job=job,
+        settings=settings,
+        chosen=chosen,
+        remembered=remembered,
+        folder=folder,
+        description=description,
+        saved_step=step,
+        users_files=found.get("users_files", sorted(here)),
+        returns=returns,
+        asked_return=asked,
+        asked_config=config,
+        config_fixes_vocabulary=is_fixed,
+        scorer=scorer,
+        group=group,
+        earlier=earlier,
+        from_file=from_file,
+    )
+    resuming.check_fixed(run)
+    return run

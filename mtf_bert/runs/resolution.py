@@ -50,8 +50,6 @@ def open_weights(run: Request[Any]) -> Source | None:
     if run.saved_step:
         return run_source(run.folder, run.folder.checkpoint(run.saved_step))
     if not settings.init_checkpoint:
-        if settings.init_optimizer:
-            raise UserError("--init_optimizer needs --init_checkpoint, the run whose optimizer state to bring along.")
         return None
     source = open_source(settings.init_checkpoint, run.asked_config)
     if settings.init_optimizer:

@@ -1,43 +1,118 @@
-"""Checks which settings may change when a run resumes, and chooses the checkpoint that it resumes from."""
+"""Checks what a launch changes of a run's settings, and chooses the checkpoint that it resumes from."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from mtf_bert.config.bert_config import BertConfig
+from mtf_bert.config.effects import Change
 from mtf_bert.config.run import RunSettings
-from mtf_bert.messages import UserError, say, warn
-from mtf_bert.storage import checkpoints
+from mtf_bert.messages import UserError, printable, say, warn
+from mtf_bert.runs.earlier import Difference
+from mtf_bert.storage import checkpoints, files, logs, run_folder
 from mtf_bert.storage.run_folder import RunFolder
 
+if TYPE_CHECKING:
+    from mtf_bert.runs.request import Request
+
 ANOTHER_FOLDER = "Choose another --output_dir, and pass this one as --init_checkpoint."
+_CONFIG_KEYS_OF_TRAINING = ("dropout_prob", "moe_capacity_factor", "moe_loss_coef")
 
 
-def _fixed(settings: Any) -> dict[str, Any]:
-    """Returns the settings that decide which variables a checkpoint has, or which examples a single pass has left."""
-    values = vars(settings)
-    names = ["optimizer", "max_optimized_variable_size", "freeze", "objective"]
-    names += ["generator_hidden_size"] * (values.get("objective") == "electra")
-    names += ["teacher_hidden_size"] * getattr(settings, "has_teacher", False)
-    names += ["train_batch_size", "seed", "shuffle_size"] * values.get("single_pass", False)
-    return {name: values.get(name) for name in names} | {
-        "precision": settings.precision == "float16",
-        "masking_strategy": getattr(settings, "has_teacher", False),
-    }
+def _shown(value: Any) -> str:
+    if value in (None, (), ""):
+        return "none"
+    return printable(",".join(map(str, value)) if isinstance(value, tuple) else str(value), 200)
 
 
-def refusal(name: str, was: Any, asked: Any, path: str) -> UserError:
-    was, asked = (
-        "none" if each in (None, ()) else ",".join(each) if type(each) is tuple else each for each in (was, asked)
+def _from_to(change: Difference) -> str:
+    return f"from {_shown(change.was)} to {_shown(change.now)}"
+
+
+def refusal(change: Difference, path: str) -> UserError:
+    return UserError(
+        f"{change.label} can't change {_from_to(change)}, since the run in {path} has a checkpoint. {ANOTHER_FOLDER}"
     )
-    return UserError(f"--{name} can't change from {was} to {asked} when the run in {path} resumes. {ANOTHER_FOLDER}")
 
 
-def check_changes(before: Any, now: Any, path: str) -> None:
-    after = _fixed(now)
-    for name, value in _fixed(before).items():
-        if after.get(name, value) != value:
-            raise refusal(name, getattr(before, name), getattr(now, name), path)
-    if now.train_batch_size != before.train_batch_size:
-        warn("another --train_batch_size moves the run's place in its data, which is the step times the batch size.")
+def check_fixed(run: "Request[Any]") -> None:
+    """Refuses a change of any setting that is fixed once there is a checkpoint."""
+    for change in run.changes:
+        if change.setting.change in (Change.FIXED, None):
+            raise refusal(change, run.folder.path)
+
+
+def check_for_training(run: "Request[Any]") -> None:
+    """Refuses the changes that only an evaluation could take."""
+    before = type(run.settings)(**run.earlier.values)
+    for change in run.changes:
+        if change.setting.fixed_if and change.setting.fixed_if.applies(before, run.settings):
+            raise refusal(change, run.folder.path)
+
+
+def has_stalled(folder: RunFolder, patience: int | None) -> bool:
+    """Says whether early stopping has ended the run."""
+    if not (patience and (best := folder.best())):
+        return False
+    return sum(each["step"] > best["step"] for each in logs.entries(folder.file(run_folder.EVALUATIONS))) >= patience
+
+
+def _why_finished(run: "Request[Any]", last_step: float) -> str | None:
+    if run.first_step >= last_step:
+        return f"has finished, at step {run.first_step:,}. To train on, raise --num_train_steps"
+    # Other evaluations may find another best, and so let the run go on.
+    scores_anew = any(change.setting.change is Change.FREE for change in run.changes)
+    if not (run.asked_return or scores_anew) and has_stalled(run.folder, run.settings.early_stopping_patience):
+        return f"stopped early, at step {run.first_step:,}. To train on, raise --early_stopping_patience"
+    return None
+
+
+def check_takes_effect(run: "Request[Any]", last_step: float, config: BertConfig | None = None) -> None:
+    """Refuses the changes that need a training step, if the run has none left to take."""
+    if not (run.saved_step and (reason := _why_finished(run, last_step))):
+        return
+
+    def needs_a_step(change: Difference) -> bool:
+        if change.setting.change is Change.LENGTH:  # less is what the first command says, after a later one went on
+            return change.now > (change.was or 0)
+        if change.setting.change is Change.SAME_EXAMPLES:  # fine-tuning compares the examples themselves
+            return "train_digest" not in run.description
+        return change.setting.change in (Change.NEXT_STEP, Change.NEXT_STEP_OR_EVAL)
+
+    changed = [f"{change.label} {_from_to(change)}" for change in run.changes if needs_a_step(change)]
+    for key, value in config.to_dict().items() if config else ():
+        if key.endswith(_CONFIG_KEYS_OF_TRAINING) and value != run.earlier.config.get(key, value):
+            changed.append(f"{key} in --bert_config_file")
+    if changed:
+        raise UserError(
+            f"changing {' and '.join(changed)} has no effect: the run in {run.folder.path} {reason}. "
+            "To train anew, choose another --output_dir."
+        )
+
+
+def check_without_training(run: "Request[Any]") -> None:
+    """Refuses the changes that need a training step, in a launch that only evaluates or predicts."""
+    for change in run.changes:
+        if change.setting.change is Change.NEXT_STEP:
+            raise UserError(
+                f"changing {change.label} {_from_to(change)} has no effect, since this launch does not train. "
+                "Leave it out."
+            )
+
+
+def other_examples(run: "Request[Any]") -> UserError:
+    """Returns the error for training examples that are not those of the run, with the settings that may be why."""
+    kinds = (Change.SAME_EXAMPLES, Change.NEXT_STEP_OR_EVAL)
+    suspects = [f"{each.label} {_from_to(each)}" for each in run.changes if each.setting.change in kinds]
+    cause = f"This launch changes {' and '.join(suspects)}." if suspects else "Its training data has changed."
+    return UserError(f"the run in {run.folder.path} was trained on other examples. {cause}\n{ANOTHER_FOLDER}")
+
+
+def is_own_source(source: str, folder: RunFolder, step: int, first: str | None) -> bool:
+    """Says whether --init_checkpoint names what the run began with, or the checkpoint that it resumes from."""
+    own = [folder.path, folder.file("latest"), folder.checkpoint(step)]
+    if first:
+        own.append(first)
+    return files.absolute(source) in map(files.absolute, own)
 
 
 def asked_return(settings: RunSettings, folder: RunFolder, earlier: list[Mapping[str, Any]]) -> dict[str, Any] | None:

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from mtf_bert import __version__
 from mtf_bert.config.declare import declared
-from mtf_bert.messages import UserError, say
+from mtf_bert.messages import UserError, say, warn
 from mtf_bert.runs import resuming
 from mtf_bert.runs.request import Request, S
 from mtf_bert.runs.resolution import Model
@@ -47,13 +47,16 @@ class RunPlan(Request[S]):
             checkpoints.go_back(folder, step)
             source = run_source(folder, folder.checkpoint(step))
         if asked:
-            folder.describe(**{**self.description, "went_back": self.returns})
+            with folder.editing() as description:
+                description["went_back"] = self.returns
         return replace(self, saved_step=step, model=self.model._replace(source=source))
 
     def remember(self, name: str) -> None:
-        """Stores one setting of a start that takes no step, and so leaves the others as they were."""
-        if name in self.chosen and (described := self.folder.description()):
-            self.folder.describe(**described | {"settings": described["settings"] | {name: self.chosen[name]}})
+        """Stores one setting of a launch that takes no step, and so leaves the others as they were."""
+        if name in self.chosen and self.folder.description():
+            with self.folder.editing() as description:
+                if "settings" in description:
+                    description["settings"][name] = self.chosen[name]
 
     def _check_users_files(self, vocabulary: Vocabulary, theirs: set[str]) -> None:
         path = self.folder.file(run_folder.VOCABULARY)
@@ -78,6 +81,7 @@ class RunPlan(Request[S]):
             if name not in theirs:
                 files.write(folder.file(name), text)
         names = [name for name, each in declared(type(self.settings)).items() if each.remembered]
+        names = [name for name in names if name not in self.mesh_defaults]
         folder.describe(
             task=self.job,
             users_files=sorted(theirs),
@@ -87,7 +91,9 @@ class RunPlan(Request[S]):
             **keys,
             vocabulary_digest=vocabulary.digest() if vocabulary else None,
             settings={name: value for name in names if (value := getattr(self.settings, name)) not in (None, ())},
+            mesh_defaults=self.mesh_defaults,
             went_back=self.returns,
+            **self.to_store,
             **more,
         )
         when = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self.started))
@@ -95,6 +101,10 @@ class RunPlan(Request[S]):
         logs.StepLog(folder.file(run_folder.STARTS)).append(start | {"versions": _versions()})
         if self.saved_step:
             say(f"Resuming {folder.path} from step {self.saved_step:,}.")
+        if self.earlier.values.get("train_batch_size") not in (None, self.settings.train_batch_size):
+            warn(
+                "another --train_batch_size moves the run's place in its data, which is the step times the batch size."
+            )
 
 
 def _versions() -> dict[str, str]:

@@ -16,7 +16,7 @@ def held_signals(folder: RunFolder, elsewhere: Callable[[], int | None] = lambda
     with first_signal_to(caught.append):
         yield lambda: bool(caught or elsewhere())
     if number := caught[0] if caught else elsewhere():
-        say(f"Stopped at step {folder.saved_step():,}, which is saved. The same command goes on from there.")
+        say(f"Stopped at step {folder.saved_step():,}, which is saved.")
         handler = signal.getsignal(number)
         if caught and callable(handler) and handler is not signal.default_int_handler:
             handler(number, None)

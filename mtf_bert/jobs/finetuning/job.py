@@ -4,12 +4,14 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from mtf_bert.config.declare import parsed_apart
 from mtf_bert.config.finetuning import FinetuneSettings, TaskSettings
+from mtf_bert.jobs.finetuning import batch_sizes, task_settings
 from mtf_bert.jobs.finetuning.head_choice import with_heads_of
 from mtf_bert.jobs.finetuning.reading import read_problems, tables_in_memory, tasks_asked
 from mtf_bert.layout.hardware import plan_for
-from mtf_bert.layout.plan import Plan
-from mtf_bert.messages import UserError, quote, warn
+from mtf_bert.messages import UserError, say, warn
+from mtf_bert.runs import resuming
 from mtf_bert.runs.claim import FolderClaim
 from mtf_bert.runs.processes import run_job
 from mtf_bert.runs.request import Request, RunResult
@@ -19,6 +21,7 @@ from mtf_bert.tasks.problem import Problem
 from mtf_bert.tasks.registry import kind_of_head, with_task_settings
 from mtf_bert.text.memory import InMemory
 from mtf_bert.tokenization.tokenizer import Tokenizer
+from mtf_bert.weights.length import max_length, with_asked_length
 from mtf_bert.weights.source import Source
 
 if TYPE_CHECKING:
@@ -40,35 +43,54 @@ def finetune(
     `datasets.Dataset`, with the columns that a file would have. A `task` of your own takes lists of what it encodes.
     """
     examples = {"train_examples": train_examples, "eval_examples": eval_examples, "predict_examples": predict_examples}
+    cls = with_task_settings(FinetuneSettings)
+    from_file, flags = parsed_apart(cls, settings)
+    settings = flags | {"config": from_file}  # the file may be a pipe, so it is read once
     own, tables = None, {}
     if task:
-        evaluations, tests = ({"": each} if each else {} for each in (eval_examples, predict_examples))
-        own = Problem(type(task).__name__, TaskSettings(), train_examples, evaluations, tests, own_task=task)
+        own = _own_problem(task, examples, from_file | flags)
     else:
         tables = tables_in_memory(examples, settings)
         examples = {str(table): table.rows for table in tables.values()}
     job = functools.partial(_finetune, own, tables)
-    return run_job(with_task_settings(FinetuneSettings), settings, "finetuning", ("tasks", "task_name"), job, examples)
+    return run_job(cls, settings, "finetuning", ("tasks", "task_name"), job, examples)
+
+
+def _own_problem(task: "Task", examples: Mapping[str, Any], chosen: Mapping[str, Any]) -> Problem:
+    """Returns the user's own task, with the examples of the stages that the do_ flags ask for."""
+    used = {}
+    for stage in ("train", "eval", "predict"):
+        given, is_asked = examples[f"{stage}_examples"], chosen.get(f"do_{stage}")
+        if is_asked and not given:
+            raise UserError(f"do_{stage} needs {stage}_examples.")
+        if is_asked is None:  # as with files, training is the default only where no other stage is asked for
+            is_asked = stage != "train" or not (chosen.get("do_eval") or chosen.get("do_predict"))
+        used[stage] = given if is_asked else ()
+    evaluations, tests = ({"": used[stage]} if used[stage] else {} for stage in ("eval", "predict"))
+    return Problem(type(task).__name__, TaskSettings(), used["train"], evaluations, tests, own_task=task)
 
 
 def _finetune(
     own: Problem | None, tables: Mapping[str, InMemory], run: Request[FinetuneSettings], claim: FolderClaim
 ) -> RunResult:
-    if own and run.settings.held_out_fraction:
-        raise UserError("held_out_fraction is for the built-in tasks. Give a `task` of your own its eval_examples.")
-    if run.settings.cached_train_file:
-        warn("--cached_train_file does nothing: records are kept in the run folder.")
-    tasks = [] if own else tasks_asked(run, tables)
-    kinds = [kind for _, kind in tasks]
+    asked = [] if own else tasks_asked(run, tables)
+    tasks, kinds = [settings for settings, _ in asked], [kind for _, kind in asked]
     if kinds[1:] and (alone := next((kind for kind in kinds if kind.trains_alone), None)):
         raise UserError(
             f"{alone.name} has rows of its own form, and can't share batches with other tasks. Train it alone."
         )
-    if whole := any(kind.has_document_rows for kind in kinds):
-        run = _with_fewest_documents(run, plan_for(run.settings))
+    run = task_settings.with_task_files(run, tasks)
+    resuming.check_fixed(run)
+    if own:
+        task_settings.check_problems(run, [own])
+    else:
+        task_settings.check_tasks(run, tasks)
+    run = batch_sizes.with_batch_defaults(run, kinds, plan_for(run.settings))
     run.check_batch_sizes()
     source = open_weights(run)
-    problems = [own] if own else read_problems(run, [settings for settings, _ in tasks], source)
+    if source and not run.saved_step:
+        source = with_asked_length(source, run.settings.max_seq_length)
+    problems = [own] if own else read_problems(run, tasks, source)
     trains = any(problem.train for problem in problems)
     if not (trains or any(problem.evaluations or problem.tests for problem in problems)):
         raise UserError("there is nothing to train on, evaluate or predict. Give data, and check the do_ flags.")
@@ -77,19 +99,14 @@ def _finetune(
 
     for problem in problems:
         run = run.with_defaults(**kind_of_head(problem.head).run_defaults(problem, run)) if problem.head else run
-    if any(getattr(each.settings, "class_weights", ()) for each in problems):
-        run = run.with_defaults(clip_gradients=False)  # it would scale a rare class's steps back down
-    run.check_evaluates(any(problem.evaluations for problem in problems))
     if trains:
-        metric = run.settings.best_metric
-        if metric and "eval_" not in metric and not (own or run.scorer):
-            raise UserError(
-                f"--best_metric {quote(metric)} is not a result such as eval_f1. Correct it, or give its --scorer."
-            )
+        resuming.check_for_training(run)
         claim.for_training(run, source)
-    model = _resolve_model(
-        run, source, problems, max((kind.training_length for kind in kinds), default=TaskKind.training_length)
-    )
+    else:
+        resuming.check_without_training(run)
+    task_settings.check_problems(run, problems)
+    lengths = [kind.training_length if trains else kind.serving_length for kind in kinds]
+    model = _resolve_model(run, source, problems, max(lengths, default=TaskKind.training_length))
     assert model.vocabulary
     tokenizer = Tokenizer(model.vocabulary, model.max_seq_length)
     problems = [kind_of_head(each.head).with_tokenizer(each, tokenizer) if each.head else each for each in problems]
@@ -100,13 +117,13 @@ def _finetune(
     from mtf_bert.jobs.finetuning.steps import FineTuning
     from mtf_bert.runs.execution import plan_on_devices
 
-    if whole and not run.settings.mesh_shape and "train_batch_size" not in run.given:
-        run = _with_fewest_documents(run, plan_on_devices(run))  # looking for devices is slow, so it comes last
-    return FineTuning(run, model, problems).execute(claim)
-
-
-def _with_fewest_documents(run: Request[FinetuneSettings], plan: Plan) -> Request[FinetuneSettings]:
-    return run.with_defaults(train_batch_size=plan.parts("batch") * run.settings.num_accumulation_steps, pack=False)
+    if not run.settings.mesh_shape and batch_sizes.depends_on_devices(run, kinds):
+        run = batch_sizes.with_batch_defaults(run, kinds, plan_on_devices(run))  # which is slow, so it comes last
+    if trains and (count := run.mesh_defaults.get("num_accumulation_steps", 1)) > 1:
+        say(f"Each step runs as {count} micro-batches, to save memory. --num_accumulation_steps changes that.")
+    result = FineTuning(run, model, problems).execute(claim)
+    task_settings.keep_null_thresholds(run, problems)
+    return result
 
 
 def _resolve_model(run: Request[Any], source: Source | None, problems: Sequence[Problem], usual_length: int) -> Model:
@@ -117,8 +134,8 @@ def _resolve_model(run: Request[Any], source: Source | None, problems: Sequence[
     if source is None:
         warn("there is no --init_checkpoint, so this model starts from random weights.")
     source, config = resolve_config(run, source, len(vocabulary))
-    trained_at = source.max_seq_length if source and all(problem.head_in_source for problem in problems) else None
-    length = run.settings.max_seq_length or trained_at or min(usual_length, config.max_position_embeddings)
+    goes_on = all(problem.head_in_source for problem in problems)
+    length = max_length(config, source if goes_on else None, run.settings.max_seq_length, usual_length)
     model = Model(
         source and (source if run.saved_step else with_heads_of(source, problems)), config, vocabulary, length
     )

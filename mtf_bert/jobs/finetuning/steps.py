@@ -16,14 +16,15 @@ from mtf_bert.config.finetuning import FinetuneSettings
 from mtf_bert.config.heads import Head, heads_to_json
 from mtf_bert.jobs.finetuning.class_report import report
 from mtf_bert.jobs.finetuning.feeds import Batches, Feeds
+from mtf_bert.jobs.finetuning.launch import planned
 from mtf_bert.jobs.finetuning.thresholds import keep_fixed_threshold, threshold_at
-from mtf_bert.messages import UserError, say, warn
+from mtf_bert.messages import say
+from mtf_bert.runs import resuming
 from mtf_bert.runs.claim import FolderClaim
 from mtf_bert.runs.evaluation import Evaluations, Measured
 from mtf_bert.runs.execution import execute
 from mtf_bert.runs.request import Request, RunResult
 from mtf_bert.runs.resolution import Model
-from mtf_bert.runs.run_plan import RunPlan
 from mtf_bert.storage import files
 from mtf_bert.storage.run_folder import step_of
 from mtf_bert.tasks import own_task
@@ -73,10 +74,7 @@ class FineTuning:
             MultiTask(self._tasks, [p.settings.loss_weight for p in problems]) if problems[1:] else self._tasks[0]
         )
         self._train_rows, self._feature_examples = self._training_rows()
-        an_epoch = len(self._train_rows) / run.settings.train_batch_size
-        an_epoch = math.ceil(an_epoch) if run.settings.pack else an_epoch  # packed epochs don't share a batch
-        steps = run.settings.num_train_steps or math.ceil(round(an_epoch * run.settings.num_train_epochs, 6))
-        self._run = RunPlan.of(run, model, steps, int(steps * run.settings.warmup_proportion))
+        self._run = planned(run, model, problems, self._tasks, self._train_rows)
         self._prepared: dict[str, tuple[list[list[Row]], Batches]] = {}
         self._last_predicted: tuple[Any, ...] = ()
         self._breakdowns: dict[str, tuple[Problem, Breakdown]] = {}
@@ -120,17 +118,12 @@ class FineTuning:
         run, rows, digest = self._run, len(self._train_rows), self._digest(str)
         trained_on = run.description.get("train_digest", digest)
         if rows and trained_on != digest and trained_on != self._digest(_in_full):
-            raise UserError(
-                f"the run in {run.folder.path} was trained on other examples, or at another length.\n"
-                "Choose another --output_dir; to go on from this run, pass it as --init_checkpoint."
-            )
+            raise resuming.other_examples(run)
         claim.make_folder(run)
         self._run = run = run.resumed() if rows else run
         heads = {problem.name: problem.head for problem in self._problems if problem.head}
         if rows and self._run.steps <= run.saved_step:
             say(f"Nothing to do in training: {run.folder.path} is at step {run.saved_step:,} of {self._run.steps:,}.")
-            if list(self._settings.class_weights) != run.description["settings"].get("class_weights", []):
-                warn("--class_weights changes nothing in a finished run. Choose another --output_dir.")
             for name in (name for head in heads.values() for name in kind_of_head(head).later_settings):
                 run.remember(name)
         elif rows:

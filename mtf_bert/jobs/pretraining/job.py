@@ -2,17 +2,27 @@
 
 import functools
 import math
+import os
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
+from mtf_bert.config.bert_config import BertConfig
+from mtf_bert.config.declare import declared
+from mtf_bert.config.effects import Change, Facts
+from mtf_bert.config.limits import MAX_STEPS
 from mtf_bert.config.pretraining import DEFAULT_STEPS, PretrainSettings
+from mtf_bert.data.manifest import RecordFolder
 from mtf_bert.data.ratios import ratios_text, read_ratios
 from mtf_bert.jobs.pretraining.data import Input, PretrainingData, learns_next_sentence, prepare_data
 from mtf_bert.jobs.pretraining.given_texts import with_texts
 from mtf_bert.jobs.pretraining.own_records import commit_to
+from mtf_bert.layout.hardware import backend_name
 from mtf_bert.messages import UserError, quote, say, suggest, warn
 from mtf_bert.runs import resuming
 from mtf_bert.runs.claim import FolderClaim
+from mtf_bert.runs.earlier import Difference
+from mtf_bert.runs.idle_settings import check_needs
 from mtf_bert.runs.processes import run_job
 from mtf_bert.runs.request import Request, RunResult
 from mtf_bert.runs.resolution import Model, open_weights
@@ -58,59 +68,116 @@ def _checked_recipe(run: Request[PretrainSettings]) -> Request[PretrainSettings]
         if not files.is_stream(settings.ratio_file):  # closing a named pipe would end its writer
             files.open_read(settings.ratio_file).close()
         if "masking_strategy" not in run.chosen:
-            run = run.with_settings(masking_strategy="ratio")
-        elif settings.masking_strategy != "ratio":
-            warn(f"--ratio_file has no effect with --masking_strategy {settings.masking_strategy}.")
+            run = replace(
+                run.with_settings(masking_strategy="ratio"), chosen={**run.chosen, "masking_strategy": "ratio"}
+            )
     elif settings.masking_strategy == "ratio" and not files.exists(run.folder.file(_RATIOS)):
         raise UserError("--masking_strategy ratio needs --ratio_file, with a line such as `the 0.5` for each token.")
-    if settings.objective == "electra" and run.chosen.get("next_sentence"):
-        warn("--next_sentence has no effect with --objective electra.")
     return run.with_settings(next_sentence=settings.next_sentence and settings.objective == "mlm")
 
 
-def _ratios(run: Request[PretrainSettings], model: Model, data: PretrainingData) -> list[float]:
-    """The run keeps a copy, since a resume must mask alike."""
-    settings, kept = run.settings, run.folder.file(_RATIOS)
+def _facts(run: Request[PretrainSettings], has_texts: bool) -> Facts:
+    """Returns what is known before any records are built, which is slow and writes to the run folder."""
+    settings, config = run.settings, run.asked_config or BertConfig.preset("starter")
+    trains = settings.mode != "eval"
+    builds = (has_texts or not settings.input_train_files) and (trains or not settings.input_eval_files)
+    has_vocabulary = settings.vocab_file or settings.init_checkpoint or run.saved_step
+    holds_out = not builds or not trains or settings.held_out_fraction != 0 or run.saved_step
+    return Facts(
+        settings,
+        backend_name(settings),
+        trains=trains,
+        evaluates=settings.mode != "train" and bool(settings.input_eval_files or holds_out),
+        builds_records=builds,
+        learns_vocabulary=builds and not (has_vocabulary or any(map(RecordFolder.find, settings.input_eval_files))),
+        can_start_locally=_can_start_locally(config),
+    )
+
+
+def _can_start_locally(config: BertConfig) -> bool:
+    return bool(config.position_signal == "embedding" and config.normalize_embeddings and config.initializer_range)
+
+
+def _ratios(run: Request[PretrainSettings], model: Model) -> list[float]:
+    settings = run.settings
     if settings.masking_strategy != "ratio" or model.vocabulary is None:
         return []
-    if not settings.ratio_file:
-        return read_ratios(kept, model.vocabulary, None)
-    ratios = read_ratios(settings.ratio_file, model.vocabulary, settings.encoding)
-    if data.train:
+    if settings.ratio_file:
+        return read_ratios(settings.ratio_file, model.vocabulary, settings.encoding)
+    return read_ratios(run.folder.file(_RATIOS), model.vocabulary, None)
+
+
+def _keep_ratios(run: RunPlan[PretrainSettings], ratios: list[float]) -> None:
+    """The run keeps a copy, since a resume must mask alike."""
+    if ratios and run.settings.ratio_file and run.model.vocabulary:
         files.make_folder(run.folder.file("records"))
-        files.write(kept, ratios_text(ratios, model.vocabulary))
-    return ratios
+        files.write(run.folder.file(_RATIOS), ratios_text(ratios, run.model.vocabulary))
+
+
+def _with_new_texts(
+    run: Request[PretrainSettings], texts: Iterable[Any], claim: FolderClaim
+) -> Request[PretrainSettings]:
+    """Only once the texts are written down is it known whether they are the run's own."""
+    before = files.names_in(run.folder.file("records"))
+    run = with_texts(run, texts, claim)
+    try:
+        if run.settings.mode != "eval" and run.saved_step:
+            resuming.check_takes_effect(run, _last_step(run))
+    except UserError:
+        if os.path.basename(path := run.settings.corpus[0]) not in before:
+            files.remove(path)
+        raise
+    return run
+
+
+def _stored_results(run: RunPlan[PretrainSettings], data: PretrainingData) -> dict[str, float] | None:
+    """Returns the results of a run that has no step to take, or None if it must be evaluated."""
+    results = run.folder.eval_results()
+    is_evaluated = results.pop("global_step", None) == run.saved_step
+    if run.settings.keeps_best or run.settings.export_after_eval:  # which come between the two records
+        is_evaluated &= any(each["step"] == run.saved_step for each in logs.entries(run.folder.file(EVALUATIONS)))
+    if any(each.setting.change is Change.FREE or each.setting.name == "scorer" for each in run.changes):
+        is_evaluated = False
+    return results if is_evaluated or not (data.evaluation and run.saved_step) else None
 
 
 def _pretrain(texts: Iterable[Any] | None, run: Request[PretrainSettings], claim: FolderClaim) -> RunResult:
     run, mode = _checked_recipe(run), run.settings.mode
+    facts = _facts(run, texts is not None)
+    if not facts.trains:
+        resuming.check_without_training(run)
+    elif run.saved_step:
+        resuming.check_for_training(run)
+        resuming.check_takes_effect(run, _last_step(run), run.asked_config)
+    check_needs(run, facts, warns=False)
     run.check_batch_sizes()
     source = open_weights(run)
-    if mode != "eval":
+    if facts.trains:
         claim.for_training(run, source)
     elif source is None:
         raise UserError("--mode eval needs weights: a run in --output_dir, or --init_checkpoint.")
-    run = run if texts is None else with_texts(run, texts, claim)
+    run = run if texts is None else _with_new_texts(run, texts, claim)
     model, data = prepare_data(run, source, claim)
     if mode in ("eval", "train_and_eval") and data.evaluation is None:
         raise UserError(f"--mode {mode} needs data to evaluate on: --input_eval_files, or a --held_out_fraction.")
     data = PretrainingData(None if mode == "eval" else data.train, None if mode == "train" else data.evaluation)
 
-    run.check_evaluates(data.evaluation is not None)
+    inputs = [each for each in (data.train, data.evaluation) if each]
+    facts = replace(facts, evaluates=bool(data.evaluation), draws_masks=not all(each.google for each in inputs))
+    check_needs(run, replace(facts, steps=range(run.first_step + 1, _last_step(run) + 1)))
+    ratios = _ratios(run, model)
     claim.make_folder(run)
-    ratios = _ratios(run, model, data)
-    records = {each: each.records(run) for each in (data.train, data.evaluation) if each}
+    records = {each: each.records(run) for each in inputs}
     run = _plan(run, model, data.train, records[data.train].count if data.train else 0)
-    run = run.resumed() if data.train else run
+    if data.train:
+        resuming.check_takes_effect(run, run.steps)  # a single pass may end sooner
+        run = run.resumed()
     if data.train and run.steps <= run.saved_step:
         say(f"Nothing to do: {run.folder.path} is at step {run.saved_step:,}, and --num_train_steps is {run.steps:,}.")
-        results = run.folder.eval_results()
-        is_evaluated = results.pop("global_step", None) == run.saved_step
-        if run.settings.keeps_best or run.settings.export_after_eval:  # which come between the two records
-            is_evaluated &= any(each["step"] == run.saved_step for each in logs.entries(run.folder.file(EVALUATIONS)))
-        if not data.evaluation or not run.saved_step or is_evaluated:
+        if (results := _stored_results(run, data)) is not None:
             return run.result(results)
     elif data.train:
+        _keep_ratios(run, ratios)
         commit_to(run, data.train.name)
 
     from mtf_bert.jobs.pretraining.steps import train_and_evaluate
@@ -118,34 +185,29 @@ def _pretrain(texts: Iterable[Any] | None, run: Request[PretrainSettings], claim
     return run.result(train_and_evaluate(run, data, records, ratios))
 
 
+def _last_step(run: Request[PretrainSettings]) -> int:
+    """Returns the step at which training ends, unless a single pass ends sooner."""
+    settings = run.settings
+    if settings.single_pass:
+        return settings.num_train_steps or MAX_STEPS
+    has_input = settings.corpus or settings.input_train_files
+    return run.given.get("num_train_steps", DEFAULT_STEPS if has_input else _DEMO_STEPS)
+
+
 def _plan(
     run: Request[PretrainSettings], model: Model, train: Input | None, examples: int
 ) -> RunPlan[PretrainSettings]:
     settings, config = run.settings, model.config
-    steps = run.given.get(
-        "num_train_steps", DEFAULT_STEPS if settings.corpus or settings.input_train_files else _DEMO_STEPS
-    )
+    steps = _last_step(run)
     if train and settings.single_pass:
-        one_pass = math.ceil(examples / settings.train_batch_size) - run.skipped_batches
-        steps = min(one_pass, settings.num_train_steps or one_pass)
+        steps = min(steps, math.ceil(examples / settings.train_batch_size) - run.skipped_batches)
     warmup = run.given.get("num_warmup_steps", min(steps // 10, _MOST_WARMUP_STEPS))
     rates = () if model.source else _RATES_BY_WIDTH[settings.objective]
     rate = next((rate for width, rate in rates if config.d_model <= width), 1e-4)
-    can_start_locally = bool(
-        config.position_signal == "embedding" and config.normalize_embeddings and config.initializer_range
-    )
-    if run.chosen.get("local_start") and not can_start_locally:
-        warn("--local_start has no effect without normalized position embeddings and an initializer_range.")
-    if (
-        train
-        and train.google
-        and run.chosen.keys() & {"masking_strategy", "mask_prob", "initial_mask_prob", "final_mask_prob", "ratio_file"}
-    ):
-        warn("records in Google's format are already masked, so --masking_strategy and --mask_prob do nothing.")
     next_sentence = learns_next_sentence(run, config) and (train is None or _has_pairs(train))
     if train and next_sentence and run.remembered.get("next_sentence") is False:
-        raise resuming.refusal("next_sentence", False, True, run.folder.path)
-    local_start = can_start_locally and run.given.get("local_start", config.d_model in _LOCAL_START_WIDTHS)
+        raise resuming.refusal(Difference(declared(PretrainSettings)["next_sentence"], False, True), run.folder.path)
+    local_start = _can_start_locally(config) and run.given.get("local_start", config.d_model in _LOCAL_START_WIDTHS)
     run = run.with_defaults(learning_rate=rate * settings.rate_factor)
     run = run.with_settings(
         num_train_steps=steps, num_warmup_steps=warmup, local_start=local_start, next_sentence=next_sentence
