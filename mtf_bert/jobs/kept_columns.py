@@ -33,7 +33,8 @@ class KeptColumns:
                 raise UserError(f"{self._path} is not a table, so it has no columns. Leave out --keep_columns.")
             names = [column] if column in cells else [x for x in cells if column_key(x) == column_key(column)]
             if not names:
-                raise no_column(self._path + f", input {number + 1}," * bool(number), column, "keep_columns", [*cells])
+                place = f"{self._path}, input {number + 1}," if number else self._path
+                raise no_column(place, column, "keep_columns", [*cells])
             if names[1:]:
                 raise two_columns(self._path, column)
             kept[key] = cells[names[0]]

@@ -68,7 +68,8 @@ def pieces(inputs: Iterable[T], characters: Callable[[T], int], as_they_arrive: 
         if piece and (each is _NOT_YET or len(piece) >= MOST_INPUTS or size >= MOST_CHARACTERS):
             yield piece
             piece, size = [], 0
-    yield from [piece] * bool(piece)
+    if piece:
+        yield piece
 
 
 def _bar(doing: str, total: int | None, is_hidden: bool = False, inputs: Any = None) -> Any:

@@ -17,7 +17,8 @@ MAX_SETTINGS_CHARACTERS = 1 << 20
 MAX_JSON_DEPTH = 100
 MAX_YAML_DEPTH = 20
 MAX_TOML_DEPTH = 20
-_LENIENT_JSON = json.JSONDecoder(strict=False)  # scraped text holds bare tabs
+# Scraped text holds bare tabs, and Python writes an empty cell of a data frame as NaN.
+_LENIENT_JSON = json.JSONDecoder(strict=False, parse_constant=lambda name: None if name == "NaN" else float(name))
 _LONG_DOTTED_KEY = re.compile(
     rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{MAX_TOML_DEPTH}}}"""
 )

@@ -11,9 +11,11 @@ import numpy as np
 from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.config.declare import NoSettings
 from mtf_bert.config.heads import Head
+from mtf_bert.config.limits import MAX_SEQ_LENGTH
 from mtf_bert.messages import UserError, printable
 from mtf_bert.tasks.problem import Paths, Problem
-from mtf_bert.text.inputs import Input, single_texts, stream_inputs
+from mtf_bert.text.columns import accounting
+from mtf_bert.text.inputs import Input, InputColumns, single_texts, stream_inputs
 
 if TYPE_CHECKING:
     from mtf_bert.tasks.head_task import HeadTask
@@ -35,16 +37,18 @@ class TaskKind(abc.ABC):
 
     name: str
     benchmarks: Collection[str] = ()
-    """These are further names for --task_name, each of a public data set."""
+    """Further names for --task_name, each of a public data set."""
     settings: type = NoSettings
-    """This dataclass declares its own flags in fine-tuning."""
+    """The dataclass of its own flags in fine-tuning."""
     options: type = NoSettings
-    """This dataclass declares those of its flags that `predict` takes too."""
+    """The dataclass of those of its flags that `predict` takes too."""
     later_settings: Sequence[str] = ()
-    """These settings belong to a stage that may be added to a finished run."""
-    training_length, serving_length = 128, 512
+    """The settings of a stage that may be added to a finished run."""
+    training_length, serving_length = 128, MAX_SEQ_LENGTH
     learning_rate_factor = 1.0
     takes_pairs = True
+    input_columns = InputColumns()
+    """The columns that a table of inputs may have, unless flags name others."""
     trains_alone = False
     """Whether its rows can't share a batch with those of other tasks."""
     has_document_rows = False
@@ -53,11 +57,11 @@ class TaskKind(abc.ABC):
     """Whether a large batch is cut into micro-batches by default."""
     fix_for_cuts = "Raise --max_seq_length"
     exclusive_format = ""
-    """This names its files' format, if no other kind of head can predict from them."""
+    """The name of its files' format, if no other kind of head can predict from them."""
     usage = "predict {} --predict_file my_texts.txt"
-    """This command uses a trained model, whose path goes in the braces."""
+    """A command that uses a trained model, whose path goes in the braces."""
     score_name = ""
-    """This is its name in `mtf-bert score`, if it has `score_files`."""
+    """Its name in `mtf-bert score`, if it has `score_files`."""
 
     @property
     def head_kinds(self) -> Sequence[str]:
@@ -81,14 +85,25 @@ class TaskKind(abc.ABC):
 
     def examples_in(self, path: str, settings: Any, encoding: str | None, has_labels: bool) -> Sequence[Any]:
         """Returns what `read` does, and names the columns of a table that it did not take."""
-        return self.read(path, settings, encoding, has_labels)
+        with accounting(settings.ignore_columns, has_labels=has_labels, takes_pairs=self.takes_pairs):
+            return self.read(path, settings, encoding, has_labels)
+
+    def all_inputs(self, path: str, settings: Any, encoding: str | None) -> list[Any]:
+        """Returns the examples of a run's --predict_file, read as `mtf-bert predict` reads a table or lines."""
+        inputs = stream_inputs(path, settings, encoding, self.takes_pairs, self.input_columns)
+        if not self.takes_pairs:
+            inputs = single_texts(inputs)
+        examples = [self.as_example(each.example, number) for number, each in enumerate(inputs)]
+        if not examples:
+            raise UserError(f"{path} is empty.")
+        return examples
 
     def likeness(self, path: str, start: str) -> int:
         """Rates from 0 to 5 how likely a file with this `start` is to be its own. The highest-rated kind reads it."""
         return 0
 
     def recognises_row(self, row: Mapping[str, Any], settings: Any) -> bool:
-        """Says whether a table of labelled examples with this first row is its own. This goes before `likeness`."""
+        """Says whether a table of labelled examples with this first row is its own."""
         return False
 
     def split_keys(self, examples: Sequence[Any], settings: Any) -> Iterable[tuple[str, Collection[str]]]:
@@ -179,7 +194,7 @@ class TaskKind(abc.ABC):
 
         `has_format` says that the file is in some task's own format.
         """
-        inputs = stream_inputs(path, settings, settings.encoding, self.takes_pairs)
+        inputs = stream_inputs(path, settings, settings.encoding, self.takes_pairs, self.input_columns)
         return inputs if self.takes_pairs else single_texts(inputs)
 
     def check_inputs(self, examples: Sequence[Any], head: Head) -> None:  # noqa: B027

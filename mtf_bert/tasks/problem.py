@@ -19,14 +19,18 @@ class Paths(NamedTuple):
 class Problem:
     name: str
     settings: Any
-    """These are the `TaskSettings`, together with the settings of every kind of task."""
+    """The `TaskSettings`, together with the settings of every kind of task."""
     train: Sequence[Any] = ()
     evaluations: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     tests: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     head: Head | None = None
     head_in_source: str | None = None
     order_in_source: Sequence[int] = ()
-    """This maps each of our outputs to one of that head's, where --labels gives another order."""
+    """For each of our outputs, that head's own, where --labels gives another order."""
     own_task: Any = None
     label_names: Sequence[str] = ()
-    """These are the classes that the training data declares, in order."""
+    """The classes that the training data declares, in order."""
+    data_names: Paths = field(default_factory=lambda: Paths({}, {}, {}))
+    """What each stage's data is called in results."""
+    sides: Mapping[int, bool] = field(default_factory=dict)
+    """For the digest of each text of the run's training files, whether it is held out."""

@@ -1,5 +1,6 @@
 """The kinds of task, by name."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from mtf_bert.config.declare import combined
@@ -14,7 +15,8 @@ from mtf_bert.tasks.retrieval.kinds import EmbeddingKind, RerankingKind
 from mtf_bert.tasks.squad.kind import SquadKind
 from mtf_bert.tasks.tagging.kind import TaggingKind
 from mtf_bert.text.memory import InMemory
-from mtf_bert.text.tables import peek
+from mtf_bert.text.rows import Wanted, looks_like_data
+from mtf_bert.text.tables import is_json_table, peek
 
 # The first reads any file that no other recognises.
 KINDS: list[TaskKind] = [
@@ -25,6 +27,14 @@ KINDS: list[TaskKind] = [
     EmbeddingKind(),
     RerankingKind(),
 ]
+
+
+def _is_any_header(keys: Sequence[str]) -> bool:
+    return sum(map(bool, keys)) > 1 and not looks_like_data(keys) and not _USUAL_COLUMNS.isdisjoint(keys)
+
+
+_USUAL_COLUMNS = frozenset(("text", "anchor", "query", "question", "tokens", "token", "words", "word"))
+_ANY_TABLE = Wanted("text", is_header=_is_any_header, names_for=lambda rows: rows[0])
 
 
 def with_task_settings(cls: type) -> Any:
@@ -58,15 +68,17 @@ def kind_of_file(path: str, encoding: str | None, settings: Any = None) -> TaskK
     for kind in KINDS if not isinstance(path, InMemory) and files.is_folder(path) else ():
         if any(kind_of_file(each, encoding) is kind for each in kind.files_in(path)[:1]):
             return kind
-    if not (seen := peek(path, encoding)):
+    if not (seen := peek(path, encoding, _ANY_TABLE)):
         raise UserError(
             f"{path} is a pipe, so a look at its kind would use it up. "
             f"Give the kind with --task_name: {', '.join(each.name for each in KINDS)}."
         )
     start, row = seen
-    if settings and (found := next((kind for kind in KINDS if kind.recognises_row(row, settings)), None)):
-        return found
-    return max(KINDS, key=lambda kind: kind.likeness(path, start)) if start else KINDS[0]
+    likeliest = max(KINDS, key=lambda kind: kind.likeness(path, start)) if start else KINDS[0]
+    # A format of lines, such as CoNLL, has no header to give its first row a meaning.
+    if settings and (likeliest is KINDS[0] or is_json_table(start)):
+        return next((kind for kind in KINDS if kind.recognises_row(row, settings)), likeliest)
+    return likeliest
 
 
 def score(name: str, gold: str, predictions: str) -> Any:

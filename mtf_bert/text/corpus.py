@@ -1,4 +1,4 @@
-"""Streams a corpus as documents, in constant memory: lines, wrapped prose, JSON Lines, Parquet or wiki articles."""
+"""Streams a corpus as documents, in constant memory: lines, wrapped prose, a table's rows or wiki articles."""
 
 import contextlib
 import hashlib
@@ -6,22 +6,24 @@ import itertools
 import os
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from mtf_bert.config.text import CorpusSettings
-from mtf_bert.messages import UserError, quote, suggest, warn
+from mtf_bert.messages import UserError, warn
 from mtf_bert.storage import files, run_folder
-from mtf_bert.storage.decoding import ARROW, PARQUET, SURROGATES, TextFile, decoded, open_binary
-from mtf_bert.storage.structured import parse_json, read_json
+from mtf_bert.storage.decoding import SURROGATES, WORKBOOK, TextFile, decoded, open_binary
+from mtf_bert.storage.structured import read_json
 from mtf_bert.text.arrow import ArrowFile
+from mtf_bert.text.corpus_tables import RowTexts, delimited_stream, json_stream, wanted_texts
+from mtf_bert.text.rows import Row, RowStream, source_of
 from mtf_bert.text.sentences import ENDS_A_SENTENCE
+from mtf_bert.text.tables import binary_rows
 from mtf_bert.text.unsupported import naming_json_format, refuse_lookalikes
 from mtf_bert.text.wiki import article_parts, is_wiki_output
 
 PASSAGE_CHARACTERS = 1 << 20
-MAX_JSON_LINE_CHARACTERS = 256 << 20
 MANIFEST = "manifest.json"
 _BUILDERS_FILES = re.compile(
     r"manifest\.json|(train|held_out|vocab|tokenizer)-[0-9a-f]{10}(-\d+\.tfrecord|\.(index|digests|txt|json))"
@@ -86,16 +88,18 @@ class Corpus:
         self.counts: Counter[str] = Counter()
         self._settings = settings
         self._encodings: dict[str, str] = {}
+        self._texts = RowTexts(settings.text_field)
         # Reading the start of every file now reports a wrong one before any slow work.
         self.kinds = {path: self._kind_of(path) for path in self.paths}
-        if tables := [path for path in self.paths if path.lower().endswith((".csv", ".tsv"))]:
-            warn(f"{tables[0]} looks like a table, and all its columns will be read as text. JSON Lines can pick one.")
 
     @contextlib.contextmanager
-    def _open(self, path: str) -> Iterator[TextFile | ArrowFile]:
+    def _open(self, path: str) -> Iterator[TextFile | ArrowFile | RowStream]:
         settled = self._encodings.get(path)
         with open_binary(path) as binary:
-            if binary.table_format in (PARQUET, ARROW):
+            if binary.table_format == WORKBOOK:
+                with binary_rows(binary, wanted_texts(self._settings.text_field)) as stream:
+                    yield stream
+            elif binary.table_format:
                 with binary.seekable() as content:
                     yield ArrowFile(binary, content)
             else:
@@ -105,8 +109,11 @@ class Corpus:
 
     def _kind_of(self, path: str) -> str:
         with self._open(path) as file:
+            if isinstance(file, RowStream):
+                next(self._texts.of(file), None)
+                return "a workbook"
             if isinstance(file, ArrowFile):
-                next(_column_texts(file, self._settings.text_field), None)
+                next(self._texts.of_arrow(file), None)
                 return "Parquet" if file.is_parquet else "Arrow"
             sample = file.stream.read(_SAMPLE_CHARACTERS).lstrip()
             self._encodings[path] = file.encoding
@@ -116,8 +123,12 @@ class Corpus:
             if re.search(r"\.(jsonl?|ndjson)(\.\w+)?$", path, re.I) or re.match(_JSON_START, sample):
                 file.stream.seek(0)
                 with naming_json_format(sample, path):
-                    next(_json_texts(file, self._settings.text_field), None)
+                    next(self._texts.of(json_stream(file)), None)
                 return "JSON Lines"
+            file.stream.seek(0)
+            if table := delimited_stream(file, self._settings.text_field):
+                next(self._texts.of(table), None)
+                return "a table"
         return "wrapped prose" if is_hard_wrapped(sample.split("\n")) else "lines"
 
     def passages(self) -> Iterator[Passage]:
@@ -137,12 +148,16 @@ class Corpus:
             self.counts["documents"] += passage.is_first
             yield passage
 
-    def _parts(self, file: TextFile | ArrowFile, kind: str) -> Iterator[str | None]:
-        field, blanks_separate = self._settings.text_field, self._settings.blanks_separate_docs
+    def _parts(self, file: TextFile | ArrowFile | RowStream, kind: str) -> Iterator[str | None]:
+        blanks_separate = self._settings.blanks_separate_docs
+        if isinstance(file, RowStream):
+            return _document_parts(self._texts.of(file))
         if isinstance(file, ArrowFile):
-            return _document_parts(_column_texts(file, field))
+            return _document_parts(self._texts.of_arrow(file))
         if kind == "JSON Lines":
-            return _document_parts(_json_texts(file, field))
+            return _document_parts(self._texts.of(json_stream(file)))
+        if kind == "a table" and (table := delimited_stream(file, self._settings.text_field)):
+            return _document_parts(self._texts.of(table))
         if kind == "WikiExtractor's output":
             return article_parts(iter(lambda: file.stream.readline(PASSAGE_CHARACTERS // 4), ""))
         return _text_parts(file, kind != "wrapped prose" if blanks_separate is None else blanks_separate)
@@ -153,9 +168,14 @@ class Corpus:
             size = files.size(path)
             with self._open(path) as file:
                 for passage in _gather(self._parts(file, kind), kind == "wrapped prose"):
-                    read = int(size * file.share_read) if isinstance(file, ArrowFile) else file.binary.bytes_read
-                    yield replace(passage, bytes_read=bytes_before + read)
+                    yield replace(passage, bytes_read=bytes_before + _bytes_read(file, size))
             bytes_before += size
+
+
+def _bytes_read(file: TextFile | ArrowFile | RowStream, size: int) -> int:
+    if isinstance(file, RowStream):  # a workbook is not read in order
+        return size
+    return int(size * file.share_read) if isinstance(file, ArrowFile) else file.binary.bytes_read
 
 
 def is_hard_wrapped(lines: Sequence[str]) -> bool:
@@ -190,40 +210,8 @@ def _document_parts(texts: Iterable[str]) -> Iterator[str | None]:
         yield None
 
 
-def _json_texts(file: TextFile, field: str) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: file.stream.readline(MAX_JSON_LINE_CHARACTERS), ""), 1):
-        place = f"{file.path}, line {number},"
-        if len(line) == MAX_JSON_LINE_CHARACTERS:
-            raise UserError(f"{place} is over the limit of {MAX_JSON_LINE_CHARACTERS:,} characters. Split it.")
-        if not line.strip():
-            continue
-        record = parse_json(line.lstrip("\ufeff"), file.path, number)
-        if not isinstance(record, dict):
-            raise UserError(f"{place} is not a JSON object. JSON Lines has one a line, with no list around them.")
-        yield text_of(record, field, place)
-
-
-def _column_texts(file: ArrowFile, field: str) -> Iterator[str]:
-    column = _field_among(file.columns, field, file.path)
-    for number, cells in file.stream([column]).rows:
-        yield text_of(cells, column, f"{file.path}, row {number},")
-
-
-def _field_among(names: Collection[str], field: str, place: str) -> str:
-    keys = [field] if field in names else [key for key in names if key.strip().lower() == field.lower()]
-    if len(keys) != 1:
-        raise UserError(
-            f"{place} has no field {quote(field)}.{suggest(field, names)} "
-            f"Name one with --text_field: {', '.join(map(quote, list(names)[:10]))}."
-        )
-    return keys[0]
-
-
 def text_of(record: Mapping[str, Any], field: str, place: str) -> str:
-    text = record[_field_among(record, field, place)]
-    if not isinstance(text, str | None):
-        raise UserError(f"{place} holds {quote(text)} in {quote(field)}, not text. Name another with --text_field.")
-    return text or ""
+    return next(RowTexts(field).of(RowStream(source_of(place), (), iter([Row(1, dict(record))]), "row")))
 
 
 def _gather(parts: Iterable[str | None], is_wrapped: bool) -> Iterator[Passage]:

@@ -4,12 +4,14 @@ import copy
 import csv
 import itertools
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from mtf_bert.messages import UserError, quote, warn
+from mtf_bert.messages import UserError, note, quote, warn
 from mtf_bert.storage import decoding
-from mtf_bert.text.rows import Row, column_key, no_column, require_distinct
+from mtf_bert.text.cells import is_prose
+from mtf_bert.text.rows import Row, Wanted, column_key, looks_like_data, no_column, no_header, require_distinct
 
 SEPARATORS = "\t,;|"
 LINES_TO_FIND_A_HEADER = 30
@@ -18,51 +20,97 @@ QUOTED_FIELD = re.compile(r'"(?:[^"]++|"")*+"')
 csv.field_size_limit(2**31 - 1)
 
 Reread = Callable[[], Iterable[str]]
+Records = Iterable[tuple[int, list[str]]]
+"""Each row's line and its fields. A blank line has none."""
+SplitLine = tuple[int, str, Mapping[str, list[str]]]
+"""A line's number, its text, and its fields by each possible separator."""
 
 
 class Header(NamedTuple):
     line: int
     separator: str
     names: list[str]
+    is_made_up: bool = False
+    """Whether the file has none, and the reader has named its columns. The rows then start below `line`."""
 
 
 def split(line: str, separator: str) -> list[str]:
     return next(csv.reader([line[:100_000]], delimiter=separator, skipinitialspace=True))
 
 
-def find_header(lines: Iterable[str], path: str, key_column: str, flag: str, others: Sequence[str] = ()) -> Header:
+def find_header(lines: Iterable[str], path: str, wanted: Wanted) -> Header:
     # A table of one column shows no separator, so there the file's name decides whether quotes are special.
     separators = ",\t;|" if re.search(r"\.csv(\.\w+)?$", path, re.I) else SEPARATORS
     filled = ((n, line, {x: split(line, x) for x in separators}) for n, line in enumerate(lines, 1) if line.strip())
-    return choose_header(filled, path, key_column, flag, others)
+    return choose_header(filled, path, wanted)
 
 
-def choose_header(
-    lines: Iterable[tuple[int, str, Mapping[str, list[str]]]],
-    path: str,
-    key_column: str,
-    flag: str,
-    others: Sequence[str],
-) -> Header:
-    """Tells the header from a title. Each line comes with its number, and its fields by each possible separator."""
-    first: list[str] = []
+def choose_header(lines: Iterable[SplitLine], path: str, wanted: Wanted) -> Header:
+    """Tells the header from a title, and from the first row of a file that has none."""
+    seen: list[SplitLine] = []
     widths: dict[str, int] = {}
     partial: Header | None = None
     begun: set[str] = set()  # separators by which two lines were as wide: a table, or else a title of several lines
     for number, line, names in itertools.islice(lines, LINES_TO_FIND_A_HEADER):
+        seen.append((number, line, names))
         found = {each: list(map(column_key, fields)) for each, fields in names.items()}
-        first = first or max(found.values(), key=len)
-        if matching := [each for each in found if column_key(key_column) in found[each]]:
+        # A list in prose, such as "head, body, tail", can name a column too.
+        possible = [x for x in found if not any("\t" in name or is_prose(name) for name in names[x])]
+        if known := [each for each in possible if wanted.is_header and wanted.is_header(found[each])]:
+            separator = max(known, key=lambda each: len(found[each]))
+            return Header(number, separator, names[separator])
+        if matching := [each for each in found if column_key(wanted.column) in found[each]]:
             separator = max(matching, key=lambda each: len(found[each]))
-            is_data = begun and (not others or (separator not in begun and begun.intersection(line)))
-            if not is_data and set(map(column_key, others)) <= set(found[separator]):
+            is_data = begun and (not wanted.others or (separator not in begun and begun.intersection(line)))
+            if not is_data and set(map(column_key, wanted.others)) <= set(found[separator]):
                 return Header(number, separator, names[separator])
             partial = partial or (None if begun else Header(number, separator, names[separator]))
         above, widths = widths, {each: sum(map(bool, fields)) for each, fields in found.items()}
         begun |= {each for each, width in widths.items() if above.get(each) == width > 1}
-    if partial:
-        return partial
-    raise no_column(path, key_column, flag, first)
+    return partial or _header_by_content(seen, path, wanted)
+
+
+def _rows_below_title(lines: Sequence[SplitLine]) -> tuple[str, list[tuple[int, list[str]]]]:
+    """Returns the separator that makes the most lines equally wide, and the rows by it. A title has one cell."""
+    best: tuple[str, list[tuple[int, list[str]]]] = ("", [])
+    most = 0
+    for separator in sorted(lines[0][2], key="\t;|,".find):  # of equals, the one that is rarer in prose
+        rows = [(number, names[separator]) for number, _, names in lines]
+        rows = list(itertools.dropwhile(lambda row: sum(bool(each.strip()) for each in row[1]) < 2, rows))
+        count = max(Counter(len(fields) for _, fields in rows if fields[1:]).values(), default=0)
+        if count > max(most, len(rows) / 2):
+            best, most = (separator, rows), count
+    return best
+
+
+def _numbers_columns(fields: Sequence[str]) -> bool:
+    """Says whether it is the header that pandas gives columns with no names."""
+    numbers = [each.strip() for each in fields if each.strip()]
+    return numbers == list(map(str, range(len(numbers))))
+
+
+def _header_by_content(lines: Sequence[SplitLine], path: str, wanted: Wanted) -> Header:
+    if not lines:
+        raise no_column(path, wanted.column, wanted.flag, [])
+    separator, rows = _rows_below_title(lines)
+    line, first = rows[0] if rows else (lines[0][0], max(lines[0][2].values(), key=len))
+    if rows and wanted.names_for:
+        has_index = False
+        if rows[1:] and _numbers_columns(first):
+            has_index, rows = not first[0].strip(), rows[1:]
+            line, first = rows[0]
+        columns = list(itertools.zip_longest(*(fields for _, fields in rows), fillvalue=""))
+        used = [place for place, cells in enumerate(columns) if "".join(cells).strip() and (place or not has_index)]
+        sample = [row for row in zip(*(columns[place] for place in used), strict=True) if "".join(row).strip()]
+        names = wanted.names_for(sample) if used[1:] else None
+        if names and names is sample[0]:
+            return Header(line, separator, first)
+        if names:
+            placed = dict(zip(used, names, strict=True))
+            return Header(line - 1, separator, [placed.get(n, "") for n in range(len(columns))], is_made_up=True)
+    if looks_like_data(first):
+        raise no_header(path, line, [wanted.column, *wanted.others[:1]], wanted.flag)
+    raise no_column(path, wanted.column, wanted.flag, list(map(column_key, first)))
 
 
 def column_names(header: Header, path: str) -> list[str]:
@@ -74,38 +122,75 @@ def column_names(header: Header, path: str) -> list[str]:
 
 
 def delimited_rows(
-    lines: Iterable[str], header: Header, path: str, key_column: str, reread: Reread | None = None
+    lines: Iterable[str], header: Header, path: str, wanted: Wanted, reread: Reread | None = None
 ) -> Iterator[Row]:
     """Yields the rows below the header. `reread` gives all the lines again, which spares holding any."""
-    names = column_names(header, path)
+    width = len(column_names(header, path))
     below, number = itertools.islice(lines, header.line, None), header.line
     if header.separator == "\t":
-        records = _tab_records(below, number, len(names), path, reread)
+        records = _tab_records(below, number, width, path, reread)
     else:
         records = _quoted_records(below, number, header.separator, path)
-    return named_rows(records, names, header.separator, path, key_column)
+    return named_rows(records, header, path, wanted)
 
 
-def named_rows(
-    records: Iterable[tuple[int, list[str]]], names: list[str], separator: str, path: str, key_column: str
-) -> Iterator[Row]:
-    keys, width, has_warned = list(map(column_key, names)), len(names), False
+def _repeats_header(fields: Sequence[str], keys: Sequence[str]) -> bool:
+    return 1 < len(keys) <= len(fields) and all(column_key(x) == key for x, key in zip(fields, keys, strict=False))
+
+
+def _filled_records(records: Records, keys: Sequence[str]) -> Records:
     for line, fields in records:
-        is_header = len(fields) >= width and all(column_key(x) == key for x, key in zip(fields, keys, strict=False))
-        if (is_header or not "".join(fields).strip()) and not width == len(fields) == 1:  # alone, "" is an empty text
+        is_empty_text = len(keys) == len(fields) == 1
+        if is_empty_text or ("".join(fields).strip() and not _repeats_header(fields, keys)):
+            yield line, fields
+
+
+def _all_records(records: Records, keys: Sequence[str], is_sheet: bool, path: str) -> Records:
+    """Keeps empty rows. A blank line is one where a row of empty cells is written so, but not at the file's end."""
+    first_blank, has_warned = None, False
+    for line, fields in records:
+        if not fields:
+            first_blank = first_blank or line
             continue
+        skipped = line if _repeats_header(fields, keys) else None
+        if first_blank and (is_sheet or len(keys) == 1):
+            yield from ((blank, [""] * len(keys)) for blank in range(first_blank, line))
+        elif (first_blank or skipped) and not has_warned:
+            has_warned = True
+            warn(
+                f"{path}, line {first_blank or skipped}, {'is blank' if first_blank else 'repeats the header'}, so it "
+                "is no row, and gets no result. To match results with rows, use --keep_columns."
+            )
+        first_blank = None
+        if not skipped:
+            yield line, fields if "".join(fields).strip() else [""] * len(keys)
+
+
+def named_rows(records: Records, header: Header, path: str, wanted: Wanted) -> Iterator[Row]:
+    names = column_names(header, path)
+    keys, width, has_warned = list(map(column_key, names)), len(names), False
+    if header.is_made_up:
+        note(f"{path} has no header. From line {header.line + 1}, it is read as {', '.join(filter(None, names))}.")
+    if wanted.keeps_empty_rows:
+        records = _all_records(records, keys, not header.separator, path)
+    else:
+        records = _filled_records(records, keys)
+    for line, fields in records:
         if "".join(fields[width:]).strip() or len(fields) < width - 1:
             raise UserError(
                 f"{path}, line {line}, has {len(fields)} fields, and the table has {width} columns. "
-                f"Put double quotes around text that holds {separator!r} or a line break."
+                f"Put double quotes around text that holds {header.separator!r} or a line break."
             )
-        if len(fields) < width and keys[-1] == column_key(key_column) and not has_warned:
+        if len(fields) < width and keys[-1] == column_key(wanted.column) and not has_warned:
             has_warned = True
             warn(
-                f"{path}, line {line}, ends before its {quote(key_column)}, which counts as empty. "
+                f"{path}, line {line}, ends before its {quote(wanted.column)}, which counts as empty. "
                 "If it continues the line above, put double quotes around that text."
             )
-        yield Row(line, dict(itertools.zip_longest(names, fields[:width], fillvalue="")))
+        cells = dict(itertools.zip_longest(names, fields[:width], fillvalue=""))
+        if "" in cells:  # several columns may have no name
+            cells[""] = " ".join(x for name, x in zip(names, fields, strict=False) if x and not name)
+        yield Row(line, cells)
 
 
 def _quoted_records(lines: Iterable[str], before: int, separator: str, path: str) -> Iterator[tuple[int, list[str]]]:
@@ -119,8 +204,7 @@ def _quoted_records(lines: Iterable[str], before: int, separator: str, path: str
     reader, start = csv.reader(ended(), delimiter=separator, strict=True, skipinitialspace=separator != "\t"), 1
     try:
         for fields in reader:
-            if latest.strip():
-                yield before + start, fields
+            yield before + start, fields if latest.strip() or separator in latest else []
             start = reader.line_num + 1
     except csv.Error:
         raise UserError(
@@ -133,6 +217,10 @@ def _fits(fields: list[str], width: int) -> bool:
     return len(fields) == width or not "".join(fields).strip()
 
 
+def _at_tabs(line: str) -> list[str]:
+    return line.split("\t") if line.strip() or "\t" in line else []
+
+
 def _tab_records(
     lines: Iterator[str], before: int, width: int, path: str, reread: Reread | None
 ) -> Iterator[tuple[int, list[str]]]:
@@ -143,9 +231,8 @@ def _tab_records(
             lines = itertools.chain([line], lines)
             break
         before += 1
-        all_fit &= _fits(fields := line.split("\t"), width)
-        if line.strip():
-            yield before, fields
+        all_fit &= _fits(fields := _at_tabs(line), width)
+        yield before, fields
     if not reread:
         (lines,) = itertools.tee(lines, 1)
 
@@ -155,7 +242,7 @@ def _tab_records(
     if _is_quoted(rest, width, all_fit):
         yield from _quoted_records(lines, before, "\t", path)
     else:
-        yield from ((number, line.split("\t")) for number, line in enumerate(lines, before + 1) if line.strip())
+        yield from enumerate(map(_at_tabs, lines), before + 1)
 
 
 def _within_limit(lines: Iterable[str], path: str) -> Iterator[str]:

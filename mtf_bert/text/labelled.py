@@ -12,13 +12,11 @@ from typing import Any
 from mtf_bert.config.finetuning import TableSettings
 from mtf_bert.messages import UserError, quote, suggest, warn
 from mtf_bert.storage.decoding import SURROGATES
-from mtf_bert.text.rows import Examples, Row, Table
+from mtf_bert.text.cells import NUMBER, Holds, column_holds, list_in, text_in
+from mtf_bert.text.rows import Examples, Row, Table, Wanted
 from mtf_bert.text.tables import read_table
 
-NUMBER = re.compile(r"[-+]?(\d++[.,]?\d*+|\.\d+)([eE][-+]?\d{1,3})?", re.ASCII)
 _SCIENTIFIC = re.compile(r"-?\d(\.\d+)?[eE]\+\d\d", re.ASCII)  # as spreadsheets and NumPy write
-_LIST_ITEM = r"""'([^']*)'|"([^"]*)"|(-?\d+)"""
-_WRITTEN_LIST = re.compile(rf"\[((?:\s*(?:{_LIST_ITEM})\s*(?:,|(?=\])))*)\s*\]")
 _ROWS_OF_A_USUAL_LABEL = 10
 _SUMMARY = re.compile(r"((grand |sub-?)?totals?|sum|count|average|mean)\b[\W\d]*", re.IGNORECASE)
 
@@ -66,43 +64,50 @@ def _label(table: Table, row: Row, columns: list[str], separator: str | None) ->
             raise UserError(f"{place} has {quote(wrong[0])}, but each of several label columns holds 0 or 1.")
         return tuple(column for column, mark in marks.items() if mark in ("1", "true"))
     value = cells.get(columns[0])
-    if isinstance(value, str) and (listed := _WRITTEN_LIST.fullmatch(value.strip())):  # as pandas saves a list
-        value = ["".join(item) for item in re.findall(_LIST_ITEM, listed[1])]
-    if isinstance(value, list) or separator:
-        parts = value if isinstance(value, list) else _unsplit(value, place).split(separator)
+    listed = list_in(value, columns[0], place)
+    if listed is not None or separator:
+        parts = _unsplit(value, place).split(separator) if listed is None else listed
         return tuple(filter(None, (label_name(part, place) for part in parts)))
     if not label_name(value, place):
         raise UserError(f"{place} has no label. Give it one, or remove the row.")
     return label_name(value, place)
 
 
-def text_in(cells: dict[str, Any], text: str, pair: str | None, place: str, label: Any = None) -> LabelledText:
+def example_in(cells: dict[str, Any], text: str, pair: str | None, place: str, label: Any = None) -> LabelledText:
     if text not in cells:
         raise UserError(f"{place} has no text in {quote(text)}.")
-    for column in (text, pair or text):
-        if isinstance(cells.get(column), list | dict | bytes):
-            raise UserError(f"{place} has no text in {quote(column)}, but {quote(cells[column], 30)}.")
-    first, second = ("" if cells.get(column) is None else str(cells[column]) for column in (text, pair or text))
-    return LabelledText(first, second if pair else None, label, place)
+    second = text_in(cells.get(pair), pair, place) if pair else None
+    return LabelledText(text_in(cells[text], text, place), second, label, place)
+
+
+def warn_unless_texts(path: str, column: str, cells: Sequence[Any]) -> None:
+    """Warns of a column that was taken for texts, and holds something else. One row is too few to tell."""
+    if not cells[1:]:
+        return
+    holds = column_holds(cells)
+    if not any(str(cell).strip() for cell in cells if cell is not None):
+        warn(f"{path} has no text in any row of {quote(column)}. Check that it is the right column.")
+    elif holds in (Holds.NUMBER, Holds.LIST):
+        warn(
+            f"{path} has {holds.name.lower()}s in {quote(column)}, and each is read as a text. "
+            "Check that it is the right column."
+        )
 
 
 def texts_in(table: Table, settings: TableSettings, has_labels: bool) -> list[LabelledText]:
-    text = table.require(settings.text_column, "text_column")
-    pair_column = settings.text_pair_column or "text_pair"
-    pair = (
-        table.require(pair_column, "text_pair_column") if settings.text_pair_column or table.has(pair_column) else None
-    )
-    labels = [table.require(column, "label_column") for column in settings.label_column] if has_labels else []
+    text = table.take(settings.text_column, "text_column")
+    pair_column = settings.text_pair_column or table.first_of(["text_pair"])
+    pair = table.take(pair_column, "text_pair_column") if pair_column else None
+    labels = [table.take(column, "label_column") for column in settings.label_column] if has_labels else []
     examples = []
     for row in table.rows:
         label = _label(table, row, labels, settings.label_separator) if labels and text in row.cells else None
-        examples.append(text_in(row.cells, text, pair, table.place(row.line), label))
+        examples.append(example_in(row.cells, text, pair, table.place(row.line), label))
     if not examples:
         raise UserError(f"{table.path} has a header and no rows.")
-    for column, texts in ((text, (each.text for each in examples)), (pair, (each.pair for each in examples))):
-        if column and examples[1:] and not any(each and each.strip() for each in texts):
-            warn(f"{table.path} has no text in any row of {quote(column)}. Check that it is the right column.")
-    _check_last_row(table, examples)
+    for column in filter(None, (text, pair)):
+        warn_unless_texts(table.path, column, table.cells_of(column))
+    check_last_row(table, examples)
     declared = table.label_names.get(labels[0], ()) if len(labels) == 1 else ()
     return Examples(examples, (label_name(each, table.path) for each in declared))
 
@@ -117,7 +122,7 @@ def warn_of_total(place: str, word: str) -> None:
     warn(f"{place} has {quote(word)}, like a row of totals. It gets a prediction; if it is no text, remove it.")
 
 
-def _check_last_row(table: Table, examples: Sequence[LabelledText]) -> None:
+def check_last_row(table: Table, examples: Sequence[LabelledText]) -> None:
     """Checks for a spreadsheet's row of totals, which reads like an example. A label that is the sum gives it away."""
     word, last, others = summary_word(table.rows[-1]), examples[-1], [each.label for each in examples[:-1]]
     if word is None or not others:
@@ -135,8 +140,8 @@ def _check_last_row(table: Table, examples: Sequence[LabelledText]) -> None:
 
 
 def read_texts(path: str, settings: TableSettings, encoding: str | None, has_labels: bool) -> list[LabelledText]:
-    table = read_table(path, encoding, settings.text_column, "text_column", settings.label_column)
-    return texts_in(table, settings, has_labels)
+    wanted = Wanted(settings.text_column, others=settings.label_column, keeps_empty_rows=not has_labels)
+    return texts_in(read_table(path, encoding, wanted), settings, has_labels)
 
 
 def warn_of_stray_labels(uses: Iterable[tuple[str, str]]) -> None:

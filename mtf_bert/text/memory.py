@@ -29,11 +29,19 @@ class InMemory(str):
         return RowStream(str(self), (), iter(self.rows), "row", self.label_names)
 
 
+def is_frame(value: Any) -> bool:
+    """Says whether it is a table of pandas, Polars or pyarrow."""
+    return any(hasattr(value, method) for method in ("itertuples", "iter_rows", "to_batches"))
+
+
 def memory_rows(rows: Any, name: str, text_column: str) -> RowStream:
     """Reads the rows one at a time. One that is only a text counts as `text_column`."""
     label_names = {}
     if hasattr(rows, "itertuples"):  # pandas
         columns = list(map(str, rows.columns))
+        if any(rows.index.names) and set(rows.index.names).isdisjoint(rows.columns):  # a named index is a column
+            rows = rows.reset_index()
+            columns = list(map(str, rows.columns))
         require_distinct(columns, name)
         rows = (dict(zip(columns, row, strict=True)) for row in rows.itertuples(index=False, name=None))
     elif hasattr(rows, "iter_rows") and hasattr(rows, "schema"):  # Polars

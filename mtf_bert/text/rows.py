@@ -3,11 +3,12 @@
 import functools
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from mtf_bert.messages import UserError, quote, suggest
+from mtf_bert.text.cells import is_number, is_prose
 
 MAX_CHARACTERS = 2 << 30
 T = TypeVar("T")
@@ -18,12 +19,32 @@ class Row(NamedTuple):
     cells: dict[str, Any]
 
 
+@dataclass(frozen=True)
+class Wanted:
+    """What a reader expects of a table, by which its header is told from a title and from data."""
+
+    column: str
+    flag: str = "text_column"
+    """The setting that names that column, if there is one."""
+    others: Sequence[str] = ()
+    """Columns that are likely to stand beside it."""
+    is_header: Callable[[Sequence[str]], bool] | None = None
+    """Recognises a header by its keys, even without `column`. The reader then checks the columns itself."""
+    names_for: Callable[[Sequence[Sequence[str]]], Sequence[str] | None] | None = None
+    """Names the columns of the first rows, if no header was found. It may return the first row itself."""
+    keeps_empty_rows: bool = False
+
+    def is_in(self, names: Iterable[str]) -> bool:
+        keys = list(map(column_key, names))
+        return column_key(self.column) in keys or bool(self.is_header and self.is_header(keys))
+
+
 class RowStream(NamedTuple):
     """A table whose rows are read on demand. Its columns are spelt as in the source."""
 
     path: str
     columns: Sequence[str]
-    """These are the columns that are known before any row is read. In JSON, each row names its own."""
+    """The columns that are known before any row is read. In JSON, each row names its own."""
     rows: Iterator[Row]
     unit: str = "line"
     label_names: Mapping[str, Sequence[str]] = {}
@@ -37,21 +58,38 @@ class Table:
     columns: list[str]
     rows: list[Row]
     ambiguous: frozenset[str] = frozenset()
-    """Two keys of one record spell each of these columns."""
+    """Columns that two keys of one record spell."""
     unit: str = "line"
-    """This is what the rows' numbers count."""
+    """What the rows' numbers count."""
     label_names: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    """These are the classes, in order, of each column that declares them. Its cells hold the names."""
+    """The classes, in order, of each column that declares them. Its cells hold the names."""
+    spellings: Mapping[str, str] = field(default_factory=dict)
+    """Each column's name in the file."""
+    taken: dict[str, str] = field(default_factory=dict)
+    """The columns that the reader has taken, each with its role."""
+    harmless: set[str] = field(default_factory=set)
+    """Columns that the reader knows to have no bearing on its result, whatever they look like."""
 
     def has(self, column: str) -> bool:
         return column_key(column) in self.columns
 
-    def require(self, column: str, flag: str) -> str:
+    def first_of(self, columns: Iterable[str]) -> str | None:
+        return next((each for each in columns if self.has(each) and column_key(each) not in self.taken), None)
+
+    def take(self, column: str, flag: str = "", role: str = "") -> str:
+        """Marks a column as used, and returns its key. Its role is by default the `flag` that names it."""
         if not self.has(column):
             raise no_column(self.path, column, flag, self.columns)
-        if column_key(column) in self.ambiguous:
+        if (key := column_key(column)) in self.ambiguous:
             raise two_columns(self.path, column)
-        return column_key(column)
+        self.taken[key] = role or flag
+        return key
+
+    def cells_of(self, column: str, most: int | None = None) -> list[Any]:
+        return [row.cells.get(column) for row in self.rows[:most]]
+
+    def name_of(self, column: str) -> str:
+        return self.spellings.get(column, column)
 
     def place(self, line: int) -> str:
         return f"{self.path}, {self.unit} {line},"
@@ -71,11 +109,29 @@ class MissingColumn(UserError):
 
 @functools.lru_cache(maxsize=1024)
 def _short_key(name: str) -> str:
-    return re.sub(r"[\s_-]+", "_", name.strip().lower())
+    return re.sub(r"[\s_,-]+", "_", name.strip().lower())
 
 
 def column_key(name: str) -> str:
     return _short_key(name) if len(name) < 100 else _short_key.__wrapped__(name)
+
+
+def is_unnamed(key: str) -> bool:
+    """Says whether a column is pandas' index, or another with no name."""
+    return not key or key.startswith(("unnamed:", "_index_level_"))
+
+
+def looks_like_data(fields: Iterable[str]) -> bool:
+    """Says whether a first line is a row, and so no header."""
+    return any(is_prose(each) or is_number(each) for each in fields)
+
+
+def no_header(path: str, line: int, columns: Sequence[str], flag: str) -> MissingColumn:
+    other = f" If it is a header, name a column of it with --{flag}." if flag else ""
+    return MissingColumn(
+        f"{path} has no column {quote(columns[0])}, and its header seems to be missing: line {line} looks like "
+        f"data. Add a first line that names the columns, such as {' and '.join(map(quote, columns))}.{other}"
+    )
 
 
 def no_column(path: str, column: str, flag: str, columns: Sequence[str]) -> MissingColumn:
@@ -97,16 +153,3 @@ def require_distinct(columns: Iterable[str], path: str) -> None:
 def source_of(place: str) -> str:
     """Returns the path in a row's place."""
     return re.sub(r", (line|row) \d+,$", "", place)
-
-
-def table_of(stream: RowStream) -> Table:
-    rows, columns, ambiguous = [], dict.fromkeys(map(column_key, stream.columns)), set[str]()
-    for line, record in stream.rows:
-        cells = {column_key(key): value for key, value in record.items()}
-        if len(cells) < len(record):
-            ambiguous.update(column_key(key) for key, value in record.items() if cells[column_key(key)] != value)
-        if not cells.keys() <= columns.keys():
-            columns.update(dict.fromkeys(cells))
-        rows.append(Row(line, cells))
-    names = {column_key(column): each for column, each in stream.label_names.items()}
-    return Table(stream.path, list(columns), rows, frozenset(ambiguous), stream.unit, names)

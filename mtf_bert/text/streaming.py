@@ -10,18 +10,17 @@ from mtf_bert.storage.decoding import TextFile, decoded, open_binary, open_text,
 from mtf_bert.text import tables
 from mtf_bert.text.delimited import column_names, delimited_rows, find_header
 from mtf_bert.text.memory import InMemory
-from mtf_bert.text.rows import MAX_CHARACTERS, MissingColumn, RowStream
+from mtf_bert.text.rows import MAX_CHARACTERS, MissingColumn, RowStream, Wanted
 from mtf_bert.text.unsupported import naming_json_format, refuse_lookalikes
 
 TABLE_NAME = re.compile(r"\.(csv|tsv|jsonl?|ndjson)(\.\w+)?$", re.IGNORECASE)
-_OTHERS = (tables.USUAL_LABEL,)
 _SAMPLE_CHARACTERS, _FORMAT_CHARACTERS = 4 << 20, 1 << 17
 Rows = RowStream | Iterator[str]
 
 
 @contextlib.contextmanager
 def open_rows(
-    path: str, encoding: str | None, column: str, is_table: bool, is_whole: Callable[[str], bool] | None = None
+    path: str, encoding: str | None, wanted: Wanted, is_table: bool, is_whole: Callable[[str], bool] | None = None
 ) -> Iterator[Rows | str]:
     """Gives a table's rows, or else the file's lines. Unless it `is_table`, its name and its start decide.
 
@@ -32,12 +31,12 @@ def open_rows(
         return
     with open_binary(path) as binary:
         if binary.table_format:
-            with tables.binary_rows(binary, column, "text_column", _OTHERS) as stream:
+            with tables.binary_rows(binary, wanted) as stream:
                 yield stream
         else:
             with decoded(binary, encoding, has_encoding_flag=True) as file:
                 try:
-                    yield _text_rows(file, column, is_table or bool(TABLE_NAME.search(path)), is_whole)
+                    yield _text_rows(file, wanted, is_table or bool(TABLE_NAME.search(path)), is_whole)
                 except UserError as error:
                     if isinstance(error, MissingColumn) or tables.is_one_object(file.arrived):
                         with naming_json_format(file.arrived, path):
@@ -67,21 +66,21 @@ def _format_start(file: TextFile, lines: Iterator[str], is_whole: Callable[[str]
     return start
 
 
-def _start(file: TextFile, lines: Iterator[str], column: str, is_table: bool) -> list[str]:
+def _start(file: TextFile, lines: Iterator[str], wanted: Wanted, is_table: bool) -> list[str]:
     """Returns the lines that decide the format. It waits on a pipe only if those that have arrived leave it open."""
     arrived = tables.SAMPLE_LINES if file.can_rewind else max(file.arrived.count("\n"), 1)
     start = _sample(lines, min(arrived, tables.SAMPLE_LINES))
     if tables.is_json_table("\n".join(start)):
         return start
     try:
-        header = find_header(start, file.path, column, "", _OTHERS)
+        header = find_header(start, file.path, wanted)
         is_open = not (is_table or start[header.line :] or tables.is_surely_header(start, header.line))
     except MissingColumn:
         is_open = is_table
     return start + _sample(lines, tables.SAMPLE_LINES - len(start)) if is_open else start
 
 
-def _text_rows(file: TextFile, column: str, is_table: bool, is_whole: Callable[[str], bool] | None) -> Rows | str:
+def _text_rows(file: TextFile, wanted: Wanted, is_table: bool, is_whole: Callable[[str], bool] | None) -> Rows | str:
     path = file.path
     if re.match(r'\s*\[\s*\{\s*"' if not tables.is_json("", path) else r"\s*\[", file.arrived):
         return RowStream(path, (), tables.json_rows([whole_text(file, MAX_CHARACTERS)], path, is_list=True))
@@ -94,10 +93,10 @@ def _text_rows(file: TextFile, column: str, is_table: bool, is_whole: Callable[[
                 file.stream.seek(0)
             return (text + whole_text(file, MAX_CHARACTERS, tables.MAX_LINE_CHARACTERS)).replace("\n\ufeff", "\n")
         rest = itertools.chain(start, rest)
-    start = _start(file, rest, column, is_table)
+    start = _start(file, rest, wanted, is_table)
     text, lines = "\n".join(start), itertools.chain(start, rest)
     refuse_lookalikes(text, path)
-    if not (is_table or tables.looks_like_table(text, path, column)):
+    if not (is_table or tables.looks_like_table(text, path, wanted)):
         return lines
     if not text.strip():
         raise UserError(f"{path} is empty.")
@@ -108,6 +107,6 @@ def _text_rows(file: TextFile, column: str, is_table: bool, is_whole: Callable[[
         with open_text(path, file.encoding, has_encoding_flag=True, is_settled=True) as again:
             yield from again.lines(tables.MAX_LINE_CHARACTERS)
 
-    header = find_header(start, path, column, "text_column", _OTHERS)
-    rows = delimited_rows(lines, header, path, column, reread if file.can_rewind else None)
+    header = find_header(start, path, wanted)
+    rows = delimited_rows(lines, header, path, wanted, reread if file.can_rewind else None)
     return RowStream(path, column_names(header, path), rows)

@@ -1,6 +1,7 @@
 """The one way in to tables: CSV and its relatives, TSV, JSON, Parquet, Arrow, workbooks, and rows in memory."""
 
 import contextlib
+import io
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,13 +11,12 @@ from mtf_bert.messages import UserError, warn
 from mtf_bert.storage.decoding import WORKBOOK, BinaryFile, decoded, open_binary, open_text, whole_text
 from mtf_bert.storage.structured import parse_json
 from mtf_bert.text.arrow import ArrowFile
-from mtf_bert.text.delimited import QUOTED_FIELD, SEPARATORS, Header, column_names, delimited_rows, find_header, split
+from mtf_bert.text.columns import table_of
+from mtf_bert.text.delimited import SEPARATORS, Header, column_names, delimited_rows, find_header, split
 from mtf_bert.text.memory import InMemory
-from mtf_bert.text.rows import MAX_CHARACTERS, MissingColumn, Row, RowStream, Table, column_key, table_of
+from mtf_bert.text.rows import MAX_CHARACTERS, MissingColumn, Row, RowStream, Table, Wanted, column_key, no_column
 from mtf_bert.text.unsupported import naming_json_format, refuse_lookalikes
 from mtf_bert.text.workbooks import workbook_rows
-
-__all__ = ["QUOTED_FIELD", "MissingColumn", "Row", "Table", "column_key"]
 
 MAX_LINE_CHARACTERS = 16 << 20
 USUAL_LABEL = "label"
@@ -36,41 +36,35 @@ def is_one_object(start: str) -> bool:
     return bool(re.match(r"\s*\{.*[^}\s][ \t]*\n|\s*\{\s*\n", start))
 
 
-def read_table(
-    path: str, encoding: str | None, key_column: str, flag: str = "text_column", others: Sequence[str] = ()
-) -> Table:
-    """Reads a table of any format, which must have `key_column`. `flag` is the setting that names that column."""
-    return parse_table(read_content(path, encoding, key_column, flag, others), path, key_column, flag, others)
+def read_table(path: str, encoding: str | None, wanted: Wanted) -> Table:
+    """Reads a table of any format."""
+    return parse_table(read_content(path, encoding, wanted), path, wanted)
 
 
 def read_content(
     path: str,
     encoding: str | None,
-    key_column: str,
-    flag: str = "text_column",
-    others: Sequence[str] = (),
+    wanted: Wanted,
     *,
     has_encoding_flag: bool = True,
     line_limit: int | None = MAX_LINE_CHARACTERS,
 ) -> Table | str:
-    """Returns a file's text, or its table if it is not a text file. The columns serve to find a sheet's header."""
+    """Returns a file's text, or its table if it is not a text file."""
     if isinstance(path, InMemory):
-        return table_of(path.stream())
+        return table_of(path.stream(), wanted.keeps_empty_rows)
     with open_binary(path) as binary:
         if binary.table_format:
-            with binary_rows(binary, key_column, flag, others, is_held=True) as stream:
-                return table_of(stream)
+            with binary_rows(binary, wanted, is_held=True) as stream:
+                return table_of(stream, wanted.keeps_empty_rows)
         with decoded(binary, encoding, has_encoding_flag=has_encoding_flag) as file:
             return whole_text(file, MAX_CHARACTERS, line_limit).replace("\n\ufeff", "\n")  # where files were joined
 
 
 @contextlib.contextmanager
-def binary_rows(
-    binary: BinaryFile, key_column: str, flag: str, others: Sequence[str], *, is_held: bool = False
-) -> Iterator[RowStream]:
+def binary_rows(binary: BinaryFile, wanted: Wanted, *, is_held: bool = False) -> Iterator[RowStream]:
     with binary.seekable() as content:
         if binary.table_format == WORKBOOK:
-            yield workbook_rows(content, binary.path, key_column, flag, others)
+            yield workbook_rows(content, binary.path, wanted)
         else:
             yield ArrowFile(binary, content).stream(is_held=is_held)
 
@@ -85,8 +79,8 @@ def read_table_text(path: str, encoding: str | None, *, has_encoding_flag: bool 
     return text.replace("\n\ufeff", "\n")
 
 
-def peek(path: str, encoding: str | None) -> tuple[str, dict[str, Any]] | None:
-    """Returns the start of a file's text, and its first row if the format has typed cells. A pipe gives None."""
+def peek(path: str, encoding: str | None, wanted: Wanted) -> tuple[str, dict[str, Any]] | None:
+    """Returns the start of a file's text, and its first row if it is such a table. A pipe gives None."""
     start, record = "", {}
     if isinstance(path, InMemory):
         record = path.rows[0].cells if path.rows else {}
@@ -94,30 +88,45 @@ def peek(path: str, encoding: str | None) -> tuple[str, dict[str, Any]] | None:
         with open_binary(path) as binary:
             if not binary.can_rewind:
                 return None
-            if not binary.table_format:
+            if binary.table_format:
+                with contextlib.suppress(MissingColumn), _quietly(), binary_rows(binary, wanted) as stream:
+                    record = next(stream.rows, Row(0, {})).cells
+            else:
                 with decoded(binary, encoding, has_encoding_flag=True) as file:
                     start = file.stream.read(1 << 20)
-            elif binary.table_format != WORKBOOK:
-                with binary_rows(binary, "", "", ()) as stream:
-                    record = next(stream.rows, Row(0, {})).cells
-    if is_json_table(start):
-        with contextlib.suppress(ValueError, RecursionError):  # its reader will say what is wrong
-            record = json.JSONDecoder(strict=False).raw_decode(start, start.index("{"))[0]
+                with contextlib.suppress(ValueError, RecursionError), _quietly():  # its reader will say what is wrong
+                    record = _first_record(start, path, wanted)
     return start[: 1 << 16], {column_key(key): value for key, value in record.items()}
 
 
-def looks_like_table(text: str, path: str, key_column: str) -> bool:
+def _quietly() -> contextlib.AbstractContextManager[Any]:
+    """A look at a file says nothing, since its reader will."""
+    return contextlib.redirect_stderr(io.StringIO())
+
+
+def _first_record(start: str, path: str, wanted: Wanted) -> dict[str, Any]:
+    if is_json_table(start):
+        return json.JSONDecoder(strict=False).raw_decode(start, start.index("{"))[0]
+    lines = start.split("\n", SAMPLE_LINES)[:SAMPLE_LINES]
+    return next(delimited_rows(lines, find_header(lines, path, wanted), path, wanted), Row(0, {})).cells
+
+
+def looks_like_table(text: str, path: str, wanted: Wanted) -> bool:
     """Says whether the text is a table or plain lines. If prose could pass for the header, it reports its choice."""
     if is_json_table(text):
         return True
     lines = text.split("\n", SAMPLE_LINES)[:SAMPLE_LINES]
     try:
-        number, separator, header = find_header(lines, path, key_column, "", [USUAL_LABEL])
+        number, separator, header, is_made_up = find_header(lines, path, wanted)
     except MissingColumn:
         return False
+    fits = [len(split(line, separator)) == len(header) for line in lines[number:] if line.strip()]
+    if is_made_up:  # with tabs between two texts, plain lines are pairs already
+        return separator == "\t" and number == 0 and all(fits) and header[0] != wanted.column
     if is_surely_header(lines, number):
         return True
-    fits = [len(split(line, separator)) == len(header) for line in lines[number:] if line.strip()]
+    if column_key(wanted.column) not in map(column_key, header) and not all(fits):
+        return False
     is_among_its_like = any(len(split(line, separator)) == len(header) for line in lines[: number - 1])
     has_labels = USUAL_LABEL in map(column_key, header)
     if len(header) < 2 or sum(fits) <= len(fits) / 2 or (is_among_its_like and not has_labels):
@@ -132,41 +141,45 @@ def is_surely_header(lines: Sequence[str], number: int) -> bool:
     return is_first and bool(re.fullmatch(rf'[\w"{SEPARATORS}]+', lines[number - 1].strip()))
 
 
-def parse_table(content: Table | str, path: str, key_column: str, flag: str, others: Sequence[str] = ()) -> Table:
-    """Returns the table in what `read_content` gave, which must have `key_column`.
-
-    That column and the `others` tell the header from a title, and its separator from prose.
-    """
+def parse_table(content: Table | str, path: str, wanted: Wanted) -> Table:
+    """Returns the table in what `read_content` gave."""
     if isinstance(content, Table):
-        content.require(key_column, flag)
-        return content
+        return _with_wanted(content, wanted)
     refuse_lookalikes(content, path)
     if not content or content.isspace():
         raise UserError(f"{path} is empty.")
     if is_json(content, path):
         with naming_json_format(content, path) if is_one_object(content) else contextlib.nullcontext():
-            table = json_table(content, path)
+            table = json_table(content, path, wanted.keeps_empty_rows)
         with naming_json_format(content, path):
-            table.require(key_column, flag)
-        return table
+            return _with_wanted(table, wanted)
     lines = content.split("\n")
-    return _delimited_table(lines, find_header(lines, path, key_column, flag, others), path, key_column)
+    return delimited_table(lines, find_header(lines, path, wanted), path, wanted)
 
 
-def parse_without_header(text: str, path: str, header: list[str]) -> Table:
+def _with_wanted(table: Table, wanted: Wanted) -> Table:
+    if not (wanted.is_header or table.has(wanted.column)):
+        raise no_column(table.path, wanted.column, wanted.flag, table.columns)
+    return table
+
+
+def parse_without_header(text: str, path: str, names: list[str]) -> Table:
     """Parses a table with no header. The first separator found decides, so the first column must contain none."""
     separator = re.search(f"[{SEPARATORS}]", text)
-    return _delimited_table(text.split("\n"), Header(0, separator[0] if separator else "\t", header), path, header[-1])
+    return delimited_table(
+        text.split("\n"), Header(0, separator[0] if separator else "\t", names), path, Wanted(names[-1])
+    )
 
 
-def _delimited_table(lines: list[str], header: Header, path: str, key_column: str) -> Table:
-    rows = delimited_rows(lines, header, path, key_column, lambda: lines)
-    return table_of(RowStream(path, column_names(header, path), rows))
+def delimited_table(lines: list[str], header: Header, path: str, wanted: Wanted) -> Table:
+    rows = delimited_rows(lines, header, path, wanted, lambda: lines)
+    return table_of(RowStream(path, column_names(header, path), rows), wanted.keeps_empty_rows)
 
 
-def json_table(text: str, path: str) -> Table:
+def json_table(text: str, path: str, keeps_empty_rows: bool = False) -> Table:
     is_list = text.lstrip().startswith("[")
-    table = table_of(RowStream(path, (), json_rows([text] if is_list else text.split("\n"), path, is_list)))
+    rows = json_rows([text] if is_list else text.split("\n"), path, is_list)
+    table = table_of(RowStream(path, (), rows), keeps_empty_rows)
     if not table.rows:
         raise UserError(f"{path} is empty.")
     return table

@@ -7,10 +7,10 @@ import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any
 
-from mtf_bert.messages import UserError, quote, warn
+from mtf_bert.messages import UserError, note, quote, warn
 from mtf_bert.storage.decoding import damaged
 from mtf_bert.text.delimited import Header, choose_header, column_names, named_rows
-from mtf_bert.text.rows import MAX_CHARACTERS, MissingColumn, RowStream
+from mtf_bert.text.rows import MAX_CHARACTERS, MissingColumn, RowStream, Wanted
 
 MAX_UNPACKED_BYTES = 1 << 30
 MAX_RATIO, _ANY_RATIO_BYTES = 200, 16 << 20
@@ -42,9 +42,9 @@ def _check_archive(content: IO[bytes], path: str) -> None:
         )
 
 
-def _cells(sheet: Any, path: str, width: int | None = None) -> Iterator[tuple[int, Sequence[Any]]]:
+def _cells(sheet: Any, path: str) -> Iterator[tuple[int, Sequence[Any]]]:
     sheet.reset_dimensions()  # some writers state too few
-    rows = sheet.iter_rows(max_col=width)
+    rows = sheet.iter_rows()
     for number in range(1, MAX_ROWS + 2):
         with _naming_damage(path):
             if (cells := next(rows, None)) is None:
@@ -58,22 +58,26 @@ def _texts(cells: Sequence[Any]) -> list[str]:
     return [text.replace("_x000D_", "\r").replace("\r\n", "\n") for text in texts]  # Excel's escape of a return
 
 
-def _header(sheet: Any, path: str, key_column: str, flag: str, others: Sequence[str]) -> Header:
+def _header(sheet: Any, path: str, wanted: Wanted) -> Header:
     rows = ((number, _texts(cells)) for number, cells in _cells(sheet, path))
     filled = ((number, "", {"": texts}) for number, texts in rows if "".join(texts).strip())
-    return choose_header(filled, path, key_column, flag, others)
+    return choose_header(filled, path, wanted)
 
 
 def _records(
     sheet: Any, with_formulas: Callable[[], Any], below: int, width: int, path: str
 ) -> Iterator[tuple[int, list[str]]]:
-    formulas = functools.cache(lambda: _cells(with_formulas()[sheet.title], path, width))
-    has_warned, length = False, 0
-    for number, cells in _cells(sheet, path, width):
+    formulas = functools.cache(lambda: _cells(with_formulas()[sheet.title], path))
+    has_warned, has_noted, length = False, False, 0
+    for number, row in _cells(sheet, path):
+        cells = row[:width]
+        if number > below and not has_noted and (beyond := [x for x in row[width:] if x.value is not None]):
+            has_noted = True
+            note(f"{path}: cells under no column's name are not used, such as {beyond[0].coordinate}.")
         # A cell that is stored without a value is blank, or a formula that no spreadsheet has computed.
         bare = [n for n, x in enumerate(cells) if x.value is None and x.data_type == "n" and hasattr(x, "row")]
         if bare and not has_warned:
-            written = next(row for place, row in formulas() if place == number)
+            written = next(each for place, each in formulas() if place == number)
             if formula := next((written[n] for n in bare if written[n].data_type == "f"), None):
                 has_warned = True
                 warn(
@@ -83,12 +87,12 @@ def _records(
         texts = _texts(cells)
         if (length := length + sum(map(len, texts))) > MAX_CHARACTERS:  # many cells can share one stored text
             raise UserError(f"{path} is over the limit of {MAX_CHARACTERS:,} characters for a table. Keep fewer rows.")
-        if number > below and "".join(texts).strip():
-            yield number, texts
+        if number > below:
+            yield number, [*texts, *[""] * (width - len(texts))] if "".join(texts).strip() else []
 
 
-def workbook_rows(content: IO[bytes], path: str, key_column: str, flag: str, others: Sequence[str]) -> RowStream:
-    """Reads the first visible sheet that has `key_column`."""
+def workbook_rows(content: IO[bytes], path: str, wanted: Wanted) -> RowStream:
+    """Reads the first visible sheet that has the `wanted` header."""
     import openpyxl
 
     def load(data_only: bool = False) -> Any:
@@ -100,17 +104,19 @@ def workbook_rows(content: IO[bytes], path: str, key_column: str, flag: str, oth
     found, errors = [], []
     for sheet in load(data_only=True).worksheets:
         try:
-            found += [(sheet, _header(sheet, path, key_column, flag, others))] if sheet.sheet_state == "visible" else []
+            if sheet.sheet_state == "visible":
+                found.append((sheet, _header(sheet, path, wanted)))
         except MissingColumn as error:
             errors.append(error)
     if not found:
         raise errors[0] if errors else UserError(f"{path} has no visible sheet. Unhide the one with the table.")
+    found.sort(key=lambda each: not wanted.is_in(each[1].names) or each[1].is_made_up)
     sheet, header = found[0]
     if found[1:]:
         warn(
-            f"{path}: only the sheet {quote(sheet.title)} is read, though {quote(found[1][0].title)} also has a column "
-            f"{quote(key_column)}. To read another, move it to the front."
+            f"{path}: only the sheet {quote(sheet.title)} is read, though {quote(found[1][0].title)} also has such a "
+            "table. To read another, move it to the front."
         )
     names = column_names(header, path)
     records = _records(sheet, load, header.line, len(names), path)
-    return RowStream(path, names, named_rows(records, names, "", path, key_column), "row")
+    return RowStream(path, names, named_rows(records, header, path, wanted), "row")

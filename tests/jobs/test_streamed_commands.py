@@ -104,7 +104,7 @@ def test_plain_lines_do_not_wait_for_a_format(monkeypatch, kind, lines, reads):
 def test_warnings_come_once(models, capsys):
     Path("a.csv").write_text("id,text\n" + f"1,{'cat ' * 99}\n" * 7 + "Total,\n")
     assert mtf_bert(["predict", str(models / "classification"), "--input=a.csv"]) == 0
-    totals, cut = capsys.readouterr().err.splitlines()
+    _, totals, cut = capsys.readouterr().err.splitlines()
     assert "like a row of totals" in totals and "7 of 8 texts to predict were cut short" in cut
 
 
@@ -193,4 +193,4 @@ def test_an_error_ends_the_command_while_its_input_is_open(models):
         process.stdin.write("cat " * 99 + "[MASK]\n")
         assert process.wait() == 1
         (line,) = process.stderr.read().splitlines()
-    assert line.startswith("error: ") and "has no [MASK] in its first 64 tokens" in line
+    assert line.startswith("error: ") and "has no [MASK] in the 64 tokens that fit" in line

@@ -176,7 +176,7 @@ def test_a_workbook_as_people_lay_it_out(capsys):
     ]
     other = [["text", "label"], ["other", 1]]
     assert read(saved(as_sheets(hidden=other, notes=[["Read me"]], table=table))) == [("12", "true"), ("b\nc", "0")]
-    assert not capsys.readouterr().err
+    assert "are not used, such as D4" in capsys.readouterr().err
     assert read(saved(as_sheets(first=other, second=table))) == [("other", "1")]
     assert "only the sheet 'first' is read, though 'second'" in capsys.readouterr().err
     with pytest.raises(UserError, match="t, row 3, has no label"):

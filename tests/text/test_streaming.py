@@ -10,11 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mtf_bert import UserError
-from mtf_bert.config.finetuning import ColumnSettings
+from mtf_bert.config.finetuning import ColumnSettings, TableSettings
 from mtf_bert.storage import decoding
 from mtf_bert.storage.decoding import STANDARD_INPUT
 from mtf_bert.text import tables
-from mtf_bert.text.inputs import read_inputs, stream_inputs
+from mtf_bert.text.inputs import stream_inputs, wanted_inputs
+from mtf_bert.text.labelled import LabelledText, texts_in
 from tests.support.formats import FORMATS, saved
 from tests.support.pipes import piped
 
@@ -34,6 +35,14 @@ def test_each_input_comes_with_its_columns(name):
         next(streamed(name, text_pair_column="second"))
 
 
+def read_whole(text, path):
+    wanted = wanted_inputs(ColumnSettings(), True)
+    if tables.looks_like_table(text, path, wanted):
+        return texts_in(tables.parse_table(text, path, wanted), TableSettings(), has_labels=False)
+    lines = text.removesuffix("\n").split("\n") if text else []
+    return [LabelledText(*line.split("\t", 1)) for line in lines]
+
+
 def outcome(read):
     try:
         return [(each.text, each.pair) for each in read()]
@@ -47,7 +56,7 @@ def outcome(read):
 )
 def test_a_stream_agrees_with_a_whole_reading(start, pieces):
     path = saved(text := start + "".join(pieces))
-    expected = outcome(lambda: read_inputs(tables.read_content(path, None, "text"), path, ColumnSettings(), True))
+    expected = outcome(lambda: read_whole(text, path))
     assert outcome(lambda: (each.example for each in streamed(path))) == expected
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text.encode())))

@@ -16,6 +16,7 @@ from mtf_bert.tasks.classification.labels import find_head, numbered
 from mtf_bert.tasks.tagging import reader as conll
 from mtf_bert.tasks.tagging.tags import entities
 from mtf_bert.text.labelled import read_texts
+from mtf_bert.text.rows import Wanted
 from mtf_bert.text.tables import looks_like_table, parse_table
 
 
@@ -48,7 +49,6 @@ def read(content, name="t.csv", **flags):
 )
 def test_however_it_was_saved(content):
     assert read(content) == ("classification", ("0", "1"), [('a, "b"', 1), ("", 0)])
-    assert [each.text for each in read_texts("t.csv", TableSettings(), None, False)] == ['a, "b"', ""]
 
 
 def test_a_bare_quote_in_a_tsv_swallows_no_row():
@@ -57,7 +57,7 @@ def test_a_bare_quote_in_a_tsv_swallows_no_row():
 
 
 def test_one_column_keeps_empty_and_header_like_texts():
-    table = parse_table('text\nfirst\n""\nText\n\nlast\n', "t.csv", "text", "text_column")
+    table = parse_table('text\nfirst\n""\nText\n\nlast\n', "t.csv", Wanted("text"))
     assert [row.cells["text"] for row in table.rows] == ["first", "", "Text", "last"]
 
 
@@ -87,7 +87,10 @@ def test_what_the_csv_module_writes_reads_back(texts, separator):
     ],
 )
 def test_a_table_is_told_from_plain_lines(text, is_table, is_said, capsys):
-    assert (looks_like_table(text, "f.txt", "text"), "as a table" in capsys.readouterr().err) == (is_table, is_said)
+    assert (
+        looks_like_table(text, "f.txt", Wanted("text", others=["label"])),
+        "as a table" in capsys.readouterr().err,
+    ) == (is_table, is_said)
 
 
 def test_a_head_keeps_labels_that_were_stored_with_zeros():

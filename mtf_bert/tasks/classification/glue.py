@@ -8,15 +8,8 @@ from mtf_bert.config.heads import Head
 from mtf_bert.messages import UserError, warn
 from mtf_bert.storage import files
 from mtf_bert.text.labelled import LabelledText, texts_in
-from mtf_bert.text.tables import (
-    MissingColumn,
-    Row,
-    Table,
-    column_key,
-    parse_table,
-    parse_without_header,
-    read_table_text,
-)
+from mtf_bert.text.rows import MissingColumn, Row, Table, Wanted, column_key
+from mtf_bert.text.tables import parse_table, parse_without_header, read_table_text
 
 _BINARY, _ENTAILMENT = ("0", "1"), ("entailment", "not_entailment")
 _INFERENCE = ("contradiction", "entailment", "neutral")
@@ -28,10 +21,10 @@ class Benchmark:
     texts: tuple[str, ...]
     label: str
     labels: tuple[str, ...]
-    """These are the class names. A regression task has none."""
+    """The class names. A regression task has none."""
     train: str = "train.tsv"
     evaluation: dict[str, str] = field(default_factory=lambda: {"": "dev.tsv"})
-    """This maps the prefix of each evaluation set's results to its file."""
+    """Each evaluation set's file, by the prefix of its results."""
     test: dict[str, str] = field(default_factory=lambda: {"": "test.tsv"})
 
     @property
@@ -110,10 +103,11 @@ def read_benchmark(name: str, path: str, language: str, encoding: str | None, ha
         table = _split_at_tabs("\n" + text.partition("\n")[2], _QQP_COLUMNS, path, skips_broken=True)
     else:
         try:
-            table = parse_table(text, path, benchmark.texts[0], "text_column")
+            table = parse_table(text, path, Wanted(benchmark.texts[0], keeps_empty_rows=not has_labels))
         except MissingColumn:
             table = Table(path, [], [])
-    if missing := [column for column in (*benchmark.texts, *[benchmark.label] * has_labels) if not table.has(column)]:
+    needed = [*benchmark.texts, benchmark.label] if has_labels else benchmark.texts
+    if missing := [column for column in needed if not table.has(column)]:
         fix = "Check --task_name" if table.columns else "If its header is missing, add one; else check --task_name"
         raise UserError(f"{path} is not a file of {name}: it has no column '{missing[0]}'. {fix}.")
     header, rows = table.columns, table.rows
@@ -123,5 +117,8 @@ def read_benchmark(name: str, path: str, language: str, encoding: str | None, ha
     columns = TableSettings(
         text_column=benchmark.texts[0], text_pair_column=(*benchmark.texts, None)[1], label_column=(benchmark.label,)
     )
-    examples = texts_in(Table(path, header, rows), columns, has_labels)
+    table.harmless.update(header)
+    if table.has("language"):
+        table.take("language")
+    examples = texts_in(replace(table, rows=rows), columns, has_labels)
     return [replace(each, label="contradiction") if each.label == "contradictory" else each for each in examples]

@@ -14,6 +14,7 @@ from mtf_bert.tasks.class_weights import balanced
 from mtf_bert.tasks.classification import glue, labels
 from mtf_bert.tasks.kind import COLUMN_FLAGS, TaskKind, json_lines
 from mtf_bert.tasks.problem import Paths, Problem
+from mtf_bert.text.cells import container_in
 from mtf_bert.text.inputs import as_texts
 from mtf_bert.text.labelled import LabelledText, read_texts
 from mtf_bert.text.rows import column_key
@@ -32,7 +33,8 @@ class ClassificationKind(TaskKind):
         return 1
 
     def recognises_row(self, row: Mapping[str, Any], settings: Any) -> bool:
-        has_text = isinstance(row.get(column_key(settings.text_column)), str)
+        text = row.get(column_key(settings.text_column))
+        has_text = isinstance(text, str) and not container_in(text)
         return has_text and all(column_key(each) in row for each in settings.label_column)
 
     def split_keys(self, examples: Sequence[Any], settings: Any) -> Iterable[tuple[str, Collection[str]]]:
@@ -66,7 +68,7 @@ class ClassificationKind(TaskKind):
     def read(self, path: str, settings: Any, encoding: str | None, has_labels: bool) -> Sequence[LabelledText]:
         if _benchmark(settings):
             return glue.read_benchmark(settings.task_name[0], path, settings.language, encoding, has_labels)
-        return read_texts(path, settings, encoding, has_labels)
+        return read_texts(path, settings, encoding, True) if has_labels else self.all_inputs(path, settings, encoding)
 
     def head_for(self, problem: Problem) -> Head | None:
         if benchmark := _benchmark(problem.settings):
@@ -100,7 +102,7 @@ class ClassificationKind(TaskKind):
 
     def prepare(self, problem: Problem, head: Head, paths: Paths, is_resumed: bool) -> Problem:
         if problem.train and not is_resumed:
-            head = replace(head, is_pair=problem.train[0].pair is not None)
+            head = replace(head, is_pair=problem.train[0].pair is not None, activation="linear")
         for examples in (problem.train, *problem.evaluations.values(), *problem.tests.values()):
             labels.check_pairs(examples, head)
         train = labels.numbered(problem.train, head)

@@ -8,7 +8,8 @@ from typing import Any
 
 from mtf_bert.config.heads import Head
 from mtf_bert.messages import UserError, quote, suggest, warn
-from mtf_bert.text.labelled import NUMBER, LabelledText, warn_of_stray_labels, without_zero_fraction
+from mtf_bert.text.cells import NUMBER
+from mtf_bert.text.labelled import LabelledText, warn_of_stray_labels, without_zero_fraction
 from mtf_bert.text.rows import source_of
 
 _MOST_WHOLE_NUMBERS_AS_CLASSES = 1000

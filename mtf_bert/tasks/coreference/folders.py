@@ -11,11 +11,13 @@ from mtf_bert.tasks.coreference.reader import read_coref
 def conll_files(folder: str) -> list[str]:
     """Lists the files under a folder whose names end in `conll`, as those of OntoNotes and LitBank do."""
     paths = [files.join(folder, name) for name in sorted(files.names_in(folder)) if not name.startswith(".")]
-    return [
-        found
-        for path in paths
-        for found in (conll_files(path) if files.is_folder(path) else [path] * bool(re.search(r"conll(\.gz)?$", path)))
-    ]
+    found = []
+    for path in paths:
+        if files.is_folder(path):
+            found += conll_files(path)
+        elif re.search(r"conll(\.(gz|bz2|xz|zst))?$", path, re.IGNORECASE):
+            found.append(path)
+    return found
 
 
 def read_documents(path: str, encoding: str | None = None, *, has_encoding_flag: bool = True) -> list[Document]:

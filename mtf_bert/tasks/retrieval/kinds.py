@@ -1,7 +1,6 @@
 """Embedding and reranking, as the commands see them."""
 
 import random
-import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,24 +11,15 @@ from mtf_bert.config.heads import Head
 from mtf_bert.messages import UserError, quote, warn
 from mtf_bert.tasks.kind import TaskKind
 from mtf_bert.tasks.problem import Paths, Problem
+from mtf_bert.tasks.retrieval.copies import without_copies
 from mtf_bert.tasks.retrieval.examples import Group, Ranking
 from mtf_bert.tasks.retrieval.settings import EmbeddingSettings, RerankingSettings
-from mtf_bert.text.inputs import as_texts, read_inputs
+from mtf_bert.text import qrels
+from mtf_bert.text.inputs import DOCUMENTS, as_texts, texts_of_row
 from mtf_bert.text.labelled import LabelledText
-from mtf_bert.text.retrieval import (
-    ANCHOR,
-    POSITIVE,
-    SearchText,
-    Triplet,
-    as_search,
-    is_beir,
-    passages_in,
-    read_beir,
-    read_pairs,
-    relevant_passages,
-)
-from mtf_bert.text.rows import column_key
-from mtf_bert.text.tables import read_content
+from mtf_bert.text.pairs import QUERY_AND_PASSAGE, read_pairs, says_it_is_for_search
+from mtf_bert.text.retrieval import SearchText, Triplet, as_search, passages_in, relevant_passages
+from mtf_bert.tokenization.tokenizer import Tokenizer
 from mtf_bert.weights.source import Source
 
 _NEW = Embedder(layers=(NORMALIZE,))
@@ -53,15 +43,48 @@ def _groups(examples: Sequence[Any]) -> list[Group]:
 
 class _RetrievalKind(TaskKind):
     trains_alone = True
+    needs_triplets = False
+    """Whether it can use neither scored pairs nor a whole corpus."""
 
     def column_flags(self, settings: Any) -> Collection[str]:
         return ("text_column", "text_pair_column", "label_column")
 
+    def paths(self, settings: Any) -> Paths:
+        train, evaluations, tests = super().paths(settings)
+        return Paths(
+            {prefix: qrels.judgements_for(path, trains=True) for prefix, path in train.items()},
+            {prefix: qrels.judgements_for(path, trains=False) for prefix, path in evaluations.items()},
+            tests,
+        )
+
     def read(self, path: str, settings: Any, encoding: str | None, has_labels: bool) -> Sequence[Any]:
         if not has_labels:
-            inputs = read_inputs(read_content(path, encoding, settings.text_column), path, settings, self.takes_pairs)
-            return [self.as_example(each, number) for number, each in enumerate(inputs)]
-        return read_beir(path, encoding) if is_beir(path) else read_pairs(path, settings, encoding)
+            return self.all_inputs(path, settings, encoding)
+        if not qrels.is_collection(path):
+            return read_pairs(path, settings, encoding, self.needs_triplets)
+        train, evaluations, tests = self.paths(settings)
+        is_named = (settings.text_column, settings.text_pair_column, settings.label_column) != (
+            "text",
+            None,
+            ("label",),
+        )
+        if is_named and not tests and all(map(qrels.is_collection, (*train.values(), *evaluations.values()))):
+            warn(f"{path} and its corpus have columns of their own, so the flags that name columns do nothing.")
+        if self.needs_triplets or path in train.values():
+            return qrels.read_judged_triplets(path, encoding)[0]
+        return qrels.read_collection(path, encoding)
+
+    def with_tokenizer(self, problem: Problem, tokenizer: Tokenizer) -> Problem:
+        return replace(
+            problem,
+            train=without_copies(problem.train, tokenizer),
+            evaluations={prefix: without_copies(each, tokenizer) for prefix, each in problem.evaluations.items()},
+        )
+
+    def _texts_in(self, value: Any) -> tuple[str, str | None]:
+        if isinstance(value, LabelledText):
+            return value.text, value.pair
+        return texts_of_row(value, self.input_columns) if isinstance(value, Mapping) else as_texts(value)
 
     def split_keys(self, examples: Sequence[Any], settings: Any) -> Iterable[tuple[str, Collection[str]]]:
         """A passage's questions stay together, so that no held-out passage was trained on."""
@@ -91,24 +114,21 @@ class _RetrievalKind(TaskKind):
         queries = sum(each.role == "query" for each in examples)
         return f"{queries:,} queries over {len(examples) - queries:,} passages"
 
-    def _check_training(self, problem: Problem, paths: Paths) -> None:
-        if problem.train and isinstance(problem.train[0], SearchText):
-            raise UserError(
-                f"{paths.train['']} is a BEIR folder, which only --eval_file takes. Train on a table of pairs."
-            )
-
 
 class EmbeddingKind(_RetrievalKind):
     name, settings, takes_pairs = "embedding", EmbeddingSettings, False
     accumulates_unasked = True  # it changes no result here
+    input_columns = DOCUMENTS
     usage = "embed {} --input my_texts.txt --output vectors.npy"
 
     def recognises_row(self, row: Mapping[str, Any], settings: Any) -> bool:
-        return row.keys() >= {ANCHOR, POSITIVE} and column_key(settings.label_column[0]) not in row
+        return says_it_is_for_search(row)
+
+    def files_in(self, folder: str) -> Sequence[str]:
+        return qrels.judgement_files(folder)
 
     def likeness(self, path: str, start: str) -> int:
-        header = {name.strip(' "') for name in re.split(r"[\t,;|]", start.lstrip().partition("\n")[0].lower())}
-        return 5 * (header >= {ANCHOR, POSITIVE} and "label" not in header)
+        return 5 if qrels.is_collection(path) else 0
 
     def heads_in(self, source: Source) -> Mapping[str, Head]:
         """Any encoder embeds, so there is always a head to go on from."""
@@ -121,7 +141,6 @@ class EmbeddingKind(_RetrievalKind):
 
     def prepare(self, problem: Problem, head: Head, paths: Paths, is_resumed: bool) -> Problem:
         settings, embedder = problem.settings, head.embedder or _NEW
-        self._check_training(problem, paths)
         if wrong := [x for x in settings.matryoshka_dimensions if not (x.isdecimal() and len(x) < 7 and int(x))]:
             raise UserError(f"--matryoshka_dimensions takes whole numbers, such as 256,64, and not {quote(wrong[0])}.")
         if settings.pooling and embedder.pooling[1:] and embedder.weight_shapes(1):
@@ -143,11 +162,6 @@ class EmbeddingKind(_RetrievalKind):
             problem, head=replace(head, embedder=embedder), train=_groups(problem.train), evaluations=evaluations
         )
 
-    def run_defaults(self, problem: Problem, run: Any) -> Mapping[str, Any]:
-        assert problem.head and problem.head.embedder
-        length = problem.head.embedder.max_seq_length
-        return {"max_seq_length": length} if length else {}
-
     def check_model(self, problem: Problem, config: BertConfig) -> None:
         assert problem.head and problem.head.embedder
         width = problem.head.embedder.width(config.d_model)
@@ -168,7 +182,9 @@ class EmbeddingKind(_RetrievalKind):
         return ("embedding",)
 
     def as_example(self, value: Any, number: int) -> SearchText:
-        text, pair = (value.text, value.pair) if isinstance(value, LabelledText) else as_texts(value)
+        if isinstance(value, SearchText):
+            return value
+        text, pair = self._texts_in(value)
         if pair is not None:
             raise UserError(f"input {number + 1} is a pair, and an embedding is of one text. Give each by itself.")
         return SearchText(text)
@@ -186,6 +202,7 @@ def _texts_to_score(examples: Sequence[Any]) -> Sequence[SearchText]:
 
 class RerankingKind(_RetrievalKind):
     name, settings, training_length = "reranking", RerankingSettings, 256
+    input_columns, needs_triplets = QUERY_AND_PASSAGE, True
     usage = "predict {} --predict_file my_pairs.tsv"
 
     def heads_in(self, source: Source) -> Mapping[str, Head]:
@@ -196,10 +213,9 @@ class RerankingKind(_RetrievalKind):
         return Head(self.name, ("score",), is_pair=True)
 
     def reuse(self, stored: Head, wanted: Head, trains: bool) -> Head:
-        return wanted
+        return replace(stored, kind=wanted.kind, labels=wanted.labels, is_pair=True, windowed=False, threshold=None)
 
     def prepare(self, problem: Problem, head: Head, paths: Paths, is_resumed: bool) -> Problem:
-        self._check_training(problem, paths)
         count = problem.settings.random_negatives
         train = problem.train and _groups(_with_negatives(problem.train, paths.train[""], count))
         evaluations = {
@@ -219,7 +235,7 @@ class RerankingKind(_RetrievalKind):
     def as_example(self, value: Any, number: int) -> Ranking:
         if isinstance(value, Ranking):
             return value
-        query, passage = (value.text, value.pair) if isinstance(value, LabelledText) else as_texts(value)
+        query, passage = self._texts_in(value)
         if passage is None:
             raise UserError(
                 f"input {number + 1} is one text, and a reranker scores a pair. Give a query and a passage."
@@ -227,12 +243,8 @@ class RerankingKind(_RetrievalKind):
         return Ranking(query, (passage,))
 
 
-def _with_negatives(examples: Sequence[Any], path: str, count: int) -> list[Triplet]:
+def _with_negatives(examples: Sequence[Triplet], path: str, count: int) -> list[Triplet]:
     """Returns triplets whose negatives answer none of their anchor's rows. A row with none draws others' passages."""
-    if not isinstance(examples[0], Triplet):
-        is_scored = isinstance(examples[0], LabelledText)
-        fix = "Scored pairs train with --task_name classification." if is_scored else "Give it a table of candidates."
-        raise UserError(f"a reranker needs anchors, positives and negatives, which {path} does not have. {fix}")
     relevant, passages, draw = relevant_passages(examples), passages_in(examples), random.Random(0)
 
     def negatives(each: Triplet) -> tuple[str, ...]:

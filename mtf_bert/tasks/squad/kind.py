@@ -6,16 +6,15 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from mtf_bert.config.finetuning import ColumnSettings
 from mtf_bert.config.heads import Head
 from mtf_bert.messages import UserError
 from mtf_bert.tasks.kind import TaskKind
 from mtf_bert.tasks.problem import Paths, Problem
 from mtf_bert.tasks.squad import reader, scores
 from mtf_bert.tasks.squad.settings import AnswerSettings
-from mtf_bert.text.inputs import Input, as_texts, inputs_in
+from mtf_bert.text.columns import accounting
+from mtf_bert.text.inputs import Input, InputColumns, as_texts, inputs_in, open_inputs, wanted_inputs
 from mtf_bert.text.rows import column_key
-from mtf_bert.text.streaming import open_rows
 
 _FILES = {"predictions.json": "answer", "nbest_predictions.json": "n_best", "null_odds.json": "null_odds"}
 
@@ -24,6 +23,7 @@ class SquadKind(TaskKind):
     name = score_name = "squad"
     settings = options = AnswerSettings
     usage = "predict {} --predict_file my_questions_and_contexts.csv"
+    input_columns = InputColumns(("question",), ("context",), needs_pair=True)
     training_length = serving_length = 384
     exclusive_format, fix_for_cuts = "SQuAD", "Raise --max_seq_length or --max_query_length"
 
@@ -77,14 +77,11 @@ class SquadKind(TaskKind):
 
     def read_inputs(self, path: str, has_format: bool, settings: Any) -> Iterable[Input]:
         if has_format:
-            yield from map(Input, self.read(path, settings, settings.encoding, False))
+            yield from map(Input, self.examples_in(path, settings, settings.encoding, False))
             return
-        is_named = settings.text_column != "text"
-        question, context = settings.text_column if is_named else "question", settings.text_pair_column or "context"
-        with open_rows(path, settings.encoding, question, is_named) as rows:
-            for texts, cells in inputs_in(
-                rows, path, ColumnSettings(text_column=question, text_pair_column=context), True
-            ):
+        wanted = wanted_inputs(settings, True, self.input_columns)
+        with open_inputs(path, settings, settings.encoding, wanted=wanted) as rows:
+            for texts, cells in inputs_in(rows, path, settings, True, self.input_columns, also_taken=["id"]):
                 named = {key: cell for name, cell in cells.items() if (key := column_key(name)) == "id"}
                 yield Input(named | {"question": texts.text, "context": texts.pair}, cells)
 
@@ -102,4 +99,5 @@ class SquadKind(TaskKind):
         )
 
     def score_files(self, gold: str, predictions: str) -> Mapping[str, Any]:
-        return scores.score_files(gold, predictions)
+        with accounting((), has_labels=False, takes_pairs=True):
+            return scores.score_files(gold, predictions)

@@ -11,14 +11,18 @@ from typing import Any
 from mtf_bert.config.declare import BOOLEANS
 from mtf_bert.messages import UserError, quote, warn
 from mtf_bert.storage.structured import parse_json_object
-from mtf_bert.text.rows import Row, RowStream, Table, table_of
-from mtf_bert.text.tables import is_json_table, json_table, read_content
+from mtf_bert.text.cells import container_in, id_in, is_empty, is_missing, text_in
+from mtf_bert.text.columns import LABEL, PAIR, TEXT, TITLE, table_of
+from mtf_bert.text.rows import Row, RowStream, Table, Wanted
+from mtf_bert.text.tables import is_json, is_json_table, json_table, parse_table, read_content
 from mtf_bert.text.unsupported import naming_json_format, refuse_lookalikes
 
 MAX_CHARACTERS = 2 << 30
 _NEARBY_CHARACTERS = 100
 _WRAPPED_LIST = r'\s*\{[^{\[]*"data"\s*:\s*\['
 _NESTED = re.compile(rf'\A{_WRAPPED_LIST}|(?<!\\)"paragraphs"\s*:\s*\[')
+_ANSWERS = ("answers", "answer_text", "answer")
+_WANTED = Wanted("question", "", ["context"])
 
 _Record = tuple[Any, str, str]
 """A question as the file has it, its context and its place."""
@@ -30,7 +34,7 @@ class Question:
     question: str
     context: str
     answers: tuple[str, ...] | None = None
-    """This is empty if the question has no answer, and None if the file does not say."""
+    """Empty if the question has no answer, and None if the file does not say."""
     start: int = 0
     """The file says that the first answer starts at this character."""
     may_be_impossible: bool = False
@@ -73,7 +77,7 @@ def _question(record: Any, context: str, is_version_2: bool, place: str) -> Ques
     elif record.get("answers") is not None:
         listed = _field(record, "answers", list, place)
         answers = tuple(_field(answer, "text", str, place) for answer in listed)
-        offset = str(listed[0].get("answer_start", 0) if listed else 0)
+        offset = str(listed[0].get("answer_start", max(context.find(answers[0].strip()), 0)) if listed else 0)
         if not re.fullmatch(r"-?\d{1,12}(\.0*)?", offset, re.ASCII):
             raise UserError(f"{place} has {quote(offset)} for answer_start, which must be a whole number.")
         start = int(float(offset))
@@ -81,7 +85,8 @@ def _question(record: Any, context: str, is_version_2: bool, place: str) -> Ques
 
 
 def is_flat_row(row: Mapping[str, Any]) -> bool:
-    return "question" in row and "context" in row and isinstance(row.get("answers"), dict | list)
+    has_answers = container_in(row.get("answers")) is not None or "answer_start" in row
+    return "question" in row and "context" in row and has_answers
 
 
 def is_wrapped_table(start: str) -> bool:
@@ -91,11 +96,13 @@ def is_wrapped_table(start: str) -> bool:
 
 
 def read_squad(path: str, encoding: str | None = None, *, has_encoding_flag: bool = False) -> list[Question]:
-    content = read_content(path, encoding, "question", "", has_encoding_flag=has_encoding_flag, line_limit=None)
+    content = read_content(path, encoding, _WANTED, has_encoding_flag=has_encoding_flag, line_limit=None)
     if isinstance(content, Table):
         return _questions(_flat_records(content), None, path)
     refuse_lookalikes(content, path)
     start = content[: 1 << 20]
+    if start.strip() and not (is_json(start, path) or start.lstrip().startswith(("{", "["))):
+        return _questions(_flat_records(parse_table(content, path, _WANTED)), None, path)
     if is_json_table(start) and '"question"' in start.lower() and not _NESTED.search(start):
         return _questions(_flat_records(json_table(content, path)), None, path)
     with contextlib.nullcontext() if '"question"' in start else naming_json_format(content, path):
@@ -119,26 +126,52 @@ def _nested_records(articles: list[Any], path: str) -> list[_Record]:
 
 def _listed_answers(answers: Any, place: str) -> list[Any] | None:
     """Returns answers as SQuAD lists them. A flat row holds a list of texts and a list of starts."""
-    if isinstance(answers, list | None):
-        return answers
+    if is_empty(answers):
+        return None
+    if (held := container_in(answers)) is not None:
+        answers = held
+    if isinstance(answers, list):
+        return [{"text": each} if isinstance(each, str) else each for each in answers]
     if isinstance(answers, dict) and {"text", "answer_start"} <= answers.keys():
         texts, starts = (x if isinstance(x, list) else [x] for x in (answers["text"], answers["answer_start"]))
         if len(texts) == len(starts):
             return [{"text": text, "answer_start": start} for text, start in zip(texts, starts, strict=True)]
     raise UserError(
         f"{place} has {quote(answers, 30)} for its answers, which must be two lists of one length, as in "
-        '{"text": ["1820"], "answer_start": [50]}. Only JSON and Parquet can hold those.'
+        '{"text": ["1820"], "answer_start": [50]}.'
     )
 
 
+def _plain_answer(cell: Any, start: Any, column: str, place: str) -> list[Any] | None:
+    """Returns the answer of a row that has its text in one column, and perhaps its start in another."""
+    if isinstance(held := container_in(cell), list) and not is_missing(start):
+        return _listed_answers({"text": held, "answer_start": container_in(start) or []}, place)
+    if isinstance(cell, list | dict) or held:
+        return _listed_answers(cell, place)
+    if is_empty(cell):
+        return []
+    answer = {"text": text_in(cell, column, place)}
+    return [answer if is_missing(start) else answer | {"answer_start": start}]
+
+
 def _flat_records(table: Table) -> list[_Record]:
-    columns, records = [table.require(column, "") for column in ("question", "context")], []
+    columns, records = (table.take("question", role=TEXT), table.take("context", role=PAIR)), []
+    answers, starts = table.first_of(_ANSWERS), table.first_of(["answer_start"])
+    for column in filter(None, (answers, starts, table.first_of(["is_impossible"]))):
+        table.take(column, role=LABEL)
+    if table.has("id"):
+        table.take("id")
+    table.harmless.add(TITLE)
     for number, (line, cells) in enumerate(table.rows):
         place = table.place(line)
         if missing := [column for column in columns if not isinstance(cells.get(column), str)]:
             raise UserError(f"{place} has no text in {quote(missing[0])}. Give it one, or remove the row.")
-        record = {"id": number, **cells, "answers": _listed_answers(cells.get("answers"), place)}
-        records.append((record, cells["context"], place.rstrip(",")))
+        if answers and (starts or answers != _ANSWERS[0]):
+            listed = _plain_answer(cells.get(answers), cells.get("answer_start"), answers, place)
+        else:
+            listed = _listed_answers(cells.get(_ANSWERS[0]), place)
+        identifier = id_in(cells["id"], "id", place) if "id" in cells else number
+        records.append(({**cells, "id": identifier, "answers": listed}, cells["context"], place.rstrip(",")))
     return records
 
 

@@ -4,58 +4,98 @@ import itertools
 import os
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from mtf_bert.config.heads import Head
-from mtf_bert.messages import warn
+from mtf_bert.messages import UserError, warn
 from mtf_bert.tasks.class_weights import balanced
 from mtf_bert.tasks.kind import TaskKind
 from mtf_bert.tasks.problem import Paths, Problem
 from mtf_bert.tasks.tagging import conllu_reader, reader, table_reader
-from mtf_bert.text.inputs import Input, as_texts, inputs_in, open_inputs, read_inputs, single_texts
-from mtf_bert.text.rows import Row, RowStream, column_key
+from mtf_bert.text.cells import container_in
+from mtf_bert.text.columns import accounting, table_of
+from mtf_bert.text.delimited import find_header
+from mtf_bert.text.inputs import Input, as_texts, inputs_in, open_inputs, single_texts, taken_cells, wanted_inputs
+from mtf_bert.text.rows import MissingColumn, Row, RowStream, Table, column_key
 from mtf_bert.text.spreadsheets import as_text
-from mtf_bert.text.tables import USUAL_LABEL, Table, is_json_table, json_table, read_content
+from mtf_bert.text.streaming import TABLE_NAME
+from mtf_bert.text.tables import USUAL_LABEL, is_json_table, read_content
 from mtf_bert.text.unsupported import is_conllu, refuse_lookalikes
+from mtf_bert.tokenization.words import learn_whole_words
 
 
-def _columns(settings: Any) -> tuple[str | None, str | None]:
-    """Returns the columns of words and of tags, or None for each that the user has not named."""
+def _named(settings: Any) -> table_reader.Named:
     words, tags = settings.text_column, ",".join(getattr(settings, "label_column", [USUAL_LABEL]))
-    return None if words == "text" else words, None if tags == USUAL_LABEL else tags
+    return table_reader.Named(None if words == "text" else words, None if tags == USUAL_LABEL else tags)
 
 
-def _content(path: str, settings: Any, encoding: str | None) -> Table | str:
-    content = read_content(path, encoding, settings.text_column)
-    return json_table(content, path) if isinstance(content, str) and is_json_table(content) else content
+def _is_tagged(start: str) -> bool:
+    return is_conllu(start) or reader.looks_tagged(start[: 1 << 16]) or reader.looks_like_tagged_csv(start[: 1 << 16])
 
 
-def _sentences(content: Table | str, path: str, settings: Any, has_tags: bool) -> Sequence[reader.Sentence]:
-    words, tags = _columns(settings)
-    if isinstance(content, Table):
-        return table_reader.sentences_in(content, words, tags, has_tags)
-    if is_conllu(content):
-        return conllu_reader.parse_conllu(content, path, (tags or conllu_reader.USUAL_COLUMN) if has_tags else None)
-    refuse_lookalikes(content, path)
+def _has_texts(start: str, path: str, settings: Any) -> bool:
+    """Says whether a file starts as a table of raw texts."""
+    try:
+        header = find_header(start.split("\n"), path, wanted_inputs(settings, False))
+    except MissingColumn:
+        return False
+    return not (header.is_made_up or _is_tagged(start)) and (header.line == 1 or bool(TABLE_NAME.search(path)))
+
+
+def _conll_sentences(text: str, path: str, settings: Any, has_tags: bool) -> Sequence[reader.Sentence]:
+    words, tags = _named(settings)
+    if is_conllu(text):
+        return conllu_reader.parse_conllu(text, path, (tags or conllu_reader.USUAL_COLUMN) if has_tags else None)
+    refuse_lookalikes(text, path)
     number = int(tags) if tags and re.fullmatch(r"[1-9]\d{0,5}", tags, re.ASCII) else None
     if has_tags and (words or (tags and not number)):
         warn(f"{path} is a CoNLL file, whose columns have no names, so the flags that name them do nothing.")
-    return reader.parse_conll(content, path, has_tags, number)
+    return reader.parse_conll(text, path, has_tags, number)
 
 
-def _has_only_texts(table: Table, settings: Any) -> bool:
-    return not (table.rows and table_reader.words_column(table.rows[0].cells, _columns(settings)[0]))
+def _whole_inputs(content: RowStream | str, path: str, settings: Any) -> list[Input]:
+    """Returns the sentences of a file in which one spans several lines or rows."""
+    with accounting(settings.ignore_columns, has_labels=False, takes_pairs=False):
+        named = _named(settings)
+        table = table_reader.table_in(content, path, named) if isinstance(content, str) else table_of(content)
+        if not table:
+            return list(map(Input, _conll_sentences(str(content), path, settings, has_tags=False)))
+        kept = [column_key(each.rpartition("=")[2]) for each in getattr(settings, "keep_columns", ())]
+        sentences, cells = table_reader.sentences_in(table, named, has_tags=False), dict(table.rows)
+        table.taken.update(dict.fromkeys(set(kept) - table.taken.keys(), ""))
+        return [Input(each, cells[each.line]) for each in sentences]
 
 
-def _listed_words(stream: RowStream, column: str) -> Iterable[Input]:
-    for line, cells in stream.rows:
-        row = Row(line, {column_key(name): cell for name, cell in cells.items()})
-        table = Table(stream.path, [column], [row], unit=stream.unit)
-        yield Input(table_reader.sentences_in(table, column, None, has_tags=False)[0], cells)
+def _listed_words(stream: RowStream, column: str, settings: Any) -> Iterable[Input]:
+    for row, cells, _ in taken_cells(stream, settings, lambda table: table.take(column, "text_column"), False):
+        table = Table(stream.path, [column], [Row(row.line, cells)], unit=stream.unit)
+        yield Input(table_reader.listed_sentences(table, column, None)[0], row.cells)
+
+
+def _inputs(path: str, settings: Any, encoding: str | None, is_conll: Callable[[str], bool]) -> Iterable[Input]:
+    named, texts = _named(settings), wanted_inputs(settings, False)
+    wanted = replace(texts, is_header=named.is_header)
+    with open_inputs(
+        path, settings, encoding, lambda start: not is_json_table(start) and is_conll(start), wanted
+    ) as rows:
+        if isinstance(rows, str):
+            yield from _whole_inputs(rows, path, settings)
+            return
+        if isinstance(rows, RowStream) and (first := next(rows.rows, None)):
+            rows = rows._replace(rows=itertools.chain([first], rows.rows))
+            cells = {column_key(name): cell for name, cell in first.cells.items()}
+            cells = {key: cell for key, cell in cells.items() if key not in map(column_key, settings.ignore_columns)}
+            if column := table_reader.words_column(cells, named.words):
+                yield from _listed_words(rows, column, settings)
+                return
+            if table_reader.is_one_word(cells, named):
+                yield from _whole_inputs(rows, path, settings)
+                return
+        yield from single_texts(inputs_in(rows, path, settings, False))
 
 
 class TaggingKind(TaskKind):
@@ -63,21 +103,30 @@ class TaggingKind(TaskKind):
 
     def likeness(self, path: str, start: str) -> int:
         name = os.path.basename(path).lower()
-        if is_conllu(start) or (reader.looks_tagged(start) and ".csv" not in name):
+        if (
+            is_conllu(start)
+            or reader.looks_like_tagged_csv(start)
+            or (reader.looks_tagged(start) and ".csv" not in name)
+        ):
             return 4
-        return 2 * bool(re.search(r"conll|\.(iob|bio)", name) and reader.could_be_conll(start))
+        return 2 if re.search(r"conll|\.(iob|bio)", name) and reader.could_be_conll(start) else 0
 
     def recognises_row(self, row: Mapping[str, Any], settings: Any) -> bool:
-        return table_reader.has_tagged_words(row, *_columns(settings))
+        return table_reader.has_tagged_words(row, _named(settings))
 
     def column_flags(self, settings: Any) -> Collection[str]:
         return "text_column", "label_column"
 
     def read(self, path: str, settings: Any, encoding: str | None, has_labels: bool) -> Sequence[Any]:
-        content = _content(path, settings, encoding)
-        if not has_labels and isinstance(content, Table) and _has_only_texts(content, settings):
-            return read_inputs(content, path, settings, self.takes_pairs)
-        return reader.with_named_tags(_sentences(content, path, settings, has_labels), settings.labels)
+        named = _named(settings)
+        if not has_labels:  # a run's file of lines is CoNLL, with or without its tags
+            inputs = _inputs(path, settings, encoding, lambda start: not _has_texts(start, path, settings))
+            return [each.example for each in inputs]
+        content = read_content(path, encoding, named.wanted)
+        table = table_reader.table_in(content, path, named) if isinstance(content, str) else content
+        if table:
+            return reader.with_named_tags(table_reader.sentences_in(table, named, has_tags=True), settings.labels)
+        return reader.with_named_tags(_conll_sentences(str(content), path, settings, has_tags=True), settings.labels)
 
     def split_keys(self, examples: Sequence[Any], settings: Any) -> Iterable[tuple[str, Collection[str]]]:
         return ((" ".join(each.words), each.tags) for each in examples)
@@ -103,7 +152,9 @@ class TaggingKind(TaskKind):
             return named
 
         evaluations = {prefix: checked(each) for prefix, each in problem.evaluations.items()}
-        return replace(problem, train=checked(problem.train), evaluations=evaluations)
+        if problem.train and not is_resumed:
+            head = replace(head, whole_words=learn_whole_words([each.words for each in problem.train]))
+        return replace(problem, head=head, train=checked(problem.train), evaluations=evaluations)
 
     def balanced_weights(self, problem: Problem) -> np.ndarray:
         assert problem.head
@@ -122,28 +173,21 @@ class TaggingKind(TaskKind):
 
     def read_inputs(self, path: str, has_format: bool, settings: Any) -> Iterable[Input]:
         def is_conll(start: str) -> bool:
-            return not is_json_table(start) and (
-                has_format or is_conllu(start) or reader.looks_tagged(start[: 1 << 16])
-            )
+            return _is_tagged(start) or (has_format and not _has_texts(start, path, settings))
 
-        with open_inputs(path, settings, settings.encoding, is_conll) as rows:
-            if isinstance(rows, str):
-                yield from map(Input, _sentences(rows, path, settings, has_tags=False))
-                return
-            if isinstance(rows, RowStream) and (first := next(rows.rows, None)):
-                rows = rows._replace(rows=itertools.chain([first], rows.rows))
-                cells = {column_key(name): cell for name, cell in first.cells.items()}
-                if column := table_reader.words_column(cells, _columns(settings)[0]):
-                    yield from _listed_words(rows, column)
-                    return
-            yield from single_texts(inputs_in(rows, path, settings, False))
+        return _inputs(path, settings, settings.encoding, is_conll)
 
     def prediction_keys(self, head: Head) -> Collection[str]:
         return "words", "tags", "entities"
 
     def as_example(self, value: Any, number: int) -> reader.Sentence | str:
         if isinstance(value, Mapping) and (column := table_reader.words_column(value, None)):
-            value = value[column]
+            value = list(map(str, container_in(value[column]) or ()))
         if isinstance(value, list | tuple) and all(isinstance(word, str) for word in value):
             return reader.Sentence(tuple(value))
-        return value if isinstance(value, reader.Sentence) else as_texts(value)[0]
+        if isinstance(value, reader.Sentence):
+            return value
+        text, pair = as_texts(value)
+        if pair is not None:
+            raise UserError(f"input {number + 1} is a pair of texts, and tagging takes one. Give each by itself.")
+        return text

@@ -7,12 +7,15 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from mtf_bert.config.heads import Head
-from mtf_bert.messages import UserError, quote, suggest, warn
+from mtf_bert.messages import UserError, note, quote, suggest, warn
 from mtf_bert.tasks.tagging.tags import scheme_of
+from mtf_bert.text.cells import mostly
+from mtf_bert.text.delimited import QUOTED_FIELD
 from mtf_bert.text.labelled import warn_of_stray_labels
-from mtf_bert.text.tables import QUOTED_FIELD, is_json_table, read_table_text
+from mtf_bert.text.tables import is_json_table, read_table_text
 
 _PREFIXED = re.compile(r"([BIESLU])[-_](.+)")
+_JOINED = re.compile(r"([BIESLUM]-.+?|O)\s*[,;|+/ ]\s*([BIESLUM]-.+|O)")
 
 
 @dataclass(frozen=True)
@@ -22,7 +25,7 @@ class Sentence:
     path: str = ""
     line: int = 0
     lines: tuple[int, ...] = ()
-    """This has each word's line, unless they follow each other from `line`."""
+    """Each word's line, unless they follow each other from `line`."""
     unit: str = "line"
 
     def placed_tags(self) -> Iterator[tuple[str, str]]:
@@ -33,6 +36,12 @@ class Sentence:
 def looks_tagged(text: str) -> bool:
     lines = [line for line in text.split("\n") if line.strip()]
     return sum(bool(re.search(r"\S[ \t]+([OBI]|[BIESLUM]-\S+)\s*$", line[-200:])) for line in lines) > 0.8 * len(lines)
+
+
+def looks_like_tagged_csv(text: str) -> bool:
+    lines = [line[-200:] for line in text.split("\n") if line.strip(' ,;|"')]
+    tags = [found[1] for line in lines if (found := re.search(r'[,;|] ?"?(O|[BIESLUM]-[^\s,;|"]+)"?[,;|]*$', line))]
+    return len(tags) > 0.7 * len(lines) and "O" in tags and len(set(tags)) > 1
 
 
 def could_be_conll(text: str) -> bool:
@@ -105,6 +114,15 @@ def parse_conll(text: str, path: str, has_tags: bool, column: int | None = None)
         raise UserError(
             f"{path} numbers its words, but lacks the ten columns of CoNLL-U. Keep only two: the word, then its tag."
         )
+    repeats = [word == after for each in sentences for word, after in itertools.pairwise(each.words)]
+    if width > 2 and repeats[2:] and mostly(repeats):
+        raise UserError(
+            f"{path} repeats the value in its first column, such as {quote(sentences[0].words[0])}, so those are no "
+            "words. Put the words first, or add a header that names them word and their tags tag."
+        )
+    if has_tags and width > 2:
+        unused = ", ".join(str(number) for number in range(2, width + 1) if number != (column or width))
+        note(f"{path} has {width} columns. The words are in 1 and the tags in {column or width}; not used: {unused}.")
     return sentences
 
 
@@ -135,6 +153,9 @@ def find_tags(sentences: Sequence[Sentence]) -> Head:
             f"every word of {sentences[0].path} has the tag {quote(min(tags))}, so there is nothing to learn. "
             "If the tags are in another column, give its number or its name, as in --label_column 2."
         )
+    if joined := set(filter(_JOINED.fullmatch, tags)):
+        tag, place = next(use for use in uses if use[0] in joined)
+        raise UserError(f"{place} has {quote(tag)}, which joins several tags. A word takes one: keep one of them.")
     scheme = scheme_of(tags)
     bare = {name for name, tag in scheme.items() if not tag.mark}
     if _are_numbers(tags):

@@ -14,7 +14,7 @@ OUTSIDE = ("O", "o")
 
 class Tag(NamedTuple):
     mark: str
-    """This says where the word stands in its entity. It is empty for a tag that does not say."""
+    """Where the word stands in its entity. It is empty for a tag that does not say."""
     type: str
 
 

@@ -13,9 +13,12 @@ from mtf_bert import UserError
 from mtf_bert.jobs.finetuning.reading import Stages, read_problem
 from mtf_bert.layout.packing import deal
 from mtf_bert.tasks.registry import kind_of_file
+from mtf_bert.tasks.retrieval.kinds import EmbeddingKind
 from mtf_bert.tasks.retrieval.scores import ranking_scores
 from mtf_bert.tasks.vectors import best_first
-from mtf_bert.text.retrieval import SearchText, Triplet, read_beir, read_pairs
+from mtf_bert.text.pairs import read_pairs
+from mtf_bert.text.qrels import read_collection
+from mtf_bert.text.retrieval import SearchText, Triplet
 from tests.support.retrieval import triplets, write_rows
 from tests.support.settings import TaskSettings
 
@@ -24,7 +27,7 @@ TEXTS = st.text('ab ,;"é', min_size=1, max_size=6).filter(lambda text: text == 
 
 def read(content, name="pairs.csv", **settings):
     Path(name).write_text(content)
-    return read_pairs(name, TaskSettings(**settings), None)
+    return EmbeddingKind().examples_in(name, TaskSettings(**settings), None, True)
 
 
 @given(st.lists(st.builds(Triplet, TEXTS, TEXTS, st.lists(TEXTS, max_size=2).map(tuple)), min_size=1, max_size=4))
@@ -49,11 +52,11 @@ def test_scores_are_numbers():
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("query,passage\na,b\n", "no column 'anchor'"),
-        ("anchor,passage\na,b\n", "no column 'positive'"),
+        ("first,second,third\na,b,c\n", "no column 'anchor'"),
+        ("anchor,id\na,7\n", "no column 'positive'"),
         ("anchor,positive\na,b\nc,\n", "line 3, has no text in 'positive'"),
         ("text,text_pair,label\na,b,entailment\n", "line 2, has 'entailment' for a score"),
-        ("text,label\na,1\n", "no column 'text_pair'"),
+        ("text,label\na,1\n", "no column 'positive'"),
     ],
 )
 def test_a_wrong_table_is_refused(content, message):
@@ -72,12 +75,12 @@ def test_a_beir_folder(capsys):
     write_rows("set/corpus.jsonl", [{"_id": "d1", "title": "T", "text": "one"}, {"_id": 2, "title": "", "text": "two"}])
     write_rows("set/queries.jsonl", [{"_id": "q1", "text": "first"}, {"_id": "q2", "text": "not judged"}])
     with pytest.raises(UserError, match=r"qrels/test\.tsv"):
-        read_beir("set", None)
+        read_collection("set", None)
     Path("set/qrels").mkdir()
     Path("set/qrels/test.tsv").write_text("query-id\tcorpus-id\tscore\nq1\t2\t2\nq1\td1\t0\nq1\tgone\t1\n")
     query = SearchText("first", "query", "q1", {"2": 2, "gone": 1})
     expected = [query, SearchText("T one", "document", "d1"), SearchText("two", "document", "2")]
-    assert read_beir("set", None) == read_beir("set/qrels/test.tsv", None) == expected
+    assert read_collection("set", None) == read_collection("set/qrels/test.tsv", None) == expected
     assert "lacks 1 relevant documents" in capsys.readouterr().err
 
 

@@ -60,7 +60,7 @@ def test_tags_in_another_column(capsys):
     with pytest.raises(UserError, match="3 columns in all"):
         read(train_file="train.tsv", label_column="4")
     assert read(train_file="train.tsv", label_column="2").train[0].tags == ("B-FAC", "I-FAC", "O")
-    assert not capsys.readouterr().err
+    assert "the tags in 2; not used: 3." in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
