@@ -113,6 +113,7 @@ def check_conll(path):
             line = lines.pop(number).strip(" \t")
             starts, ends = ((cell, '"' + cell.replace('"', '""') + '"') for cell in (word, tag))
             assert word and tag and line.startswith(starts) and line.endswith(ends)
+    lines = {number: line for number, line in lines.items() if number > min(sentences[0].line, 5)}  # below any title
     assert all(not line.strip() or line.lstrip(" \t").startswith(("#", '"#', "-DOCSTART-")) for line in lines.values())
 
 

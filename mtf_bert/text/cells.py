@@ -27,7 +27,7 @@ _TOKEN = re.compile(
     |(?P<opener>[\[({]|(?:array|list|np\.\w++)\()
     |(?P<closer>[\])}])
     |(?P<dtype>dtype=['"<>|\w]++)
-    |(?P<other>\w++|<NA>|\.\.\.|\S)""",
+    |(?P<other>\w++|<NA>|\.\.\.|[^\s\xa0])""",
     re.VERBOSE | re.DOTALL | re.ASCII,
 )
 _STARTS_A_CONTAINER = re.compile(r"\s*+(?:[\[({]|array\()")

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from mtf_bert.messages import UserError, note, quote, warn
 from mtf_bert.storage import decoding
-from mtf_bert.text.cells import is_prose
+from mtf_bert.text.cells import is_id, is_prose
 from mtf_bert.text.rows import Row, Wanted, column_key, looks_like_data, no_column, no_header, require_distinct
 
 SEPARATORS = "\t,;|"
@@ -54,12 +54,13 @@ def choose_header(lines: Iterable[SplitLine], path: str, wanted: Wanted) -> Head
     for number, line, names in itertools.islice(lines, LINES_TO_FIND_A_HEADER):
         seen.append((number, line, names))
         found = {each: list(map(column_key, fields)) for each, fields in names.items()}
-        # A list in prose, such as "head, body, tail", can name a column too.
-        possible = [x for x in found if not any("\t" in name or is_prose(name) for name in names[x])]
+        # A list in a row's prose, such as "head, body, tail", can name a column too.
+        untabbed = [x for x in found if not (x and any("\t" in name.strip() for name in names[x]))]
+        possible = [each for each in untabbed if not any(map(is_prose, names[each]))]
         if known := [each for each in possible if wanted.is_header and wanted.is_header(found[each])]:
             separator = max(known, key=lambda each: len(found[each]))
             return Header(number, separator, names[separator])
-        if matching := [each for each in found if column_key(wanted.column) in found[each]]:
+        if matching := [each for each in untabbed if column_key(wanted.column) in found[each]]:
             separator = max(matching, key=lambda each: len(found[each]))
             is_data = begun and (not wanted.others or (separator not in begun and begun.intersection(line)))
             if not is_data and set(map(column_key, wanted.others)) <= set(found[separator]):
@@ -70,13 +71,18 @@ def choose_header(lines: Iterable[SplitLine], path: str, wanted: Wanted) -> Head
     return partial or _header_by_content(seen, path, wanted)
 
 
+def _is_title(fields: Sequence[str]) -> bool:
+    """A title has one cell. So has a document with an id and no text."""
+    return sum(bool(each.strip()) for each in fields) < 2 and not (len(fields) > 1 and is_id(fields[0]))
+
+
 def _rows_below_title(lines: Sequence[SplitLine]) -> tuple[str, list[tuple[int, list[str]]]]:
-    """Returns the separator that makes the most lines equally wide, and the rows by it. A title has one cell."""
+    """Returns the separator that makes the most lines equally wide, and the rows by it."""
     best: tuple[str, list[tuple[int, list[str]]]] = ("", [])
     most = 0
     for separator in sorted(lines[0][2], key="\t;|,".find):  # of equals, the one that is rarer in prose
         rows = [(number, names[separator]) for number, _, names in lines]
-        rows = list(itertools.dropwhile(lambda row: sum(bool(each.strip()) for each in row[1]) < 2, rows))
+        rows = list(itertools.dropwhile(lambda row: _is_title(row[1]), rows))
         count = max(Counter(len(fields) for _, fields in rows if fields[1:]).values(), default=0)
         if count > max(most, len(rows) / 2):
             best, most = (separator, rows), count
@@ -169,6 +175,8 @@ def _all_records(records: Records, keys: Sequence[str], is_sheet: bool, path: st
 def named_rows(records: Records, header: Header, path: str, wanted: Wanted) -> Iterator[Row]:
     names = column_names(header, path)
     keys, width, has_warned = list(map(column_key, names)), len(names), False
+    may_end_in_text = column_key(wanted.column) not in keys[:-1] and wanted.keeps_empty_rows
+    may_end_in_text |= keys[-1:] == [column_key(wanted.column)]
     if header.is_made_up:
         note(f"{path} has no header. From line {header.line + 1}, it is read as {', '.join(filter(None, names))}.")
     if wanted.keeps_empty_rows:
@@ -181,10 +189,10 @@ def named_rows(records: Records, header: Header, path: str, wanted: Wanted) -> I
                 f"{path}, line {line}, has {len(fields)} fields, and the table has {width} columns. "
                 f"Put double quotes around text that holds {header.separator!r} or a line break."
             )
-        if len(fields) < width and keys[-1] == column_key(wanted.column) and not has_warned:
+        if len(fields) < width and may_end_in_text and not has_warned:
             has_warned = True
             warn(
-                f"{path}, line {line}, ends before its {quote(wanted.column)}, which counts as empty. "
+                f"{path}, line {line}, ends before its {quote(names[-1])}, which counts as empty. "
                 "If it continues the line above, put double quotes around that text."
             )
         cells = dict(itertools.zip_longest(names, fields[:width], fillvalue=""))

@@ -9,7 +9,7 @@ Sample = Sequence[Sequence[str]]
 
 
 def _has_ids(rows: Sample, place: int) -> bool:
-    return all(is_id(row[place]) for row in rows)
+    return is_id(rows[0][place]) and mostly(is_id(row[place]) for row in rows)
 
 
 def _has_numbers(rows: Sample, place: int) -> bool:

@@ -20,6 +20,7 @@ from mtf_bert.text.cells import (
     is_missing,
     items_in,
     list_in,
+    mostly,
     text_in,
     with_title,
 )
@@ -293,6 +294,9 @@ def read_pairs(
     pairs = _scored_pairs(table, first, second, table.take(label, LABEL))
     if len(pairs) == len(table.rows):
         check_last_row(table, [LabelledText(x.text, x.pair, f"{x.label:f}", x.place) for x in pairs])
+    for column, texts in ((first, [each.text for each in pairs]), (second, [each.pair for each in pairs])):
+        if not any(texts):
+            raise UserError(f"{path} has no text in any row of {quote(column.key)}. Name another column.")
     scores = {each.label for each in pairs}
     if not (scores <= {0, 1} or scores <= {-1, 1}):
         if needs_triplets:
@@ -302,7 +306,8 @@ def read_pairs(
                 f"or 1.\nTo learn the scores, fine-tune with --task_name classification --label_type regression {flags}"
             )
         return pairs
-    all_have_matches = {each.text for each in pairs} == {each.text for each in pairs if each.label > 0}
-    if needs_triplets or scores == {1} or second.has_lists or (second.key in POSITIVES and all_have_matches):
+    matched = {each.text for each in pairs if each.label > 0}
+    is_for_search = second.key in POSITIVES and mostly(text in matched for text in {each.text for each in pairs})
+    if needs_triplets or scores == {1} or second.has_lists or is_for_search:
         return _judged_triplets(pairs, path)
     return pairs

@@ -13,7 +13,7 @@ from mtf_bert.text.columns import LABEL, PASSAGES, TEXT, TITLE, table_of
 from mtf_bert.text.memory import InMemory
 from mtf_bert.text.retrieval import DOCUMENT_TEXTS, MOST_NEGATIVES, SearchText, Triplet, score_in
 from mtf_bert.text.rows import Wanted
-from mtf_bert.text.tables import is_json_table, parse_table, read_content
+from mtf_bert.text.tables import is_json_table, parse_table, read_content, read_table
 
 _QUERY_TEXTS = ("text", "query", "question")
 _QUERY_IDS = ("query_id", "qid", "_id", "id")
@@ -45,7 +45,7 @@ def is_collection(path: str) -> bool:
         return False
     if files.is_folder(path) or re.search(r"(^|/)qrels/[^/]+$", path):
         return True
-    return "qrel" in os.path.basename(path).lower() and bool(_named(_folder_of(path), _CORPUS))
+    return bool(re.search("qrel|qidpid", os.path.basename(path).lower())) and bool(_named(_folder_of(path), _CORPUS))
 
 
 def _words_of(name: str) -> set[str]:
@@ -126,6 +126,22 @@ def _texts_by_id(
     return found
 
 
+def _gains_of_triples(path: str, encoding: str | None) -> dict[str, dict[str, float]]:
+    """Reads MS MARCO's `qidpidtriples`: the ids of a query, its positive and a negative."""
+    names = ["qid", "positive_pid", "negative_pid"]
+
+    def names_for(rows: headerless.Sample) -> list[str] | None:
+        return names if len(rows[0]) == len(names) else None
+
+    table = read_table(path, encoding, Wanted(names[0], "", names[1:], names_for=names_for))
+    keys, found = list(map(table.take, names)), dict[str, dict[str, float]]()
+    for line, cells in table.rows:
+        query, positive, negative = (id_in(cells.get(key), key, table.place(line)) for key in keys)
+        found.setdefault(query, {})[positive] = 1.0
+        found[query].setdefault(negative, 0.0)
+    return found
+
+
 def _gains(path: str, encoding: str | None) -> dict[str, dict[str, float]]:
     def is_header(keys: Collection[str]) -> bool:
         return any(each in keys for each in _QUERY_IDS[:2])
@@ -155,7 +171,8 @@ def _gains(path: str, encoding: str | None) -> dict[str, dict[str, float]]:
 
 
 def _read(judged: str, encoding: str | None) -> _Collection:
-    if not (gains := _gains(judged, encoding)):
+    read_gains = _gains_of_triples if "qidpid" in os.path.basename(judged).lower() else _gains
+    if not (gains := read_gains(judged, encoding)):
         raise UserError(f"{judged} has no relevant document. Give one a score above 0.")
     asked, corpus = _file_for(judged, _QUERIES, "queries.jsonl"), _file_for(judged, _CORPUS, "corpus.jsonl")
     queries = _texts_by_id(asked, encoding, _QUERY_IDS, _QUERY_TEXTS, TEXT)

@@ -1,6 +1,7 @@
 """The data that search models learn from and are scored on."""
 
 import math
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -38,7 +39,7 @@ class SearchText:
 
 
 def score_in(cell: Any, place: str, other_fix: str = "") -> float:
-    text = "" if cell is None else str(cell).strip().replace("\N{MINUS SIGN}", "-")
+    text = "" if cell is None else unicodedata.normalize("NFKC", str(cell)).strip().replace("\N{MINUS SIGN}", "-")
     text = _TRUTHS.get(text.lower(), text)
     if not (NUMBER.fullmatch(text) and math.isfinite(number := float(text.replace(",", ".")))):
         raise UserError(

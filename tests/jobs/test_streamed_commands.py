@@ -194,3 +194,20 @@ def test_an_error_ends_the_command_while_its_input_is_open(models):
         assert process.wait() == 1
         (line,) = process.stderr.read().splitlines()
     assert line.startswith("error: ") and "has no [MASK] in the 64 tokens that fit" in line
+
+
+def test_embed_joins_titles_and_gives_each_row_a_vector(models, capsys):
+    saved("title,text\nthe cat,sat\n,\nmat,\n", "corpus.csv")
+    with load(models / "masks") as model:
+        expected = model.embed(["the cat sat", "", "mat"]).tolist()
+    found = printed(capsys, "embed", models / "masks", "--input=corpus.csv")
+    assert found == [{"embedding": each} for each in expected]
+
+
+def test_no_copy_of_a_positive_is_mined_as_its_negative(models):
+    saved("anchor,positive,label\nthe cat,cat sat,1\nthe cat,the mat,0\n", "pairs.csv")
+    saved("title,text\n,cat sat \n,CAT  sat\nthe,cat sat\non,mat\n,on mat\n", "corpus.csv")
+    flags = ["--input=pairs.csv", "--passages=corpus.csv", "--negatives=9", "--output=mined.jsonl"]
+    assert mtf_bert(["mine-negatives", str(models / "masks"), *flags]) == 0
+    expected = {"anchor": "the cat", "positive": "cat sat", "negatives": ["the mat", "on mat"]}
+    assert rounded(Path("mined.jsonl").read_text()) == [expected]

@@ -138,7 +138,7 @@ def read_problem(
     given = given._replace(evaluations=given.train) if holds_out else given
     if not any(paths := Paths(*(each if is_wanted else {} for each, is_wanted in zip(given, stages, strict=True)))):
         return None
-    read = functools.cache(lambda path, has_labels: kind.read(path, settings, encoding, has_labels))
+    read = functools.cache(lambda path, has_labels: kind.examples_in(path, settings, encoding, has_labels))
     train, evaluations, tests = (
         {prefix: read(path, has_labels) for prefix, path in each.items()}
         for each, has_labels in zip(paths, (True, True, False), strict=True)

@@ -76,12 +76,28 @@ def _is_comment(fields: list[str], width: int, tags: set[str]) -> bool:
     )
 
 
+def _title_lines(lines: Sequence[list[str]]) -> int:
+    """Counts the lines of a title: a few before the first blank one, with no tag, where every later word has one."""
+
+    def has_tag(fields: list[str]) -> bool:
+        return len(fields) > 1 and (fields[-1] == "O" or bool(_PREFIXED.fullmatch(fields[-1])))
+
+    count = next((number for number, fields in enumerate(lines[:5]) if fields == [""]), 0)
+    if not count or any(has_tag(fields) or fields[0].startswith(("#", "-DOCSTART-")) for fields in lines[:count]):
+        return 0
+    rest = [fields for fields in lines[count:] if fields[0]]
+    return count if rest and all(map(has_tag, rest)) else 0
+
+
 def parse_conll(text: str, path: str, has_tags: bool, column: int | None = None) -> list[Sentence]:
     """Parses lines that have a word first, and its tag last or in `column`, counted from 1.
 
     A blank line ends a sentence.
     """
     lines = unquoted(list(map(_fields, text.split("\n"))))
+    if count := _title_lines(lines):
+        note(f"{path} is read from line {count + 1}. What stands above has no tags, and is taken for a title.")
+        lines[:count] = [[""]] * count
     widths = Counter(len(fields) for fields in lines if fields[0])
     if not widths:
         raise UserError(f"{path} has no sentences.")
@@ -103,7 +119,7 @@ def parse_conll(text: str, path: str, has_tags: bool, column: int | None = None)
             rows = []
         elif len(fields) != width or (has_tags and width < 2):
             raise UserError(
-                f"{path}, line {number}, has {len(fields)} fields, not {max(width, 2 if has_tags else 1)}. "
+                f"{path}, line {number}, has {len(fields)} fields, not {width if len(fields) != width else 2}. "
                 "A CoNLL file has a word and its tag on each line, apart by a tab or a space."
             )
         else:

@@ -25,7 +25,7 @@ from mtf_bert.text.delimited import LINES_TO_FIND_A_HEADER, find_header
 from mtf_bert.text.headerless import Sample
 from mtf_bert.text.labelled import label_name
 from mtf_bert.text.rows import Examples, MissingColumn, Row, Table, Wanted, column_key, is_unnamed
-from mtf_bert.text.tables import delimited_table, is_json_table, json_table
+from mtf_bert.text.tables import delimited_table, is_json, json_table
 from mtf_bert.text.unsupported import is_conllu
 
 _OF_WORDS = ("tokens", "words", "token", "word", "form")
@@ -82,7 +82,7 @@ def _columns_without_header(rows: Sample) -> list[str] | None:
 
 def table_in(text: str, path: str, named: Named) -> Table | None:
     """Returns the table in a file's text, or None if it is CoNLL."""
-    if is_json_table(text):
+    if is_json(text, path):
         return json_table(text, path)
     if is_conllu(text):
         return None
@@ -177,10 +177,14 @@ def _restarts(cells: Sequence[Any]) -> set[int]:
     return {number for number, step in enumerate(steps, 1) if step <= 0}
 
 
+def _is_filled(table: Table, column: str) -> bool:
+    return not all(map(is_missing, table.cells_of(column)))
+
+
 def _sentence_starts(table: Table) -> set[int]:
     """Returns the rows that start a sentence: by its id, else after an empty row, else by the words' numbers."""
     free = [column for column in table.columns if column not in table.taken]
-    ids = [table.take(column) for column in free if _SENTENCE.fullmatch(column)]
+    ids = [table.take(column) for column in free if _SENTENCE.fullmatch(column) and _is_filled(table, column)]
     starts = {number for column in ids for number in _changes(table.cells_of(column))}
     if any(column.startswith("s") for column in ids):
         return starts
@@ -240,10 +244,12 @@ def sentences_in(table: Table, named: Named, has_tags: bool) -> Examples[Sentenc
         others = [column for column in table.columns if column != words]
         found = named.tags_in([column for column in lists if column != words]) or named.tags_in(others)
         tags = table.take(found or named.tags or _TAGS[0], LABEL)
-    has_one_tag = tags not in lists and are_words(table.cells_of(tags or words))
+    has_one_tag = tags not in lists and (
+        are_words(table.cells_of(tags or words)) or not _is_filled(table, tags or words)
+    )
     if words in lists or not has_one_tag:
         sentences = listed_sentences(table, words, tags, {words, tags or words}.difference(lists))
-    elif are_words(table.cells_of(words)):
+    elif are_words(table.cells_of(words)) or not _is_filled(table, words):
         sentences = _grouped_sentences(table, words, tags)
     else:
         raise UserError(
