@@ -1,4 +1,4 @@
-"""Environment variables that hold only for a while, so that the user's process and its children stay as they were."""
+"""Sharing the user's process: environment variables that hold only for a while, and threads that a fork lacks."""
 
 import contextlib
 import os
@@ -6,11 +6,25 @@ import threading
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
+from mtf_bert.messages import UserError
+
 QUIET_LOG = {"TF_CPP_MIN_LOG_LEVEL": "3"}
 """TensorFlow, JAX and each of JAX's plugins read this as they load."""
 
 _holders: Counter[str] = Counter()  # blocks on several threads may overlap, and the last to end unsets a variable
 _lock = threading.RLock()
+_mesh_process: int | None = None  # the first to start the threads of TensorFlow or PJRT
+
+
+def claim_mesh_threads() -> None:
+    """TensorFlow starts its threads once in a process, so a fork can neither use them nor start others."""
+    global _mesh_process
+    _mesh_process = _mesh_process or os.getpid()
+    if _mesh_process != os.getpid():
+        raise UserError(
+            "this process was forked from one that had loaded or trained a model, and TensorFlow does not survive a "
+            "fork.\nLoad models only after the fork, start processes with 'spawn', or serve an ONNX export."
+        )
 
 
 @contextlib.contextmanager

@@ -47,10 +47,6 @@ class Embedder:
     scope: str = SCOPE
     """Where its layers' weights are."""
 
-    @property
-    def max_seq_length(self) -> None:
-        return None
-
     def length_for(self, prompt_name: str | None) -> int | None:
         return self.lengths.get(prompt_name if prompt_name in ROLE_NAMES else "text")
 

@@ -1,9 +1,13 @@
-"""Keys that other libraries write into a config: those that don't matter here, and those that we must refuse."""
+"""Keys that other libraries write into a model's folder. Each is followed, known to be harmless, or named.
 
-from collections.abc import Mapping
+A reader lists the keys that it knows. It refuses the others where the peer would act on them, and warns of them where
+the peer ignores them too.
+"""
+
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from mtf_bert.messages import UserError, quote
+from mtf_bert.messages import UserError, printable, quote, warn
 
 _IGNORED = frozenset(
     """
@@ -17,7 +21,8 @@ _IGNORED = frozenset(
     remove_invalid_values repetition_penalty return_dict return_dict_in_generate sbert_ce_default_activation_function
     sentence_transformers sep_token_id suppress_tokens task_specific_params temperature tf_legacy_loss
     tie_encoder_decoder tokenizer_class top_k top_p torch_dtype torchscript transformers_version typical_p
-    use_bfloat16 use_cache
+    null_score_diff_threshold use_bfloat16 use_cache
+    cls_token_id experts_implementation mask_token_id name_or_path unk_token_id
     attention_num_key_heads attention_key_head_size attention_num_value_heads attention_value_head_size
     """.split()  # noqa: SIM905
 )
@@ -28,23 +33,63 @@ _ONLY_VALUE = {
     "is_decoder": False,
     "is_encoder_decoder": False,
     "add_cross_attention": False,
+    "is_causal": False,
     "pruned_heads": {},
+    "per_layer_config": {},
+    "transformers_weights": "model.safetensors",
 }
+# A converted model has these anew, or in another form.
+_NOT_CARRIED = frozenset(
+    """
+    architectures decoder_bias dtype id2label label2id num_labels problem_type sbert_ce_default_activation_function
+    sentence_transformers tokenizer_class torch_dtype transformers_version transformers_weights
+    """.split()  # noqa: SIM905
+)
 _ACTIVATION_NAMES = {"gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "gelu_fast": "gelu_tanh"}
 
 
+def _others(keys: Mapping[str, Any], known: Collection[str]) -> str:
+    """Lists the keys that are not known. One that is null or private says nothing."""
+    others = [key for key, value in keys.items() if key not in known and value is not None and key[:1] != "_"]
+    return ", ".join(map(printable, others[:20])) + (", ..." if others[20:] else "")
+
+
+def warn_of_unknown_keys(keys: Mapping[str, Any], known: Collection[str], file: str) -> None:
+    if others := _others(keys, known):
+        warn(f"{file} has keys that mtf-bert does not know, and does not use: {others}.")
+
+
+def refuse_other_keys(keys: Mapping[str, Any], known: Collection[str], file: str) -> None:
+    if others := _others(keys, known):
+        raise UserError(f"{file} sets {others}, which mtf-bert does not have.")
+
+
+def require_values(keys: Mapping[str, Any], only: Mapping[str, Any], file: str) -> None:
+    """Refuses a key that is given, but not at the only value that we have."""
+    for key, value in only.items():
+        if keys.get(key) not in (None, value):
+            raise UserError(f"{file}: {key} is {quote(keys[key])}, and mtf-bert builds only {value!r}.")
+
+
 def without_foreign_keys(keys: Mapping[str, Any], source: str) -> dict[str, Any]:
+    require_values(keys, _ONLY_VALUE, source)
     kept = {}
     for key, value in keys.items():
-        if key in _ONLY_VALUE:
-            if value is not None and value != _ONLY_VALUE[key]:
-                raise UserError(f"{source}: {key} is {quote(value)}, and mtf-bert builds only {_ONLY_VALUE[key]!r}.")
-        elif key in ("hidden_act", "feedforward_intermediate_act", "transform_activation") and isinstance(value, str):
+        if key in ("hidden_act", "feedforward_intermediate_act", "transform_activation") and isinstance(value, str):
             kept[key] = _ACTIVATION_NAMES.get(value, value)
-        elif key not in _IGNORED and not key.startswith(("_", "mtf_bert_")):
+        elif not is_common(key):
             kept[key] = value
     return kept
 
 
+def is_common(key: str) -> bool:
+    """Says whether any family's config.json may have this key beside those that give the encoder's shape."""
+    return key in _IGNORED or key in _ONLY_VALUE or key.startswith(("_", "mtf_bert_"))
+
+
 def changes_the_model(key: str) -> bool:
     return key in _ONLY_VALUE
+
+
+def keys_to_carry(keys: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: x for key, x in keys.items() if key not in _NOT_CARRIED and not key.startswith(("_", "mtf_bert_"))}

@@ -35,7 +35,7 @@ class Head:
     """A cross-encoder's prompts. The default one goes before the first text."""
     default_prompt_name: str | None = None
     activation: str = "linear"
-    """What turns a cross-encoder's logits into its scores: linear, sigmoid or tanh."""
+    """What turns a cross-encoder's logits into its scores: linear, sigmoid, tanh or softmax."""
     whole_words: tuple[str, ...] | None = ()
     """For a tagger: what stays one word in raw text. None if it was trained elsewhere, and reads a text as a whole."""
 
@@ -45,6 +45,8 @@ class Head:
     def scores(self, logits: np.ndarray) -> np.ndarray:
         if self.activation == "sigmoid":
             return np.exp(-np.logaddexp(0, -logits.astype(np.float64)))
+        if self.activation == "softmax":
+            return np.exp(logits - np.logaddexp.reduce(logits, -1, keepdims=True))
         return np.tanh(logits) if self.activation == "tanh" else logits
 
     @property

@@ -15,7 +15,11 @@ def exported_weights(source: Source, more_scopes: tuple[str, ...] = ()) -> dict[
     heads, stored = dense_heads(source.heads), source.tensors()
     if source.embedder_fault:
         warn(f"the export has no embeddings: {source.embedder_fault.splitlines()[0]}")
-    scopes = ("bert/", "heads/", *[TRANSFORM] * bool(heads and source.config.head_transform), *more_scopes)
+    elif source.head_fault:
+        warn(f"the export has no head: {source.head_fault.splitlines()[0]}")
+    scopes = ("bert/", "heads/", *more_scopes)
+    if source.config.head_transform and any(not head.modules for head in heads.values()):
+        scopes += (TRANSFORM,)
     wanted = [name for name in weight_shapes(source.config, heads) if name.startswith(scopes)]
     wanted += source.embedder.weight_shapes(source.config.d_model) if source.embedder else ()
     if missing := [name for name in wanted if name not in stored and not name.startswith(POOLER)]:

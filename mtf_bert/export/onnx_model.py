@@ -66,7 +66,7 @@ def _graphs(source: Source) -> dict[str, Callable[[Source, Forward, OnnxMath], O
 def write_onnx(source: Source, folder: str, int8: bool) -> list[str]:
     """Returns the names of the weights that were left out."""
     config, vocabulary, graphs = source.config, source.required_vocabulary(), _graphs(source)
-    weights = exported_weights(source, ("cls/predictions/",) * (FILL_MASK in graphs))
+    weights = exported_weights(source, ("cls/predictions/",) if FILL_MASK in graphs else ())
     paths = {name: f"{name}.onnx" if place else onnx_folder.MAIN_GRAPH for place, name in enumerate(graphs)}
     with files.writing(os.path.join(folder, onnx_folder.WEIGHTS)) as file:
         stored = WeightFile(file)
@@ -79,7 +79,9 @@ def write_onnx(source: Source, folder: str, int8: bool) -> list[str]:
     write_pretrained(vocabulary, folder, bool(config.type_vocab_size), served_length(source))
     described = description(source, onnx_folder.FORMAT, onnx_folder.FORMAT_VERSION) | {"graphs": paths, "int8": int8}
     described |= stored_form(vocabulary)[1]  # these keys open the same files several times as fast
-    described["token_count"] = len(vocabulary)
+    described["vocabulary_digests"] = onnx_folder.vocabulary_digests(folder, vocabulary)
+    with files.open_read(os.path.join(folder, onnx_folder.WEIGHTS)) as written:
+        described["weights_digest"] = onnx_folder.weights_digest(written)
     described["weight_bytes"] = files.size(os.path.join(folder, onnx_folder.WEIGHTS))
     write_json(os.path.join(folder, onnx_folder.DESCRIPTION), described)
     return [name for name in source.tensors() if name not in weights]

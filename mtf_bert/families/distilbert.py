@@ -1,5 +1,8 @@
 """DistilBERT, which has no token types. Our pooler is the first layer of its classifier."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.config.shapes import POOLER, TRANSFORM
 from mtf_bert.families.family import Family
@@ -19,6 +22,7 @@ class DistilBert(Family):
         "dropout": "hidden_dropout_prob",
         "attention_dropout": "attention_probs_dropout_prob",
     }
+    other_keys = ("qa_dropout", "seq_classif_dropout", "sinusoidal_pos_embds", "tie_weights_")
     encoder = {
         "bert/embeddings/layer_norm": "embeddings.LayerNorm",
         **{ATTENTION + name: f"transformer.layer.{{}}.attention.{name[0]}_lin" for name in ("query", "key", "value")},
@@ -36,3 +40,8 @@ class DistilBert(Family):
 
     def claims(self, config: BertConfig, has_discriminator: bool) -> bool:
         return not config.type_vocab_size
+
+    def to_config(self, keys: Mapping[str, Any]) -> dict[str, Any]:
+        """As in `transformers`, BERT's names for three of its sizes overrule its own."""
+        sizes = {key: keys.get(self.renamed[key]) for key in ("dim", "n_layers", "n_heads")}
+        return super().to_config({**keys, **{key: size for key, size in sizes.items() if size is not None}})

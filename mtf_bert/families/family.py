@@ -5,7 +5,7 @@ from typing import Any
 
 from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.config.declare import Setting, declared, spellings
-from mtf_bert.config.foreign_keys import changes_the_model, without_foreign_keys
+from mtf_bert.config.foreign_keys import changes_the_model, is_common, without_foreign_keys
 from mtf_bert.config.heads import Head
 from mtf_bert.config.shapes import DECODER, POOLER, POSITIONS, TYPES, WORD_BIAS, WORDS, head_scope
 from mtf_bert.families.architectures import ARCHITECTURES
@@ -18,6 +18,7 @@ BERT_ENCODER = {ours: theirs.removeprefix("bert.") for ours, theirs in _DOTTED.i
 _BERT_HEADS = {ours: theirs for ours, theirs in _DOTTED.items() if ours.startswith("cls/")}
 _FREE_EVERYWHERE = ("attention_head_size", "feedforward_intermediate_dropout_prob", "layer_norm_eps", "family")
 _TIED = "tie_word_embeddings"
+_BERT_KEYS = (*BertConfig().in_googles_spelling(), "layer_norm_eps", _TIED)
 TWO_LAYER_CLASSIFIER = {"ForSequenceClassification": "classifier.out_proj"}
 
 
@@ -48,6 +49,10 @@ class Family:
     """Our keys that it can hold at any value, beside those that Google's BERT has."""
     renamed: Mapping[str, str] = {}
     """Its config keys, with Google's for the same thing."""
+    other_keys: Collection[str] = ()
+    """Its other keys, which its `to_config` reads or which change no prediction."""
+    default_heads = 12
+    """The number of attention heads if the config omits it. No weight's shape would show a wrong one."""
 
     def claims(self, config: BertConfig, has_discriminator: bool) -> bool:
         """Says whether a model that names no family converts to this one."""
@@ -59,9 +64,13 @@ class Family:
             if keys.get(key) is not None:
                 spellings(BertConfig)[name].parse(without_foreign_keys({name: keys[key]}, key)[name], key)
         ours = {self.renamed.get(key, key): value for key, value in keys.items() if key not in self.renamed.values()}
-        known = {*BertConfig().in_googles_spelling(), "layer_norm_eps", *self.free, _TIED}
+        known = {*_BERT_KEYS, *self.free}
         ours = {key: x for key, x in ours.items() if key != "model_type" and (key in known or changes_the_model(key))}
-        return {"type_vocab_size": 2, **ours, **self.implied}
+        return {"type_vocab_size": 2, "num_attention_heads": self.default_heads, **ours, **self.implied}
+
+    def knows(self, key: str) -> bool:
+        """Says whether a key of config.json is followed, refused or harmless."""
+        return is_common(key) or key in (*_BERT_KEYS, *self.free, *self.renamed, *self.other_keys)
 
     def to_keys(self, config: BertConfig) -> dict[str, Any]:
         """Returns the keys of config.json."""
@@ -82,8 +91,11 @@ class Family:
         }
         fixed = [key for key in declared(BertConfig) if key in self.implied or (key not in free and "moe_" not in key)]
         refused = [key for key in fixed if getattr(config, key) != getattr(plain, key)]
-        refused += ["type_vocab_size"] * (not config.type_vocab_size and "type_vocab_size" not in self.implied)
-        return refused + ["attention_head_size"] * (config.head_size * config.attention_num_heads != config.d_model)
+        if not config.type_vocab_size and "type_vocab_size" not in self.implied:
+            refused.append("type_vocab_size")
+        if config.head_size * config.attention_num_heads != config.d_model:
+            refused.append("attention_head_size")
+        return refused
 
     def check(self, config: BertConfig, format_name: str) -> None:
         if refused := self.refused(config):

@@ -62,6 +62,13 @@ class ModernBert(Family):
         "mlp_dropout": "feedforward_intermediate_dropout_prob",
         "classifier_activation": "transform_activation",
     }
+    other_keys = (
+        *_BIASES,
+        *("classifier_pooling", "decoder_bias", "global_attn_every_n_layers", "global_rope_theta", "layer_types"),
+        *("local_attention", "rope_parameters", "rope_scaling", "sliding_window"),
+        *("deterministic_flash_attn", "initializer_cutoff_factor", "reference_compile", "repad_logits_with_grad"),
+        *("sparse_pred_ignore_index", "sparse_prediction"),
+    )
     tables = {WORDS: "embeddings.tok_embeddings.weight"}
     encoder = {
         "bert/embeddings/layer_norm": "embeddings.norm",
@@ -87,14 +94,17 @@ class ModernBert(Family):
         own = base.in_googles_spelling() | {"layer_norm_eps": 1e-5, "transform_activation": "gelu"}
         own |= super().to_config({**keys, "position_embedding_type": None})  # `transformers` never reads that key
         pattern = _pattern(keys, read_key(keys, "num_hidden_layers", base.num_blocks))
-        width = read_key(keys, "local_attention", 128, at_least=2) if "local" in pattern else 128
+        window = base.attention_window
+        if "local" in pattern:
+            window = read_key(keys, "local_attention", 128, at_least=2) // 2
+            window = read_key(keys, "sliding_window", window, at_least=1)
         pooling = read_key(keys, "classifier_pooling", "cls", choices=("cls", "mean"))
         return own | {
             **{key: _theta(keys, kind, getattr(base, key)) for kind, key in _THETAS.items()},
             "use_bias": use_bias,
             "norm_type": "layer_norm",
             "attention_pattern": pattern,
-            "attention_window": width // 2,
+            "attention_window": window,
             "pooling": "mean" if pooling == "mean" else "first",
         }
 
@@ -121,4 +131,4 @@ class ModernBert(Family):
         }
 
     def refused(self, config: BertConfig) -> list[str]:
-        return super().refused(config) + ["norm_type"] * (not config.subtracts_mean)
+        return super().refused(config) + ([] if config.subtracts_mean else ["norm_type"])

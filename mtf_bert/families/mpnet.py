@@ -15,6 +15,7 @@ from mtf_bert.messages import UserError
 class MPNet(Roberta):
     model_type, class_name, prefix = "mpnet", "MPNet", "mpnet."
     implied = {"position_signal": "both", "type_vocab_size": 0, "position_offset": 2}
+    other_keys = ("relative_attention_num_buckets",)
     tables = {**Roberta.tables, RELATIVE_BIAS: "encoder.relative_attention_bias.weight"}
     encoder = {
         **Roberta.encoder,

@@ -4,7 +4,7 @@ import functools
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -69,11 +69,16 @@ class Naming:
             for part, ours in enumerate(names):
                 split = functools.partial(_split, is_transposed, part, len(names), weights[ours].shape)
                 found[ours] = stored.changed(weights[ours].shape, split)
-        blocks = 1 + max(int(number) for name in weights for number in _BLOCK.findall(name))
-        following = tuple(theirs.format(blocks) for theirs in self.layers.values() if "{}" in theirs)
-        if extra := [name for name in remaining if name.startswith(following) or f"/block_{blocks}/" in name]:
-            raise UserError(f"{source} holds {extra[0]}, but its config has only {blocks} layers. Correct the config.")
+        self._refuse_later_blocks(remaining, weights, source)
         return found | remaining
+
+    def _refuse_later_blocks(self, unused: Iterable[str], weights: Mapping[str, Weight], source: str) -> None:
+        blocks = 1 + max(int(number) for name in weights for number in _BLOCK.findall(name))
+        starts = {re.escape(theirs.partition("{}")[0]) for theirs in self.layers.values() if "{}" in theirs}
+        numbered = re.compile(rf"(?:{'|'.join([*starts, '.*/block_'])})(\d+)[./]")
+        for name in unused:
+            if (found := numbered.match(name)) and int(found[1]) >= blocks:
+                raise UserError(f"{source} holds {name}, but its config has only {blocks} layers. Correct the config.")
 
     def to_theirs(self, tensors: Mapping[str, Stored], weights: Mapping[str, Weight]) -> dict[str, Stored]:
         """Returns those that the format has a name for."""

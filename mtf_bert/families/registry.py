@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mtf_bert.config.bert_config import BertConfig
+from mtf_bert.config.foreign_keys import warn_of_unknown_keys
 from mtf_bert.config.presets import PRESETS
 from mtf_bert.families.distilbert import DistilBert
 from mtf_bert.families.electra import Electra
@@ -68,10 +69,12 @@ def config_of(keys: Mapping[str, Any], source: str) -> tuple[Family, BertConfig]
     """Reads the keys of a config.json of `transformers`."""
     family = family_named(keys.get("model_type", "bert"), source)
     if keys.get("auto_map") or keys.get("quantization_config"):
-        raise UserError(f"{source} has model code of its own or is quantized, which mtf-bert can't represent.")
+        what = "model code of its own (auto_map)" if keys.get("auto_map") else "quantized weights (quantization_config)"
+        raise UserError(f"{source} has {what}, which mtf-bert can't represent.")
     try:
         ours = family.to_config(keys)
     except UserError as error:
         raise UserError(f"{source}: {error}") from None
     config = BertConfig.from_dict(ours, source)
+    warn_of_unknown_keys(keys, list(filter(family.knows, keys)), f"the config of {source}")
     return family, config if family_for(config) is family else config.replace(family=family.model_type)

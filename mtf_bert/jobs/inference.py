@@ -14,9 +14,11 @@ from mtf_bert.jobs import streams
 from mtf_bert.jobs.kept_columns import KeptColumns
 from mtf_bert.layout.plan import make_plan
 from mtf_bert.messages import UserError, each_warning_once
+from mtf_bert.process import claim_mesh_threads
 from mtf_bert.runs.user_code import load_task
 from mtf_bert.runtime.extras import require_jax, require_onnx
 from mtf_bert.serving.encoder import Encoder, Engine, StagedEncoder, served_length
+from mtf_bert.serving.forks import OneProcessEngine
 from mtf_bert.serving.onnx_folder import is_onnx_export, onnx_source
 from mtf_bert.storage import files
 from mtf_bert.storage.decoding import STANDARD_INPUT, open_text
@@ -67,11 +69,12 @@ def _with_engine(source: Source, settings: LoadSettings) -> tuple[Source, Engine
         from mtf_bert.serving.onnx_engine import OnnxEngine
 
         return source, OnnxEngine(source.name)
+    claim_mesh_threads()
     from mtf_bert.serving.engine import MeshEngine
 
     tensors = source.tensors()
     source = replace(source, tensors=lambda: tensors)
-    return source, MeshEngine(source, settings)
+    return source, OneProcessEngine(MeshEngine(source, settings))
 
 
 def open_encoder(source: Source, settings: LoadSettings, lost: LostText, task: Task | None = None) -> StagedEncoder:

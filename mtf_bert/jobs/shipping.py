@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from mtf_bert.config.declare import make_settings
+from mtf_bert.config.shapes import weight_shapes
 from mtf_bert.config.using import ConvertSettings, ExportSettings
 from mtf_bert.families.architectures import ARCHITECTURES
 from mtf_bert.jobs.inference import find_source
@@ -30,6 +31,9 @@ def _write(source: Source, destination: str, writer: Callable[[Source, str], lis
     with files.new_folder(path) as folder:
         if not any(name.startswith("bert/encoder/block_") for name in source.tensors()):
             raise UserError(f"nothing in {source.name} is a BERT encoder. It holds {summarise(source.tensors())}.")
+        encoder = [name for name in weight_shapes(source.config, {}) if name.startswith("bert/encoder/")]
+        if missing := sorted(set(encoder) - source.tensors().keys()):
+            raise UserError(f"{source.name} lacks {missing[0]}, which its config calls for. Correct the config.")
         left_out = writer(source, folder)
     say(f"Wrote {path}" + (f", without {summarise(left_out)}." if left_out else ""))
 
@@ -43,8 +47,10 @@ def convert(source_name: str, destination: str, **given: Any) -> None:
         name, head = source.head(settings.head)
         source = replace(source, heads={name: head} if head.kind in ARCHITECTURES else {})
     (check_google if settings.to == "google" else checked_family)(source)
+    if source.head_fault:
+        warn(f"no head is written: {source.head_fault.splitlines()[0]}")
     if source.embedder_fault:
-        warn(f"only the encoder is written: {source.embedder_fault.splitlines()[0]}")
+        warn(f"its way of embedding is not written: {source.embedder_fault.splitlines()[0]}")
     elif source.embedder and settings.to == "google":
         warn("Google's format has no place for an embedding's pooling, layers or prompts. Hugging Face's has.")
     _write(source, destination, write_google if settings.to == "google" else write_hugging_face)

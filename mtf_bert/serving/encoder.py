@@ -13,13 +13,13 @@ from mtf_bert.config.finetuning import LongTextSettings
 from mtf_bert.config.limits import MAX_SEQ_LENGTH
 from mtf_bert.config.shapes import POOLER
 from mtf_bert.config.using import VectorSettings
-from mtf_bert.messages import UserError, quote, warn
+from mtf_bert.messages import UserError, warn
 from mtf_bert.tasks import own_task
 from mtf_bert.tasks.head_task import probabilities
 from mtf_bert.tasks.inspection import HeadLogits, MaskLogits, States, Vectors
 from mtf_bert.tasks.registry import kind_of_head, with_task_options
 from mtf_bert.tasks.vectors import prompted_rows, unit_vectors
-from mtf_bert.text.inputs import as_list, as_texts
+from mtf_bert.text.inputs import as_documents, as_list, as_texts
 from mtf_bert.tokenization.tokenizer import LostText, Row, Tokenizer, warn_of_lost_text
 from mtf_bert.training.task import Outputs, Task, decoded, in_order
 from mtf_bert.weights.length import max_length, with_asked_length
@@ -55,13 +55,6 @@ class Encoded:
     """The token ids, of shape [texts, length], padded with the vocabulary's padding id."""
     input_mask: np.ndarray
     """1 for tokens and 0 for padding, of shape [texts, length]."""
-
-
-def _only_texts(inputs: Any) -> list[str]:
-    texts = [inputs] if isinstance(inputs, str) else list(inputs)
-    if wrong := [each for each in texts if not isinstance(each, str)]:
-        raise UserError(f"each input must be one text, and not {quote(wrong[0])}.")
-    return texts
 
 
 class Encoder:
@@ -134,7 +127,7 @@ class Encoder:
 
     def _start_embedding(self, texts: Any, asked: VectorSettings) -> Callable[[], np.ndarray]:
         embedder = self._source.required_embedder()
-        width, texts = embedder.asked_width(asked.dimensions, self.config.d_model), _only_texts(texts)
+        width, texts = embedder.asked_width(asked.dimensions, self.config.d_model), as_documents(texts)
         tokenizer = self._tokenizer
         numbers = {text: number for number, text in enumerate(dict.fromkeys(texts))}
         prompt = embedder.prompt(asked.prompt, asked.prompt_name)
@@ -158,7 +151,7 @@ class Encoder:
         the model's folder names.
         """
         source = self._source
-        name, stored = source.head(head) if source.heads else ("", None)
+        name, stored = source.head(head) if source.heads or source.head_fault else ("", None)
         if (
             not stored
             or len(stored.labels) != 1
@@ -169,13 +162,13 @@ class Encoder:
                 f"{source.name} is no reranker: it has no head that gives a pair of texts one score.\n"
                 "Train one with --task_name reranking, or compare the vectors of `embed`."
             )
-        tokenizer, (query,) = self._tokenizer, _only_texts([query])
-        rows = tokenizer.rows([(stored.prompted(query), text) for text in _only_texts(texts)])
+        tokenizer, (query,) = self._tokenizer, as_documents([query])
+        rows = tokenizer.rows([(stored.prompted(query), text) for text in as_documents(texts)])
         self._count_lost([[row] for row in rows], tokenizer, "to rerank")
         computed = self._engine.outputs(HeadLogits(name, stored), rows, tokenizer.max_seq_length)
-        logits = {number: outputs["logits"][0] for number, outputs in computed}
-        best_first = sorted(logits, key=lambda number: (-logits[number], number))  # large logits share a sigmoid
-        return [{"index": number, "score": float(stored.scores(logits[number]))} for number in best_first]
+        logits = {number: outputs["logits"] for number, outputs in computed}
+        best_first = sorted(logits, key=lambda number: (-logits[number][0], number))  # large logits share a sigmoid
+        return [{"index": number, "score": float(stored.scores(logits[number])[0])} for number in best_first]
 
     def predict(self, inputs: Any, head: str | None = None, **options: Any) -> list[dict[str, Any]]:
         """Returns one dict for each input, from a fine-tuned head. `options` are flags of `mtf-bert predict`.

@@ -9,15 +9,20 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
-import onnxruntime
 
 from mtf_bert.messages import UserError
 from mtf_bert.planner.this_machine import cores
+from mtf_bert.process import default_variables
+from mtf_bert.serving import forks
 from mtf_bert.serving.encoder import CLOSED
-from mtf_bert.serving.onnx_folder import WEIGHTS, read_description
+from mtf_bert.serving.onnx_folder import WEIGHTS, read_description, weights_digest
 from mtf_bert.storage import files
 from mtf_bert.tokenization.tokenizer import Row
 from mtf_bert.training.task import Outputs
+
+# Its telemetry starts a thread on import, for which every forked process would wait as it exits.
+with default_variables({"ORT_DISABLE_TELEMETRY": "1"}):
+    import onnxruntime
 
 _TOKENS_A_BATCH = 512
 _MOST_PADDING = 16
@@ -41,7 +46,8 @@ def _batches(lengths: Sequence[int]) -> Iterator[list[int]]:
             yield batch
             batch, padding = [], 0
         batch.append(number)
-    yield from [batch] * bool(batch)
+    if batch:
+        yield batch
 
 
 def _padded(values: Sequence[Sequence[int]]) -> np.ndarray:
@@ -59,11 +65,18 @@ class OnnxEngine:
             name: files.read(os.path.join(folder, os.path.basename(path))) for name, path in described["graphs"].items()
         }
         with files.open_read(os.path.join(folder, WEIGHTS)) as file:
-            if os.fstat(file.fileno()).st_size != described["weight_bytes"]:
+            is_whole = os.fstat(file.fileno()).st_size == described["weight_bytes"]
+            if not is_whole or described.get("weights_digest") not in (None, weights_digest(file)):
                 raise UserError(f"{folder}: {WEIGHTS} is not the file that was exported. Copy it again.")
             self._weights: Any = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         self._sessions: dict[tuple[str, int], Any] = {}
         self._opening, self._cores = threading.Lock(), cores()
+        forks.watch(self)
+
+    def after_fork(self) -> None:
+        """The child opens sessions of its own, over the same mapped weights."""
+        forks.never_free(self._sessions)
+        self._sessions, self._opening = {}, threading.Lock()
 
     def _session(self, name: str, threads: int) -> Any:
         with self._opening:

@@ -67,7 +67,7 @@ def read_inputs(task: Task, path: str, settings: Any) -> Iterator[Input]:
                 yield from (Input(line, {"text": line}) for line in rows)
             return
         features = {column_key(name): (name, dims) for name, dims in task.features().items()}
-        for texts, cells in inputs_in(rows, path, settings, True):
+        for texts, cells in inputs_in(rows, path, settings, True, also_taken=features):
             example = {"text": texts.text, "text_pair": texts.pair}
             for column, cell in cells.items():
                 if (feature := features.get(column_key(column))) and cell not in ("", None):

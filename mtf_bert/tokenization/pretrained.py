@@ -2,8 +2,8 @@
 
 import json
 import math
-import re
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, processors
@@ -12,10 +12,10 @@ from mtf_bert.config.declare import Setting
 from mtf_bert.messages import UserError, quote, warn
 from mtf_bert.storage import files
 from mtf_bert.storage.structured import read_json, typed, write_json
+from mtf_bert.tokenization.options import OPTIONS, check_options, is_generic, keys_of, use_of
 from mtf_bert.tokenization.vocabulary import SPECIAL_TOKENS, Vocabulary, listable
 from mtf_bert.tokenization.vocabulary_files import MAX_CHARACTERS, TOKEN_LIST, TOKENIZER, parse_tokenizer, read_tokens
 
-OPTIONS = "tokenizer_config.json"
 _OLDER_FILES = ("special_tokens_map.json", "added_tokens.json")
 FILES = (OPTIONS, TOKEN_LIST, TOKENIZER, *_OLDER_FILES)
 _ROLES = ("pad", "unk", "cls", "sep", "mask")
@@ -25,8 +25,10 @@ Finder = Callable[[str], str | None]
 """Gives the local path of one of a model's files, if it has that file."""
 
 
-def read_options(find: Finder) -> dict[str, Any]:
+def read_options(find: Finder, overruling: Mapping[str, Any] | None = None) -> dict[str, Any]:
     options = read_json(path, MAX_CHARACTERS) if (path := find(OPTIONS)) else {}
+    options |= overruling or {}
+    options.setdefault("model_max_length", options.get("max_len"))
     # A tokenizer with no limit gives 1e30, as a whole number or not.
     if isinstance(limit := options.get("model_max_length"), str | float) and limit != math.inf:
         options["model_max_length"] = int(Setting("", kind=float).parse(limit, f"{path}: model_max_length"))
@@ -70,7 +72,7 @@ def _added_tokens(
     by_id = typed(options, "added_tokens_decoder", dict, OPTIONS) or {}
     listed += [each | {"id": int(n)} for n, each in by_id.items() if isinstance(each, dict) and n.isdecimal()]
     special = [value for key, value in options.items() if key.endswith("_token")]
-    for key in ("additional_special_tokens", "extra_special_tokens"):
+    for key in ("additional_special_tokens", "extra_special_tokens", "model_specific_special_tokens"):
         more = options.get(key)
         special += more.values() if isinstance(more, dict) else more if isinstance(more, list) else ()
     special = [each if isinstance(each, dict) else {"content": each} for each in special]
@@ -117,12 +119,12 @@ def _apply_prefix_space(tokenizer: Tokenizer, options: Mapping[str, Any]) -> Non
             step.prepend_scheme = "always" if wanted else "never"
 
 
-def find_vocabulary(find: Finder, name: str, vocab_size: int) -> Vocabulary | None:
-    options, older = read_options(find), dict[str, Any]()
-    if "Japanese" in str(options.get("tokenizer_class")):
-        raise UserError(f"{name} splits words with code of its own, and mtf-bert runs only a {TOKENIZER}.")
-    if options.get("split_special_tokens"):
-        warn(f"{name} asks for split_special_tokens, but here a special token in a text stays that token.")
+def find_vocabulary(
+    find: Finder, name: str, vocab_size: int, options: Mapping[str, Any] | None = None
+) -> Vocabulary | None:
+    """`options` stands in for the content of tokenizer_config.json."""
+    options, older = read_options(find) if options is None else dict(options), dict[str, Any]()
+    check_options(options, bool(find(TOKEN_LIST) and not find(TOKENIZER)), name)
     if not options.get("added_tokens_decoder"):
         renamed, older = (read_json(path) if (path := find(each)) else {} for each in _OLDER_FILES)
         options |= renamed
@@ -131,8 +133,7 @@ def find_vocabulary(find: Finder, name: str, vocab_size: int) -> Vocabulary | No
     if (described := _described(find, name, names)) is None:
         return None
     tokenizer = parse_tokenizer({**described, "added_tokens": []}, find(TOKENIZER) or name)
-    is_generic = re.fullmatch("PreTrainedTokenizer(Fast)?|TokenizersBackend", str(options.get("tokenizer_class")))
-    is_berts = isinstance(tokenizer.model, models.WordPiece) and not (is_generic and find(TOKENIZER))
+    is_berts = isinstance(tokenizer.model, models.WordPiece) and not (is_generic(options) and find(TOKENIZER))
     usual = {f"{role}_token": text for role, text in names.items() if tokenizer.token_to_id(text) is not None}
     for token in _added_tokens((usual if is_berts else {}) | options, older, described):
         if tokenizer.token_to_id(token["content"]) is None and tokenizer.get_vocab_size() >= vocab_size:
@@ -143,19 +144,18 @@ def find_vocabulary(find: Finder, name: str, vocab_size: int) -> Vocabulary | No
         tokenizer.add_tokens([AddedToken(token["content"], **flags)])
     if is_berts:
         _apply_options(tokenizer, options, names)
-    elif not is_generic:
+    elif not is_generic(options):
         _apply_prefix_space(tokenizer, options)
-    return Vocabulary.wrapping(tokenizer, given, name)
+    return replace(Vocabulary.wrapping(tokenizer, given, name), options=use_of(options, described))
 
 
 def write_pretrained(vocabulary: Vocabulary, folder: str, has_token_types: bool, max_length: int) -> None:
     """Writes the files from which `AutoTokenizer` gives the same ids."""
-    options: dict[str, Any] = {"model_max_length": max_length}
+    options: dict[str, Any] = {"model_max_length": max_length, **keys_of(vocabulary.options, has_token_types)}
     if vocabulary.own:  # any other class would rebuild parts of it
         cls, sep = (vocabulary.tokens[number] for number in vocabulary.template[:2])
         roles = {"cls": cls, "sep": sep, **vocabulary.roles._asdict()}
         options |= {"tokenizer_class": "PreTrainedTokenizerFast"} | {f"{k}_token": v for k, v in roles.items() if v}
-        options["model_input_names"] = ["input_ids", *["token_type_ids"] * has_token_types, "attention_mask"]
     else:
         options["tokenizer_class"] = "BertTokenizer" if has_token_types else "DistilBertTokenizer"
         options |= {"do_lower_case": vocabulary.lower_case, "strip_accents": vocabulary.strip_accents}

@@ -46,6 +46,8 @@ class Options(NamedTuple):
     truncation: str = "longest_first"
     """Which text of a pair is cut: longest_first, only_first or only_second."""
     split_special_tokens: bool = False
+    token_types: bool = True
+    """Whether the model is told which tokens are the second text's."""
     padding_side: str = "right"
     """Only carried along, since no result here depends on padding."""
 
@@ -131,6 +133,15 @@ class Vocabulary:
         tokenizer.normalizer.lowercase, tokenizer.normalizer.strip_accents = asked.casing.values()
         return self.with_rules(tokenizer)
 
+    def lower_casing(self) -> "Vocabulary":
+        """Returns it with each text lower-cased before its own rules apply."""
+        if self.lower_case:
+            return self
+        tokenizer = self.tokenizer()
+        steps = [normalizers.Lowercase(), tokenizer.normalizer]
+        tokenizer.normalizer = normalizers.Sequence([step for step in steps if step is not None])
+        return self.with_rules(tokenizer)
+
     def with_rules(self, tokenizer: Tokenizer) -> "Vocabulary":
         """Returns the vocabulary of a changed copy of its tokenizer."""
         return replace(Vocabulary.wrapping(tokenizer, self.roles._asdict(), "the tokenizer"), options=self.options)
@@ -148,7 +159,8 @@ class Vocabulary:
 
     @cached_property
     def template(self) -> Template:
-        return _template(self._backend, "the tokenizer") if self.own else Template(self.ids[CLS], self.ids[SEP])
+        template = _template(self._backend, "the tokenizer") if self.own else Template(self.ids[CLS], self.ids[SEP])
+        return template if self.options.token_types else template._replace(second_type=0)
 
     @property
     def is_word_piece(self) -> bool:

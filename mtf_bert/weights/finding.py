@@ -18,6 +18,7 @@ from mtf_bert.storage.structured import read_json
 from mtf_bert.tokenization.vocabulary_files import read_vocabulary
 from mtf_bert.weights.hugging_face.finder import WEIGHTS, WEIGHTS_INDEX, Hub, in_folder
 from mtf_bert.weights.hugging_face.read_model import hugging_face_source
+from mtf_bert.weights.hugging_face.sentence_modules import MODULES
 from mtf_bert.weights.source import Source
 from mtf_bert.weights.tensorflow_formats import foreign_source, run_source
 
@@ -44,7 +45,7 @@ def _in_folder(folder: str, config: BertConfig | None) -> Source:
         raise UserError(f"the run in {folder} has saved no checkpoint yet.")
     if ONNX_DESCRIPTION in names:
         raise UserError(f"{folder} is an ONNX export, which can only be run. Name the model that it was made from.")
-    if ("config.json" in names and run_folder.CONFIG not in names) or set(_WEIGHT_FILES) & set(names):
+    if ("config.json" in names and run_folder.CONFIG not in names) or {*_WEIGHT_FILES, MODULES} & set(names):
         if files.is_remote(folder):
             raise UserError(f"a Hugging Face model must be local or on the hub. Copy {folder} to this machine.")
         return hugging_face_source(folder, in_folder(folder))
@@ -115,7 +116,10 @@ def with_vocabulary(source: Source, path: str | None, lower_case: bool | None, s
         if vocabulary and lower_case is None:
             lower_case, strip_accents = vocabulary.casing.values()
         given = read_vocabulary(path, lower_case, strip_accents, has_weights=True)
-        vocabulary = vocabulary if vocabulary and vocabulary.is_listed_by(given) else given
+        if vocabulary is None:
+            vocabulary = given
+        elif not vocabulary.is_listed_by(given):
+            vocabulary = replace(given, options=vocabulary.options)
     if vocabulary and source.vocabulary and not path and vocabulary.casing != source.vocabulary.casing:
         warn(f"{source.name} seems to expect {source.vocabulary.casing}, and the flags give {vocabulary.casing}.")
     if vocabulary and len(vocabulary) > source.config.vocab_size:

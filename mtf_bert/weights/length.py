@@ -6,6 +6,9 @@ from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.config.limits import MAX_SEQ_LENGTH
 from mtf_bert.weights.source import Source
 
+SHORTEST = 5
+"""A pair needs this many, with its special tokens."""
+
 
 def max_length(config: BertConfig, source: Source | None, asked: int | None = None, usual: int = MAX_SEQ_LENGTH) -> int:
     """Returns the length that was asked for, or else the source's own, or else the `usual` one if the model has room.

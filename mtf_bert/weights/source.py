@@ -58,8 +58,12 @@ class Source:
     """Whether `tensors` also gives the optimizer's."""
     embedder: Embedder | None = None
     embedder_fault: str = ""
-    """Why its own way of embedding can't be used. Its encoder still can."""
+    """Why its own way of embedding can't be used. Its encoder still can be."""
     own_task: OwnTask | None = None
+    head_fault: str = ""
+    """Why the head that it was saved with is not among its `heads`."""
+    carried_keys: Mapping[str, Any] = field(default_factory=dict)
+    """Keys of its config.json that a converted model keeps, whether or not they matter here."""
 
     def required_embedder(self) -> Embedder:
         """Returns its own way of embedding, or else mean pooling."""
@@ -79,6 +83,8 @@ class Source:
                 f"{self.name} was trained with a task of your own, and its head needs that code.\n"
                 f"Give `load` task={self.own_task.name}(), or give `predict` --task file.py:{self.own_task.name}."
             )
+        if self.head_fault:
+            raise UserError(self.head_fault)
         if not self.heads:
             raise UserError(f"{self.name} has no fine-tuned head. Fine-tune it first, with `mtf-bert finetune`.")
         if name is None and len(self.heads) == 1:

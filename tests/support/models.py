@@ -45,3 +45,23 @@ def write_model(folder, heads=None, seed=0, vocabulary=None, **changes):
 
 def change_json(path, **keys):
     Path(path).write_text(json.dumps((json.loads(Path(path).read_text()) if Path(path).exists() else {}) | keys))
+
+
+def add_modules(folder, *kinds, **options):
+    """Makes a folder one of sentence-transformers, with these modules after its encoder."""
+    paths = ["", *(f"{place}_{kind}" for place, kind in enumerate(kinds, 1))]
+    listed = [
+        {"idx": place, "name": str(place), "path": path, "type": f"sentence_transformers.models.{kind}"}
+        for place, (kind, path) in enumerate(zip(["Transformer", *kinds], paths, strict=True))
+    ]
+    for path in paths[1:]:
+        Path(folder, path).mkdir()
+    if "Pooling" in kinds:
+        change_json(Path(folder, "1_Pooling/config.json"), embedding_dimension=8, pooling_mode="mean")
+    Path(folder, "modules.json").write_text(json.dumps(listed))
+    change_json(Path(folder, "config_sentence_transformers.json"), **options)
+    return folder
+
+
+def remove_keys(path, *keys):
+    Path(path).write_text(json.dumps({k: v for k, v in json.loads(Path(path).read_text()).items() if k not in keys}))

@@ -34,9 +34,8 @@ class Classification(HeadTask):
         from mtf_bert import ops
         from mtf_bert.compat import mtf
 
-        model, truth = context.encoder(inputs), inputs["label"]
-        labels = mtf.Dimension(f"{self.name}_labels", len(self.head.labels))
-        logits = context.head(model, model.get_pooled_output(), labels, self.name)
+        truth, labels = inputs["label"], mtf.Dimension(f"{self.name}_labels", len(self.head.labels))
+        logits = self.text_logits(inputs, context, labels)
         asked = context.is_training and self.settings.class_weights
         if self.head.kind == "classification":
             losses = ops.cross_entropy(logits, truth, labels)
@@ -63,16 +62,18 @@ class Classification(HeadTask):
         return {"logits": logits, "probabilities": tf2.sigmoid(logits), **decided}
 
     def encode(self, example: LabelledText, tokenizer: Tokenizer) -> list[Row]:
+        text = self.head.prompted(example.text)
         if self.head.windowed:
-            rows = tokenizer.windowed_rows(example.text, example.pair, self.settings.doc_stride)
+            rows = tokenizer.windowed_rows(text, example.pair, self.settings.doc_stride)
         else:
-            rows = [tokenizer.row(example.text, example.pair)]
+            rows = [tokenizer.row(text, example.pair)]
         return rows if example.label is None else [row | {"label": example.label} for row in rows]
 
     def decode(self, example: LabelledText, rows: Sequence[Row], outputs: Outputs) -> dict[str, Any]:
         logits, names, threshold = outputs["logits"].mean(0), self.head.labels, self.head.threshold
         if self.head.kind == "regression":
-            return {"score": float(logits[0]) if len(names) == 1 else logits.tolist()}
+            scores = self.head.scores(logits)
+            return {"score": float(scores[0]) if len(names) == 1 else scores.tolist()}
         if self.head.kind == "classification":
             chances = dict(zip(names, probabilities(logits).tolist(), strict=True))
             best = names[int(chances[names[1]] > threshold if threshold else logits.argmax())]

@@ -72,7 +72,7 @@ class Embedding(HeadTask):
     def encode(self, example: Group | SearchText, tokenizer: Tokenizer) -> list[Row]:
         def row(text: str | None, role: str | None) -> Any:
             prompt = self._embedder.prompt(name=role)
-            return None if text is None else prompted_rows([text], prompt, self._embedder, tokenizer)[0]
+            return None if text is None else prompted_rows([text], prompt, self._embedder, tokenizer, role)[0]
 
         if isinstance(example, SearchText):
             return [row(example.text, example.role)]

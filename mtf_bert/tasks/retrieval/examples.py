@@ -32,5 +32,5 @@ def several_texts(rows: Sequence[Row | None], features: Mapping[str, object]) ->
     lengths = [len(row["input_ids"]) if row else 0 for row in rows]
     present = [row for row in rows if row]
     joined = {name: [x for row in present for x in row[name]] for name in present[0] if not name.startswith("_")}
-    is_cut = any(row["_is_cut"] for row in present)
-    return {**joined, **features, "lengths": lengths, TEXT_LENGTHS: lengths, "_is_cut": is_cut}
+    cuts = {name: any(row.get(name) for row in present) for name in ("_is_cut", "_is_cut_by_model")}
+    return {**joined, **features, "lengths": lengths, TEXT_LENGTHS: lengths, **cuts}

@@ -16,6 +16,11 @@ def in_folder(folder: str) -> Finder:
     return lambda name: os.path.join(folder, name) if os.path.isfile(os.path.join(folder, name)) else None
 
 
+def below(find: Finder, folder: str) -> Finder:
+    """Finds the files of one of a model's folders, or of the model's own if that is empty."""
+    return (lambda name: find(f"{folder}/{name}")) if folder else find
+
+
 def _status(error: BaseException) -> int | None:
     """None if the hub gave no answer."""
     return getattr(getattr(error, "response", None), "status_code", None)

@@ -1,52 +1,41 @@
 """Reads Hugging Face models, from a folder or the hub."""
 
-import re
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from mtf_bert.config.bert_config import BertConfig
+from mtf_bert.config.foreign_keys import keys_to_carry
 from mtf_bert.config.heads import Head
 from mtf_bert.config.limits import MAX_SEQ_LENGTH
-from mtf_bert.config.shapes import DECODER, WORD_BIAS, WORDS, weight_shapes
-from mtf_bert.families.architectures import ARCHITECTURES
+from mtf_bert.config.shapes import DECODER, TRANSFORM, WORD_BIAS, WORDS, head_scope, weight_shapes
+from mtf_bert.families.family import Family
 from mtf_bert.families.naming import Naming
 from mtf_bert.families.registry import config_of
 from mtf_bert.families.stored import Stored
-from mtf_bert.messages import UserError, quote
-from mtf_bert.storage.structured import read_json, typed
+from mtf_bert.messages import UserError, warn
+from mtf_bert.storage.structured import read_json
 from mtf_bert.tokenization.pretrained import Finder, find_vocabulary, read_options
-from mtf_bert.weights.hugging_face.sentence_modules import with_modules
+from mtf_bert.tokenization.word_cutting import without_cutting
+from mtf_bert.weights.hugging_face import head_keys
+from mtf_bert.weights.hugging_face.sentence_model import open_folder, with_sentence_model
+from mtf_bert.weights.hugging_face.sentence_settings import UnknownActivation
 from mtf_bert.weights.hugging_face.tensor_files import TIED_OR_DERIVED, read_weights
+from mtf_bert.weights.length import SHORTEST
 from mtf_bert.weights.source import Source
 
-MAX_LABELS = 1 << 20
 
-
-def _heads(keys: Mapping[str, Any], file: str) -> dict[str, Head]:
-    architecture = str(keys.get("architectures"))
-    count = typed(keys, "num_labels", int, file) or typed(keys, "_num_labels", int, file) or 2
-    if not 0 < count <= MAX_LABELS:
-        raise UserError(f"{file} has {quote(count)} for num_labels, which must be from 1 to {MAX_LABELS:,}.")
-    named = keys.get("id2label") or {n: f"LABEL_{n}" for n in range(count)}
-    if not isinstance(named, dict) or not all(re.fullmatch(r"\d{1,9}", str(number)) for number in named):
-        raise UserError("id2label in config.json must map each output's number to its name.")
-    labels = tuple(str(named[number]) for number in sorted(named, key=int))
-    kinds = {each.problem_type: kind for kind, each in ARCHITECTURES.items() if each.ending in architecture}
-    if None in kinds:
-        threshold = typed(keys, "null_score_diff_threshold", int | float, file)
-        return {kinds[None]: Head(kinds[None], ARCHITECTURES[kinds[None]].labels or labels, threshold)}
-    if not kinds:
+def _heads(keys: Mapping[str, Any], family: Family, stored: Mapping[str, Stored], file: str) -> dict[str, Head]:
+    count = head_keys.stated_count(keys, file)
+    if not (kind := head_keys.head_kind(keys)):
         return {}
-    kind = kinds.get(str(keys.get("problem_type")), "classification")
-    kind = "regression" if kind == "classification" and len(labels) == 1 else kind
-    head = Head(kind, labels, None, bool(keys.get("mtf_bert_windowed")), keys.get("mtf_bert_is_pair"))
-    threshold = typed(keys, "mtf_bert_threshold", int | float, file) if head.can_have_threshold else None
-    if threshold is not None and not 0 < threshold < 1:
-        raise UserError(f"{file} has {quote(threshold)} for mtf_bert_threshold, which must be between 0 and 1.")
-    return {kind: replace(head, threshold=threshold)}
+    # Where num_labels and id2label disagree, the weights tell which is stale.
+    kernel = stored.get(family.naming({kind: Head(kind, ())}).their_name(f"{head_scope(kind)}/kernel") or "")
+    if kernel and isinstance(named := keys.get("id2label"), dict) and kernel.shape[:1] == (len(named),):
+        count = None
+    head = head_keys.read_head(keys, kind, count, file)
+    return {head.kind: head}
 
 
 def _with_ties(stored: Mapping[str, Stored], naming: Naming, is_tied: bool) -> tuple[dict[str, Stored], bool]:
@@ -62,24 +51,51 @@ def _with_ties(stored: Mapping[str, Stored], naming: Naming, is_tied: bool) -> t
     return kept, is_tied or decoder not in stored
 
 
-def _trained_length(keys: Mapping[str, Any], find: Finder, config: BertConfig) -> int | None:
-    """Most tokenizers give the model's whole room as their limit, which says nothing of training."""
-    ours, limit = keys.get("mtf_bert_max_seq_length"), read_options(find).get("model_max_length")
-    lengths = (ours, limit if isinstance(limit, int) and limit < config.max_position_embeddings else None)
-    return next((each for each in lengths if isinstance(each, int) and 5 <= each <= MAX_SEQ_LENGTH), None)
+def _own_length(trained: Any, limit: Any, config: BertConfig) -> int | None:
+    """The peers go by the tokenizer's limit. One that is the model's whole room says nothing of training."""
+    trained, limit = (x if isinstance(x, int) and SHORTEST <= x <= MAX_SEQ_LENGTH else None for x in (trained, limit))
+    if limit in (None, trained):
+        return trained
+    return limit if limit < config.max_position_embeddings else None
 
 
-def hugging_face_source(name: str, find: Finder) -> Source:
+def hugging_face_source(name: str, find_anywhere: Finder) -> Source:
+    folder = open_folder(name, find_anywhere)
+    find = folder.find_in_encoder
     path = find("config.json")
     if path is None:
         raise UserError(f"{name} has no config.json, which a Hugging Face model needs beside its weights.")
-    keys = read_json(path)
+    keys = read_json(path) | dict(folder.settings.config_keys)
     family, config = config_of(keys, name)
-    heads, vocabulary = _heads(keys, path), find_vocabulary(find, name, config.vocab_size)
+    options = read_options(find, folder.settings.tokenizer_keys)
+    options.setdefault("tokenizer_class", keys.get("tokenizer_class"))
+    vocabulary = find_vocabulary(find, name, config.vocab_size, options)
+    if vocabulary and keys.get(head_keys.WHOLE_WORDS) is not None:
+        vocabulary = without_cutting(vocabulary)
     stored = read_weights(find, name)
+    try:
+        heads, head_fault = _heads(keys, family, stored, path), ""
+    except UnknownActivation as error:
+        heads, head_fault = {}, f"{error}\nRemove that key to get the head's raw outputs."
     naming = family.naming(heads, any(key.startswith(family.prefix) for key in stored))
     stored, is_tied = _with_ties(stored, naming, config.tie_word_embeddings)
     config = config.replace(tie_word_embeddings=is_tied)
     tensors = naming.to_ours(stored, weight_shapes(config, heads), name)
-    source = Source(name, config, vocabulary, lambda: tensors, heads, _trained_length(keys, find, config))
-    return source if heads else with_modules(source, find)
+    if keys.get("decoder_bias") is False and f"{TRANSFORM}dense/kernel" in tensors and not heads:
+        tensors.setdefault(WORD_BIAS, Stored((config.vocab_size,), lambda: np.zeros(config.vocab_size, np.float32)))
+    if not (heads or head_fault):
+        has_classifier = any(key.startswith(("classifier.", "qa_outputs.")) for key in tensors)
+        head_fault = head_keys.unknown_head(keys, has_classifier, name)
+    source = Source(
+        name,
+        config,
+        vocabulary,
+        lambda: tensors,
+        heads,
+        _own_length(keys.get(head_keys.TRAINED_LENGTH), options.get("model_max_length"), config),
+        head_fault=head_fault,
+        carried_keys=keys_to_carry(keys),
+    )
+    if heads and folder.fault and not folder.modules:
+        warn(f"any prompt or activation of this head is unknown: {folder.fault.splitlines()[0]}")
+    return with_sentence_model(source, folder, keys)
