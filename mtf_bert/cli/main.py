@@ -69,7 +69,8 @@ def _exit_code(action: Callable[[], None]) -> int:
     except OSError as error:
         message, code = f"{error.filename}: {error.strerror}." if error.filename else f"{error}.", 1
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            message += " Free some disk space, and run the same command again."
+            message += " Free some disk space"
+            message += "." if hasattr(error, "__notes__") else ", and run the same command again."
         message = _with_notes(message, error)
     except Stopped:
         message, code = "", _INTERRUPTED

@@ -65,7 +65,7 @@ class PretrainSettings(MaskingSettings, VocabularyKindSettings, RecordSettings, 
         change=Change.NEXT_STEP_OR_EVAL,
         needs=(chosen("objective", "mlm"),),
         neutral=False,
-        fixed_if=FixedIf("turning it on", lambda before, now: now.next_sentence),
+        fixed_if=FixedIf("from off to on", lambda before, now: now.next_sentence),
     )
     local_start: bool | None = setting(
         None,
@@ -114,7 +114,7 @@ class PretrainSettings(MaskingSettings, VocabularyKindSettings, RecordSettings, 
     )
     max_eval_steps: int = setting(
         100,
-        "Most batches in an evaluation during training; 0 takes all. --mode eval takes all unless this is given.",
+        "Most batches in an evaluation; 0 takes all, as --mode eval does by default.",
         at_least=0,
         change=Change.FREE,
         needs=(EVAL_STAGE,),

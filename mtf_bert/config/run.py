@@ -11,6 +11,11 @@ from mtf_bert.config.training import EvaluationSettings, OptimizerSettings
 
 _GOES_ON = Need("a launch that trains. To score a step, name its checkpoint in --init_checkpoint", lambda x: x.trains)
 _NO_TPU_ESTIMATOR = Need("a backend other than --use_tpu, which has its own profiler", lambda x: "tpu" not in x.backend)
+_FORWARD_PASSES = Need(
+    "evaluations or predictions",
+    lambda x: x.evaluates or x.predicts or x.has_own_task or getattr(x.settings, "cluster_epochs", 0),
+    only_warns=True,
+)
 _TAKES_THAT_STEP = Need(
     "a launch that takes that step", lambda facts: facts.steps is None or facts.settings.profile_step in facts.steps
 )
@@ -73,6 +78,7 @@ class RunSettings(EvaluationSettings, OptimizerSettings, PackSettings, MeshSetti
         at_least=1,
         at_most=MAX_BATCH_SIZE,
         change=Change.FREE,
+        needs=(_FORWARD_PASSES,),
     )
     num_accumulation_steps: int = setting(
         1,

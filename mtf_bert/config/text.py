@@ -89,8 +89,8 @@ class PackSettings:
 class RecordSettings(PackSettings, CorpusSettings):
     held_out_fraction: float | None = setting(
         None,
-        "Share of each corpus kept for evaluation, chosen by content. "
-        "Default: none in build_pretraining_dataset; 0.05, up to 10 MB, in run_pretraining.",
+        "Share of the text kept for evaluation, chosen by content. With --mode eval: the share of another --corpus "
+        "to score. Default: none in build_pretraining_dataset; 0.05, up to 10 MB, in run_pretraining.",
         at_least=0,
         at_most=0.5,
         change=Change.NEXT_STEP_OR_EVAL,

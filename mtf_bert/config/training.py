@@ -62,7 +62,10 @@ class OptimizerSettings:
         needs=(TRAINING,),
     )
     clip_gradients: bool = setting(
-        True, "Scale gradients down to a global norm of 1.", change=Change.NEXT_STEP, needs=(TRAINING,)
+        True,
+        "Scale gradients down to a global norm of 1, times the size of any class weights.",
+        change=Change.NEXT_STEP,
+        needs=(TRAINING,),
     )
     lr_decay: str = setting(
         "polynomial",
@@ -170,7 +173,7 @@ class EvaluationSettings:
     )
     best_is: str | None = setting(
         None,
-        "Default: a built-in result's own direction. Any other result needs it.",
+        "Which way --best_metric is better. A built-in metric knows; any other needs this.",
         choices=("lowest", "highest"),
         change=Change.FREE,
         needs=(TRAINING, EVALUATIONS, _KEEPS_BEST),

@@ -70,8 +70,11 @@ class Optimizer:
         decay = 0.0 if is_gain_or_bias else self._recipe.settings.weight_decay_rate
         return Parameter(var.name, _reshaped(var.value, dims), gradient, dims, decay, is_gain_or_bias)
 
-    def apply(self, gradients: Sequence[mtf.Tensor], loss: mtf.Tensor) -> Update:
-        """Every write waits for the global norm, and so for every gradient: none sees a weight that has moved."""
+    def apply(self, gradients: Sequence[mtf.Tensor], loss: mtf.Tensor, norm_limit: mtf.Tensor | None = None) -> Update:
+        """Every write waits for the global norm, and so for every gradient: none sees a weight that has moved.
+
+        Clipping brings that norm down to `norm_limit`, or else to 1.
+        """
         mesh, recipe, loss_scale = self._mesh, self._recipe, self._loss_scale
         # Split as its state is before anything reads it, a gradient needs only a reduce-scatter.
         gradients = reduced_together(list(map(_reshaped, gradients, map(self._state_dims, self._variables))))
@@ -79,7 +82,8 @@ class Optimizer:
         peaks = [recipe.peak_rate_of(var.name) for var in self._variables]
         rates = {peak: mtf.import_tf_tensor(mesh, progress * peak, []) for peak in dict.fromkeys(peaks)}
         norm = global_norm(gradients) / loss_scale.value if loss_scale else global_norm(gradients)
-        (scale,) = kernel(_gradient_scale, [norm, loss], [like(norm)], fuse=False, clip=recipe.settings.clip_gradients)
+        excess, clip = norm if norm_limit is None else norm / norm_limit, recipe.settings.clip_gradients
+        (scale,) = kernel(_gradient_scale, [excess, loss], [like(norm)], fuse=False, clip=clip)
         is_taken, figures, operations, sizes = mtf.sign(scale), {"grad_norm": norm}, [], []
         if loss_scale:
             scale, figures["loss_scale"] = scale / loss_scale.value, loss_scale.value

@@ -1,5 +1,7 @@
 """Refuses the settings that a launch gives and that can have no effect. Each setting declares what it needs."""
 
+import contextlib
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -7,6 +9,7 @@ from mtf_bert.config.declare import Setting, declared
 from mtf_bert.config.effects import Facts, Need
 from mtf_bert.messages import UserError, warn
 from mtf_bert.runs.request import Request
+from mtf_bert.storage import files
 
 NeedsOf = Callable[[Setting], Sequence[Need]]
 
@@ -46,3 +49,12 @@ def check_needs(run: Request[Any], *tasks: Facts, needs_of: NeedsOf = _declared_
     if warns:
         for words, names in tolerated.items():
             warn(f"--{', --'.join(names)}: no effect without {words}.")
+
+
+def warn_of_repeats(run: Request[Any], *names: str) -> None:
+    """Warns of a file that one of these settings lists twice, as if to give it more weight."""
+    for name in run.chosen.keys() & names:
+        with contextlib.suppress(UserError):  # a missing file is reported where it is needed
+            counts = Counter(path for each in run.chosen[name] for path in files.match([each], name))
+            if repeated := [path for path, count in counts.items() if count > 1]:
+                warn(f"--{name} names {repeated[0]} more than once, and it is read once.")

@@ -50,6 +50,8 @@ def _saying_how_to_resume(run: Request[Any]) -> Iterator[None]:
         raise
     except Exception as error:
         if not is_named and checkpoints.steps_saved(run.folder):
+            if isinstance(error, UserError):
+                error.args = (str(error).replace("the same command", "the command below"),)
             error.add_note(f"This run had no --output_dir. To resume it, {again}")
         raise
 

@@ -70,6 +70,8 @@ class Request(Generic[S]):
     """How the files of --tasks differ from what the run has stored."""
     mesh_defaults: Mapping[str, Any] = field(default_factory=dict)
     """Defaults that suit this launch's mesh. The next launch chooses its own."""
+    shifted_batches: int = 0
+    """What to add to the step, to make up for steps that were taken at other batch sizes."""
     to_store: Mapping[str, Any] = field(default_factory=dict)
     """Further keys for run.json."""
     started: float = field(default_factory=time.time)
@@ -99,7 +101,8 @@ class Request(Generic[S]):
 
     @property
     def skipped_batches(self) -> int:
-        return sum(each["skip_batches"] for each in self.returns)
+        """Returns how many batches the run's place in its data is ahead of its step."""
+        return sum(each["skip_batches"] for each in self.returns) + self.shifted_batches
 
     def with_settings(self, **values: Any) -> Self:
         return replace(self, settings=replace(self.settings, **values))

@@ -1,5 +1,6 @@
 """Checks what a launch changes of a run's settings, and chooses the checkpoint that it resumes from."""
 
+import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -53,12 +54,17 @@ def has_stalled(folder: RunFolder, patience: int | None) -> bool:
     """Says whether early stopping has ended the run."""
     if not (patience and (best := folder.best())):
         return False
-    return sum(each["step"] > best["step"] for each in logs.entries(folder.file(run_folder.EVALUATIONS))) >= patience
+    later = [each for each in logs.entries(folder.file(run_folder.EVALUATIONS)) if each["step"] > best["step"]]
+    digest = best.get("evaluated_on", {}).get("digest")
+    return sum(each.get("evaluated_on", {}).get("digest") == digest for each in later) >= patience
 
 
 def _why_finished(run: "Request[Any]", last_step: float) -> str | None:
     if run.first_step >= last_step:
-        return f"has finished, at step {run.first_step:,}. To train on, raise --num_train_steps"
+        fix = "raise --num_train_steps"
+        if getattr(run.settings, "single_pass", False):
+            fix = f"pass --nosingle_pass and {fix}"
+        return f"has finished, at step {run.first_step:,}. To train on, {fix}"
     # Other evaluations may find another best, and so let the run go on.
     scores_anew = any(change.setting.change is Change.FREE for change in run.changes)
     if not (run.asked_return or scores_anew) and has_stalled(run.folder, run.settings.early_stopping_patience):
@@ -72,8 +78,10 @@ def check_takes_effect(run: "Request[Any]", last_step: float, config: BertConfig
         return
 
     def needs_a_step(change: Difference) -> bool:
-        if change.setting.change is Change.LENGTH:  # less is what the first command says, after a later one went on
-            return change.now > (change.was or 0)
+        if change.setting.change is Change.LENGTH:
+            ends_here = last_step == run.first_step and change.now < (change.was or math.inf)
+            # The run's first command is still good after a later one has trained on.
+            return not (ends_here or any(each.get(change.setting.name) == change.now for each in run.earlier.launches))
         if change.setting.change is Change.SAME_EXAMPLES:  # fine-tuning compares the examples themselves
             return "train_digest" not in run.description
         return change.setting.change in (Change.NEXT_STEP, Change.NEXT_STEP_OR_EVAL)

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from mtf_bert import __version__
 from mtf_bert.config.declare import declared
-from mtf_bert.messages import UserError, say, warn
+from mtf_bert.messages import UserError, say
 from mtf_bert.runs import resuming
 from mtf_bert.runs.request import Request, S
 from mtf_bert.runs.resolution import Model
@@ -49,7 +49,8 @@ class RunPlan(Request[S]):
         if asked:
             with folder.editing() as description:
                 description["went_back"] = self.returns
-        return replace(self, saved_step=step, model=self.model._replace(source=source))
+        shift = max(self.shifted_batches, -step)  # it was worked out for a later step, if that one is damaged
+        return replace(self, saved_step=step, shifted_batches=shift, model=self.model._replace(source=source))
 
     def remember(self, name: str) -> None:
         """Stores one setting of a launch that takes no step, and so leaves the others as they were."""
@@ -101,10 +102,6 @@ class RunPlan(Request[S]):
         logs.StepLog(folder.file(run_folder.STARTS)).append(start | {"versions": _versions()})
         if self.saved_step:
             say(f"Resuming {folder.path} from step {self.saved_step:,}.")
-        if self.earlier.values.get("train_batch_size") not in (None, self.settings.train_batch_size):
-            warn(
-                "another --train_batch_size moves the run's place in its data, which is the step times the batch size."
-            )
 
 
 def _versions() -> dict[str, str]:

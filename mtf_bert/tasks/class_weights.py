@@ -12,9 +12,11 @@ import numpy as np
 from mtf_bert.messages import UserError, printable, quote, say, suggest
 from mtf_bert.tasks.problem import Problem
 from mtf_bert.text.labelled import without_zero_fraction
+from mtf_bert.training.task import Loss
 
 if TYPE_CHECKING:
     from mtf_bert.compat import mtf
+    from mtf_bert.training.context import Context
 
 _LEAST, _MOST, _MOST_SHOWN = 1e-6, 1e6, 8
 _FORMS = "--class_weights takes `balanced`, a number for each label, or pairs such as"
@@ -85,3 +87,11 @@ def weights_of(truth: mtf.Tensor, weights: Sequence[float], labels: mtf.Dimensio
     from mtf_bert.compat import mtf
 
     return mtf.reduce_sum(mtf.one_hot(truth, labels) * as_tensor(weights, truth.mesh, labels), reduced_dim=labels)
+
+
+def weighted(losses: mtf.Tensor, weights: mtf.Tensor, counted: mtf.Tensor, context: Context) -> mtf.Tensor:
+    """Returns the losses times their class `weights`, and tells clipping of those. `counted` is 0 for padding."""
+    from mtf_bert.compat import mtf
+
+    context.squared_class_weights.append(Loss.of(mtf.square(weights), mtf.broadcast(counted, weights.shape)))
+    return losses * weights

@@ -30,6 +30,7 @@ class GraphSettings:
     recompute: bool = False
     steps: int = 1
     split_weights: bool = False
+    has_dropout: bool = True
 
 
 class Context:
@@ -43,6 +44,7 @@ class Context:
         self._settings, self._setup, self._batch_mask, self._micro = settings, setup, batch_mask, micro
         self.encoders: dict[tuple[str, mtf.Tensor], BertModel] = {}
         self.running_totals: dict[str, list[mtf.Tensor]] = {}
+        self.squared_class_weights: list[Loss] = []
 
     def encoder(
         self, inputs: Inputs, scope: str = "bert", config: BertConfig | None = None, *, tables_of: str | None = None
@@ -98,7 +100,7 @@ class Context:
 
         The first dimension of `x` must be the batch. Give each call its own `name`, which seeds its mask.
         """
-        if not self.is_training:
+        if not (self.is_training and self._settings.has_dropout):
             return x
         rows, first = mtf.range(x.mesh, x.shape.dims[0], tf.int32), self._first_row(x)
         return ops.dropout(x, rate, self._random, name, [rows if first is None else rows + first])

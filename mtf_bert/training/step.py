@@ -38,6 +38,23 @@ class Step(TaskGraph):
         means = {name: weighted_mean(total, weights[name]) for name, total in totals.items()}
         return means | {"loss": mtf.add_n([means[name] * loss.scale for name, loss in self.result.losses.items()])}
 
+    def _norm_limit(self) -> mtf.Tensor | None:
+        """Returns the factor by which class weights lengthen this step's gradient: their root mean square.
+
+        Clipping to 1 would shrink just the steps that hold a rare class, and so undo its weight.
+        """
+        squares = self._context.squared_class_weights
+        if not squares:
+            return None
+        sums = reduced_together(self._micro.summed([x for each in squares for x in (each.total, each.weight)]))
+        # A task without class weights, or without an example in this step, counts as 1.
+        means = [
+            weighted_mean(total, count) + mtf.to_float(mtf.equal(count, 0.0))
+            for total, count in zip(sums[::2], sums[1::2], strict=True)
+        ]
+        tasks = len(self.result.losses)
+        return mtf.sqrt((mtf.add_n(means) + float(tasks - len(means))) / tasks)
+
     def lower_update(self) -> tuple[mtf.Lowering, Features, list[tf.Operation]]:
         """Returns the lowering of a training step, the figures to log, and the operations that write variables."""
         program, micro, pairs = self._program, self._micro, {**self.result.losses, **self.result.figures}
@@ -55,7 +72,7 @@ class Step(TaskGraph):
         totals = dict(zip(pairs, summed, strict=True))
         figures = self._means(totals, weights)
         figures["loss"] += extra
-        update = optimizer.apply(sums[len(pairs) :], figures["loss"])
+        update = optimizer.apply(sums[len(pairs) :], figures["loss"], self._norm_limit())
         operations = list(update.operations)
         for name, running in self._context.running_totals.items():
             for old, new in zip(running, (totals[name], weights[name]), strict=True):

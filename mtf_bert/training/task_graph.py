@@ -9,7 +9,7 @@ from mtf_bert.compat import environment, mtf, tf
 from mtf_bert.compat.internals import master_of
 from mtf_bert.data.stream import IS_REAL, Features
 from mtf_bert.layout.packing import pack
-from mtf_bert.model.bert_model import Setup
+from mtf_bert.model.bert_model import Setup, weighted_mean
 from mtf_bert.ops.graphs import upstream
 from mtf_bert.ops.variables import SplitWeightsMesh
 from mtf_bert.ops.weight_schedule import scheduled
@@ -59,6 +59,12 @@ class TaskGraph:
         self._context = Context(settings, setup, inputs["input_mask"], self._micro)
         self.positions = shares * len(packing.rows) * packing.length if packing else batch_size * length
         self.result = task.build(inputs, self._context)
+
+    def mean_losses(self) -> dict[str, mtf.Tensor]:
+        """Returns each of the task's losses over all the micro-batches, with no gradient."""
+        losses = self.result.losses
+        sums = self._micro.summed([x for loss in losses.values() for x in (loss.total, loss.weight)])
+        return {name: weighted_mean(sums[2 * n], sums[2 * n + 1]) * losses[name].scale for n, name in enumerate(losses)}
 
     def lower(
         self, exports: Mapping[str, mtf.Tensor], operations: Sequence[mtf.Operation] = ()

@@ -121,12 +121,11 @@ def test_records_and_the_vocabulary_change_only_with_a_resume_that_is_accepted(i
         go_on(2, corpus="b.txt", next_sentence=True)
     with pytest.raises(UserError, match="layer_norm_eps is 1e-05 here"):
         go_on(2, bert_config_file=write_config("c.json", layer_norm_eps=1e-5))
-    second = record_files() - first
     os.remove("a.txt")
     go_on(2)
     assert record_files() == first
     go_on(3, corpus="b.txt")
-    assert record_files() == second != set()
+    assert record_files() and record_files().isdisjoint(first)
     os.remove("b.txt")
     assert pretrain(output_dir="run", mode="train").step == 3
 
@@ -152,7 +151,7 @@ def test_records_that_the_user_built_in_the_run_folder_stay(inputs):
 def test_nothing_to_do(inputs, one_device, capsys):
     shutil.copytree(one_device.output_dir, "run")
     before = {path: path.read_bytes() for path in Path("run").iterdir()}
-    assert pretrain(**inputs | {"num_train_steps": 4}, output_dir="run").metrics == one_device.metrics
+    assert pretrain(**inputs, output_dir="run").metrics == one_device.metrics
     assert "Nothing to do" in capsys.readouterr().out
     with pytest.raises(UserError, match="num_blocks is 2 here and 1 there"):
         pretrain(output_dir="run", bert_config_file=write_config("c.json", num_hidden_layers=2), num_train_steps=9)

@@ -70,14 +70,28 @@ def test_the_weighted_loss_is_numpys(kind, weights):
     assert logged(run) == pytest.approx([expected_loss(kind, weights)], abs=1e-5)
 
 
-@pytest.mark.slow
-def test_weights_turn_clipping_off_unless_it_is_asked_for():
+def first_gradient_norm(**settings):
     """Adam's first moment after one step is a tenth of the gradient."""
-    settings, norms = model_for("classification") | {"class_weights": [50, 900], "num_train_steps": 1}, []
-    for more in ({}, {"clip_gradients": True}):
-        moments = (x for name, x in saved(finetune(**settings, **more)).items() if name.endswith("adam_m"))
-        norms.append(10 * sum((x**2).sum() for x in moments) ** 0.5)
-    assert norms[0] > 10 and norms[1] == pytest.approx(1, abs=1e-3)
+    run = finetune(**settings, num_train_steps=1)
+    moments = (x for name, x in saved(run).items() if name.endswith("adam_m"))
+    return 10 * sum((x**2).sum() for x in moments) ** 0.5, run
+
+
+def test_clipping_stays_on_and_does_not_undo_the_weights():
+    settings = model_for("classification") | {"class_weights": [50, 900]}
+    norm, run = first_gradient_norm(**settings)
+    limit = np.sqrt(np.mean([900**2 if row["label"] == "urgent" else 50**2 for row in ROWS["classification"]]))
+    assert json.loads(Path(run.output_dir, "run.json").read_text())["settings"]["clip_gradients"]
+    assert logged(run, "grad_norm")[0] > 1.1 * limit and norm == pytest.approx(limit, rel=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["classification", "tagging"])
+def test_equal_weights_scale_a_clipped_step_and_clipping_can_be_turned_off(kind):
+    settings = model_for(kind) | {"class_weights": [7] * len(HEADS[kind].labels)}
+    assert first_gradient_norm(**settings)[0] == pytest.approx(7, rel=1e-3)
+    norm, run = first_gradient_norm(**settings, clip_gradients=False)
+    assert norm == pytest.approx(logged(run, "grad_norm")[0], rel=1e-3) and norm > 7.5
 
 
 @pytest.mark.slow
@@ -159,8 +173,8 @@ def test_a_threshold_changes_only_when_asked(capsys):
     first = finetune(**model_for("classification"), eval_examples=rows, output_dir="run", num_train_steps=1)
     assert "eval_threshold" not in first.metrics and json.loads(Path("run/run.json").read_text())["format_version"] == 4
     assert "never predicts" in capsys.readouterr().err
-    finetune(output_dir="run", train_examples=rows, class_weights="balanced")
-    assert "changes nothing in a finished run" in capsys.readouterr().err
+    with pytest.raises(UserError, match="--class_weights from none to balanced has no effect"):
+        finetune(output_dir="run", train_examples=rows, class_weights="balanced")
     again = {"output_dir": "run", "do_eval": True}
     chosen = finetune(**again, eval_examples=rows, decision_threshold="mcc").metrics["eval_threshold"]
     assert finetune(**again, eval_examples=rows[:5]).metrics["eval_threshold"] == chosen == threshold_of("run")

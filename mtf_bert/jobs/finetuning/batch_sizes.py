@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 
 from mtf_bert.config.finetuning import FinetuneSettings
 from mtf_bert.layout.plan import Plan
+from mtf_bert.runs.batch_changes import earlier_phases, with_place_in_data
 from mtf_bert.runs.request import Request
 from mtf_bert.tasks.kind import TaskKind
 
@@ -48,21 +48,18 @@ def _with_fewest_documents(run: Run, parts: int) -> Run:
 
 def counted_steps(run: Run, rows: int) -> tuple[Run, int]:
     """Returns the step at which training ends. Steps taken at another batch size count for the rows that they saw."""
-    settings, position = run.settings, run.first_step
+    settings = run.settings
 
     def steps_per_epoch(batch_size: int) -> float:
         return math.ceil(rows / batch_size) if settings.pack else rows / batch_size  # packed epochs share no batch
 
-    phases = [[min(end, position), size] for end, size in run.description.get("earlier_batch_sizes", [])]
-    last_size = run.earlier.values.get("train_batch_size", settings.train_batch_size)
-    if last_size != settings.train_batch_size:
-        phases.append([position, last_size])
-    if phases:
-        run = replace(run, to_store={**run.to_store, "earlier_batch_sizes": phases})
-    if settings.num_train_steps or not rows:
+    if not rows:
         return run, settings.num_train_steps or 0
+    run = with_place_in_data(run, steps_per_epoch)
+    if settings.num_train_steps:
+        return run, settings.num_train_steps
     start, epochs_left = 0, settings.num_train_epochs
-    for end, size in phases:
+    for end, size in earlier_phases(run):
         epochs_left -= (end - start) / steps_per_epoch(size)
         start = end
     return run, start + max(math.ceil(round(steps_per_epoch(settings.train_batch_size) * epochs_left, 6)), 0)

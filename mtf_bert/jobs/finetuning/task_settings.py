@@ -10,7 +10,7 @@ from mtf_bert.config.finetuning import FinetuneSettings, TaskSettings
 from mtf_bert.layout.hardware import backend_name
 from mtf_bert.messages import UserError, warn
 from mtf_bert.runs.earlier import Earlier, from_json
-from mtf_bert.runs.idle_settings import check_needs, unmet_needs
+from mtf_bert.runs.idle_settings import check_needs, unmet_needs, warn_of_repeats
 from mtf_bert.runs.request import Request
 from mtf_bert.tasks.problem import Problem
 from mtf_bert.tasks.registry import KINDS, kind_named
@@ -75,6 +75,7 @@ def check_tasks(run: Run, tasks: Sequence[TaskSettings]) -> None:
     check_needs(run, *facts, needs_of=needs_of, warns=False)
     if not run.settings.tasks:
         return
+    warn_of_repeats(run, "tasks")
     for name, value in run.new_values.items():
         if name in vars(tasks[0]) and name not in _RESPELT and all(getattr(task, name) != value for task in tasks):
             raise UserError(f"--{name} has no effect here, since each file of --tasks has its own. Leave it out.")

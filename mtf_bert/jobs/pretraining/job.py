@@ -20,9 +20,10 @@ from mtf_bert.jobs.pretraining.own_records import commit_to
 from mtf_bert.layout.hardware import backend_name
 from mtf_bert.messages import UserError, quote, say, suggest, warn
 from mtf_bert.runs import resuming
+from mtf_bert.runs.batch_changes import with_place_in_data
 from mtf_bert.runs.claim import FolderClaim
 from mtf_bert.runs.earlier import Difference
-from mtf_bert.runs.idle_settings import check_needs
+from mtf_bert.runs.idle_settings import check_needs, warn_of_repeats
 from mtf_bert.runs.processes import run_job
 from mtf_bert.runs.request import Request, RunResult
 from mtf_bert.runs.resolution import Model, open_weights
@@ -88,6 +89,7 @@ def _facts(run: Request[PretrainSettings], has_texts: bool) -> Facts:
         backend_name(settings),
         trains=trains,
         evaluates=settings.mode != "train" and bool(settings.input_eval_files or holds_out),
+        predicts=False,
         builds_records=builds,
         learns_vocabulary=builds and not (has_vocabulary or any(map(RecordFolder.find, settings.input_eval_files))),
         can_start_locally=_can_start_locally(config),
@@ -150,6 +152,7 @@ def _pretrain(texts: Iterable[Any] | None, run: Request[PretrainSettings], claim
         resuming.check_for_training(run)
         resuming.check_takes_effect(run, _last_step(run), run.asked_config)
     check_needs(run, facts, warns=False)
+    warn_of_repeats(run, "input_train_files", "input_eval_files")
     run.check_batch_sizes()
     source = open_weights(run)
     if facts.trains:
@@ -199,6 +202,8 @@ def _plan(
 ) -> RunPlan[PretrainSettings]:
     settings, config = run.settings, model.config
     steps = _last_step(run)
+    if train:
+        run = with_place_in_data(run, lambda batch_size: examples / batch_size)
     if train and settings.single_pass:
         steps = min(steps, math.ceil(examples / settings.train_batch_size) - run.skipped_batches)
     warmup = run.given.get("num_warmup_steps", min(steps // 10, _MOST_WARMUP_STEPS))

@@ -40,12 +40,14 @@ class Classification(HeadTask):
         if self.head.kind == "classification":
             losses = ops.cross_entropy(logits, truth, labels)
             if asked:
-                losses *= class_weights.weights_of(truth, asked, labels)
+                weights = class_weights.weights_of(truth, asked, labels)
+                losses = class_weights.weighted(losses, weights, inputs["is_real"], context)
         elif self.head.kind == "multilabel":
             truth = mtf.reduce_sum(mtf.one_hot(truth - 1, labels), output_shape=logits.shape)
             losses = ops.binary_cross_entropy(logits, truth)
             if asked:
-                losses *= 1.0 - truth + truth * class_weights.as_tensor(asked, truth.mesh, labels)
+                weights = 1.0 - truth + truth * class_weights.as_tensor(asked, truth.mesh, labels)
+                losses = class_weights.weighted(losses, weights, inputs["is_real"], context)
             losses = mtf.reduce_mean(losses, reduced_dim=labels)
         else:
             losses = mtf.reduce_mean(mtf.square(logits - truth), reduced_dim=labels)

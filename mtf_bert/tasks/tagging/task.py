@@ -38,7 +38,8 @@ class Tagging(HeadTask):
         logits = context.head(model, model.get_sequence_output(), tags, self.name)
         losses = ops.cross_entropy(logits, inputs["tags"], tags)
         if context.is_training and self.settings.class_weights:
-            losses *= class_weights.weights_of(inputs["tags"], self.settings.class_weights, tags)
+            of_tags = class_weights.weights_of(inputs["tags"], self.settings.class_weights, tags)
+            losses = class_weights.weighted(losses, of_tags, weights * inputs["is_real"], context)
         best = ops.argmax(logits, tags)
         outputs = {
             "tags": best,
