@@ -1,32 +1,49 @@
 """Streams a corpus into record files, on several processes. The records don't depend on how many."""
 
 import contextlib
+import hashlib
 import math
+import shutil
+import tempfile
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import Any, BinaryIO
+from typing import IO, Any, BinaryIO, NamedTuple
 
 import loky
 
 from mtf_bert.config.declare import declared
 from mtf_bert.config.text import RecordSettings
-from mtf_bert.data import examples
-from mtf_bert.data.holdout import HELD_OUT, TRAIN, assign_parts
+from mtf_bert.data import by_position, examples
+from mtf_bert.data.holdout import Split, choose_split
 from mtf_bert.data.manifest import RecordFolder
 from mtf_bert.data.records import Index, fingerprint
+from mtf_bert.data.sections import Section, sentences_of, usual_stretch
+from mtf_bert.data.seen import HELD_OUT, TRAIN, SeenTexts
+from mtf_bert.data.tfrecord import encode_record
+from mtf_bert.data.unseen import Candidates
+from mtf_bert.data.workers import Worker, Workers, in_jobs
 from mtf_bert.messages import UserError, progress_bar, say, warn
 from mtf_bert.storage import files
+from mtf_bert.storage.partial import remove_abandoned
 from mtf_bert.text.corpus import Corpus, Passage
 from mtf_bert.tokenization.tokenizer import warn_of_unknown_tokens
 from mtf_bert.tokenization.vocabulary import Vocabulary
 from mtf_bert.tokenization.vocabulary_files import stored_form
 
 _TEXT_BYTES_A_FILE = 256 << 20
-_JOB_CHARACTERS = 1 << 18
 _SMALLEST_PARALLEL_BYTES = 1 << 20  # below this, starting processes takes longer than the work
 
-Job = tuple[str, list[Passage]]
+
+class ByPosition(NamedTuple):
+    """The split of a run from before format version 4."""
+
+    records: RecordFolder | None
+    """Its records. If they are lost, the corpus is split as they were."""
+
+
+Earlier = SeenTexts | ByPosition
+"""What new records must agree with."""
 
 
 class _PartWriter:
@@ -62,41 +79,33 @@ class _PartWriter:
         self._index.write(files.join(self._folder, f"{self._stem}.index"))
         return {"examples": self._index.count, **self._counts, "index": f"{self._stem}.index", "files": self._sizes}
 
-
-def _jobs(assigned: Iterable[tuple[str, Passage]]) -> Iterator[Job]:
-    waiting: dict[str, list[Passage]] = {}
-    sizes: Counter[str] = Counter()
-    for part, passage in assigned:
-        waiting.setdefault(part, []).append(passage)
-        sizes[part] += len(passage.text) + 100  # a passage costs memory even when short
-        if sizes[part] >= _JOB_CHARACTERS:
-            del sizes[part]
-            yield part, waiting.pop(part)
-    yield from waiting.items()
+    def keep_digests(self, digests: IO[bytes]) -> str:
+        """Returns the file's name. It ends with a checksum, so that a run keeps one copy of the same text's."""
+        digests.seek(0)
+        name = f"{self._stem}-{hashlib.file_digest(digests, 'sha256').hexdigest()[:10]}.digests"  # type: ignore[arg-type]
+        self._written.add(name)
+        digests.seek(0)
+        with files.writing(files.join(self._folder, name)) as file:
+            shutil.copyfileobj(digests, file)
+        return name
 
 
-def _encode(
-    jobs: Iterable[Job], vocabulary: Vocabulary, length: int, pack: bool, processes: int
-) -> Iterator[tuple[str, int, examples.Encoded]]:
-    """Yields each job's part, its progress through the corpus and its records, in order, with few jobs in flight."""
-    if processes == 1:
-        maker = examples.ExampleMaker(vocabulary, length, pack)
-        yield from ((part, passages[-1].bytes_read, maker.encode(passages)) for part, passages in jobs)
-        return
-    # loky needs neither a fork nor a __main__ guard. The timeout ends workers whose parent was killed.
-    pool = loky.ProcessPoolExecutor(
-        processes, timeout=60, initializer=examples.start_worker, initargs=(vocabulary, length, pack)
-    )
-    try:
-        running: deque[tuple[str, int, Any]] = deque()
-        for part, passages in jobs:
-            running.append((part, passages[-1].bytes_read, pool.submit(examples.encode_in_worker, passages)))
-            if len(running) > 2 * processes:
-                part, reach, future = running.popleft()
-                yield part, reach, future.result()
-        yield from ((part, reach, future.result()) for part, reach, future in running)
-    finally:
-        pool.shutdown()
+def _kept_rows(kept: RecordFolder, maker: examples.ExampleMaker, length: int) -> examples.Encoded:
+    """Returns the held-out rows of other records: as they are, or cut again if they are too long."""
+    rows = by_position.held_out_rows(kept)
+    if length >= kept.max_seq_length:
+        counts = {name: kept.parts[HELD_OUT].get(name, 0) for name in ("tokens", "unknown_tokens", "pairs", "packed")}
+        return examples.Encoded(list(map(encode_record, rows)), **counts)
+    runs = ((run, [] if n else [0, *row["split"]]) for row in rows for n, run in enumerate(by_position.runs_in(row)))
+    return maker.rows(example for run, starts in runs for example in maker.cut(list(run), starts))
+
+
+def _trained_by_position(passages: Iterable[Passage], fraction: float, held: Candidates) -> Iterator[Passage]:
+    for part, passage in by_position.assign_parts(passages, fraction):
+        if part == TRAIN:
+            yield passage
+        else:
+            held.add([Section.of(sentences_of(passage), True)])
 
 
 def _write_parts(
@@ -105,53 +114,90 @@ def _write_parts(
     length: int,
     folder: str,
     settings: RecordSettings,
+    earlier: Earlier,
     tag: str,
     written: set[str],
 ) -> dict[str, Any]:
-    total = corpus.total_bytes
-    file_counts = {TRAIN: settings.num_out_files or math.ceil(total / _TEXT_BYTES_A_FILE), HELD_OUT: 1}
-    writers = {part: _PartWriter(folder, f"{part}-{tag}", total, written) for part in file_counts}
+    total, fraction, split = corpus.total_bytes, settings.held_out_fraction or 0, Split(usual_stretch(length))
+    file_count = settings.num_out_files or math.ceil(total / _TEXT_BYTES_A_FILE)
     processes = settings.num_processes or (loky.cpu_count() if total > _SMALLEST_PARALLEL_BYTES else 1)
-    jobs = _jobs(assign_parts(corpus.passages(), settings.held_out_fraction or 0))
-    reached = dict.fromkeys(writers, 0)
+    writers = {part: _PartWriter(folder, f"{part}-{tag}", total, written) for part in (TRAIN, HELD_OUT)}
     with contextlib.ExitStack() as stack:
         bar = stack.enter_context(progress_bar("records", total, unit="B", unit_scale=True))
         for writer in writers.values():
             stack.enter_context(writer.open_file)
-        for part, reach, encoded in _encode(jobs, vocabulary, length, settings.pack, processes):
-            writers[part].add(encoded, reached[part] / total * file_counts[part], reach / total * file_counts[part])
-            reached[part] = reach
+        scratch = None if files.is_remote(folder) else folder  # the system's own may be small, or in memory
+        digests = {part: stack.enter_context(tempfile.TemporaryFile(dir=scratch)) for part in writers}
+        candidates = Candidates(stack.enter_context(tempfile.TemporaryFile(dir=scratch)))
+
+        passages, left_out = corpus.passages(), list[by_position.Run]()
+        if isinstance(earlier, SeenTexts):
+            split = choose_split(corpus, settings.corpus or corpus.paths, fraction, split.stretch, earlier)
+        elif not earlier.records:
+            passages = _trained_by_position(passages, fraction, candidates)
+        elif HELD_OUT in earlier.records.parts:
+            maker = examples.ExampleMaker(vocabulary, length, settings.pack)
+            writers[HELD_OUT].add(_kept_rows(earlier.records, maker, length), 0, 0)
+            left_out = [run for row in by_position.held_out_rows(earlier.records) for run in by_position.runs_in(row)]
+        workers = Workers(processes, vocabulary, length, settings.pack, split, left_out)
+        stack.callback(workers.close)
+
+        reached = 0
+        for job, done in workers.map(Worker.split, in_jobs(((TRAIN, x) for x in passages), lambda x: len(x.text))):
+            reach = job.items[-1].bytes_read
+            writers[TRAIN].add(done.encoded, reached / total * file_count, reach / total * file_count)
+            digests[TRAIN].write(done.digests)
+            candidates.add(done.held_out)
             bar.update(max(reach - bar.n, 0))
+            reached = reach
+        rest: Iterable[tuple[str, Section]] = ((HELD_OUT, each) for each in candidates)
+        if isinstance(earlier, SeenTexts):
+            rest = candidates.sorted_out(digests[TRAIN], earlier.trained)
+        for job, done in workers.map(Worker.encode, in_jobs(rest, lambda section: section.size)):
+            writers[job.part].add(done.encoded, 0, 0)
+            digests[job.part].write(done.digests)
         bar.update(total - bar.n)
-    return {part: described for part, writer in writers.items() if (described := writer.finish())}
+
+        parts = {part: described for part, writer in writers.items() if (described := writer.finish())}
+        for part in parts if isinstance(earlier, SeenTexts) else ():
+            parts[part]["digests"] = writers[part].keep_digests(digests[part])
+    return parts
 
 
 def build_records(
-    corpus: Corpus, vocabulary: Vocabulary, length: int, folder: str, settings: RecordSettings, spare: str = ""
+    corpus: Corpus,
+    vocabulary: Vocabulary,
+    length: int,
+    folder: str,
+    settings: RecordSettings,
+    spare: str = "",
+    earlier: Earlier | None = None,
 ) -> RecordFolder:
     """Builds the records, unless `folder` already holds the same ones.
 
-    Earlier records are removed only once the new ones are complete. With a `spare` folder, they stay, and the new ones
+    Records there are removed only once the new ones are complete. With a `spare` folder, they stay, and the new ones
     go there.
     """
-    ignored = {"num_processes", *["pack"] * (not settings.pack)}  # so that records of format version 1 stay valid
-    choices = {name: getattr(settings, name) for name in declared(RecordSettings) if name not in ignored}
+    choices = {name: getattr(settings, name) for name in declared(RecordSettings) if name != "num_processes"}
+    if not settings.pack:
+        del choices["pack"]  # so that records of format version 1 stay valid
     tag = fingerprint(corpus.paths, vocabulary.own or vocabulary.tokens, vocabulary.casing, length, choices)
-    earlier = RecordFolder.find(folder)
-    if earlier and earlier.manifest["fingerprint"] == tag and not earlier.first_damaged():
+    there, earlier = RecordFolder.find(folder), SeenTexts() if earlier is None else earlier
+    if there and there.manifest["fingerprint"] == tag and not there.first_damaged():
         say(f"The records in {folder} are up to date.")
-        return earlier
-    if earlier and spare:
-        return build_records(corpus, vocabulary, length, spare, settings)
+        return there
+    if there and spare:
+        return build_records(corpus, vocabulary, length, spare, settings, earlier=earlier)
 
     started, is_new_folder = time.monotonic(), not files.exists(folder)
     files.make_folder(folder)
+    remove_abandoned(folder)
     texts, keys = stored_form(vocabulary, f"-{tag}")
     written = set(texts)
     try:
         for name, text in texts.items():
             files.write(files.join(folder, name), text)
-        parts = _write_parts(corpus, vocabulary, length, folder, settings, tag, written)
+        parts = _write_parts(corpus, vocabulary, length, folder, settings, earlier, tag, written)
         if TRAIN not in parts:
             raise UserError("the corpus has no text left to train on. Check --text_field and --min_document_chars.")
     except BaseException:
@@ -167,14 +213,17 @@ def build_records(
         vocabulary=f"vocab-{tag}.txt",
         **keys,
         corpus={"files": len(corpus.paths), "bytes": corpus.total_bytes, **corpus.counts},
+        held_out_fraction=settings.held_out_fraction or 0,
+        split="content" if isinstance(earlier, SeenTexts) else "position",
         parts=parts,
     )
-    for name in earlier.own_names() - written if earlier else ():
+    for name in there.own_names() - written if there else ():
         files.remove(files.join(folder, name))
     _report(built, corpus, vocabulary, time.monotonic() - started)
     held = parts.get(HELD_OUT, {}).get("tokens", 0) / sum(part["tokens"] for part in parts.values())
     if held < (settings.held_out_fraction or 0) / 10:
-        warn(f"only {held:.3%} of the text could be held out. For sound figures, give --input_eval_files.")
+        why = ", since the rest has been trained on" if isinstance(earlier, ByPosition) or earlier.trained else ""
+        warn(f"only {held:.3%} of the text could be held out{why}. For sound metrics, give --input_eval_files.")
     return built
 
 

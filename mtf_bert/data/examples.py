@@ -7,12 +7,11 @@ A short one may also hold packed examples: other short ones, with their special 
 
 import bisect
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from mtf_bert.data.by_position import Run, TokenRuns
 from mtf_bert.data.tfrecord import encode_record
-from mtf_bert.text.corpus import Passage
-from mtf_bert.text.sentences import split_sentences
 from mtf_bert.tokenization.corpus_encoder import sentence_encoder
 from mtf_bert.tokenization.vocabulary import Vocabulary
 
@@ -33,20 +32,33 @@ class Encoded:
 
 
 class ExampleMaker:
-    def __init__(self, vocabulary: Vocabulary, max_seq_length: int, pack: bool = False) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, max_seq_length: int, pack: bool = False, left_out: Sequence[Run] = ()
+    ) -> None:
+        self._left_out = TokenRuns(left_out) if left_out else None
         self._pack, (self._cls, self._sep, separators, _) = pack, vocabulary.template
         self._encode, self._starts_word = sentence_encoder(vocabulary), vocabulary.starts_word
         self._unknown = -1 if vocabulary.unknown_id is None else vocabulary.unknown_id
         self._capacity = max_seq_length - 2 - separators
 
-    def examples(self, passage: Passage) -> Iterator[Example]:
+    def examples(self, sentences: Iterable[str]) -> Iterator[Example]:
         """Yields examples that cover every token once, in order. Each is as full as cutting between words allows."""
         ids: list[int] = []
         sentence_starts = []
-        for sentence in split_sentences(passage.text, lines_are_sentences=not passage.is_wrapped):
+        for sentence in sentences:
             if sentence_ids := self._encode(sentence):
                 sentence_starts.append(len(ids))
                 ids += sentence_ids
+        if not self._left_out:
+            yield from self.cut(ids, sentence_starts)
+            return
+        for start, end in self._left_out.around(ids):
+            yield from self.cut(ids[start:end], [at - start for at in sentence_starts if start <= at < end])
+
+    def cut(self, ids: list[int], sentence_starts: Sequence[int]) -> Iterator[Example]:
+        if len(sentence_starts) < 3 and 0 < len(ids) <= self._capacity:  # no choice to make, and seeding is slow
+            yield ids, max(sentence_starts, default=0)
+            return
         chooser = random.Random(hash(tuple(ids[:64])))  # integers hash alike in every process
         start = 0
         while start < len(ids):
@@ -82,30 +94,24 @@ class ExampleMaker:
                 free = -1 if ids[cut:] else free - len(packed_examples[-1])
             yield first, packed_examples
 
-    def encode(self, passages: Sequence[Passage]) -> Encoded:
-        encoded, examples = Encoded(), [example for passage in passages for example in self.examples(passage)]
+    def encode(self, texts: Iterable[Sequence[str]]) -> Encoded:
+        """Each text is a run of sentences."""
+        return self.rows(example for sentences in texts for example in self.examples(sentences))
+
+    def rows(self, examples: Iterable[Example]) -> Encoded:
+        encoded, examples = Encoded(), list(examples)
         rows = self._packed(examples) if self._pack else ((each, []) for each in examples)
         for (ids, split), packed_examples in rows:
             features = {"token_ids": ids, "split": [split]}
             if packed_examples:
-                packed_ids, positions = zip(
-                    *((n, at) for each in packed_examples for at, n in enumerate(each)), strict=True
-                )
-                features |= dict(zip(GUEST_FEATURES, (list(packed_ids), list(positions)), strict=True))
+                packed_ids, positions = list[int](), list[int]()
+                for each in packed_examples:
+                    packed_ids += each
+                    positions += range(len(each))
+                features |= zip(GUEST_FEATURES, (packed_ids, positions), strict=True)
             encoded.records.append(encode_record(features))
             encoded.pairs += split > 0
             encoded.packed += len(packed_examples)
         encoded.tokens = sum(len(ids) for ids, _ in examples)
         encoded.unknown_tokens = sum(ids.count(self._unknown) for ids, _ in examples)
         return encoded
-
-
-_worker: list[ExampleMaker] = []
-
-
-def start_worker(vocabulary: Vocabulary, max_seq_length: int, pack: bool) -> None:
-    _worker.append(ExampleMaker(vocabulary, max_seq_length, pack))
-
-
-def encode_in_worker(passages: Sequence[Passage]) -> Encoded:
-    return _worker[-1].encode(passages)

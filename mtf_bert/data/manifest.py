@@ -3,6 +3,7 @@
 from typing import Any
 
 from mtf_bert.data.records import RecordSet, count_indexed
+from mtf_bert.data.seen import HELD_OUT, TRAIN, SeenTexts
 from mtf_bert.messages import UserError
 from mtf_bert.storage import files
 from mtf_bert.storage.structured import read_versioned, write_json
@@ -33,6 +34,19 @@ class RecordFolder:
         write_json(files.join(path, MANIFEST), {"format": FORMAT, "format_version": FORMAT_VERSION, **manifest})
         return cls(path)
 
+    @property
+    def is_split_by_content(self) -> bool:
+        """False where the held-out part was chosen by position, as it was up to format version 3."""
+        return self.manifest.get("split") == "content"
+
+    def digests(self, part: str) -> list[str]:
+        """The file with the digests of a part's text, if it has one."""
+        name = self.parts.get(part, {}).get("digests")
+        return [files.join(self.path, name)] if name else []
+
+    def texts(self) -> SeenTexts:
+        return SeenTexts(self.digests(TRAIN), self.digests(HELD_OUT))
+
     def vocabulary(self) -> Vocabulary:
         if vocabulary := open_vocabulary(self.path, self.manifest):
             return vocabulary
@@ -41,6 +55,7 @@ class RecordFolder:
     def own_names(self) -> set[str]:
         listed = (name for part in self.parts.values() for name in (part["index"], *part["files"]))
         own = [self.manifest["tokenizer"]["file"]] if "tokenizer" in self.manifest else []
+        own += [part["digests"] for part in self.parts.values() if "digests" in part]
         return {name for name in (self.manifest["vocabulary"], *own, *listed) if "/" not in name and "\\" not in name}
 
     def first_damaged(self) -> str | None:

@@ -118,6 +118,16 @@ def batches(
     return repeatable(dataset)
 
 
+@as_written
+def rebatched(dataset: tf.data.Dataset, size: int, new_size: int) -> tf.data.Dataset:
+    """Returns batches of another size. Rows that are not real fill the last."""
+    rows = dataset.unbatch()
+    if size % new_size:
+        filler = rows.take(1).map(lambda row: row | {IS_REAL: tf.zeros_like(row[IS_REAL])})
+        rows = rows.concatenate(filler.flat_map(lambda row: tf.data.Dataset.from_tensors(row).repeat(new_size - 1)))
+    return rows.batch(new_size, drop_remainder=True)
+
+
 def repeatable(dataset: tf.data.Dataset) -> tf.data.Dataset:
     options = tf.data.Options()
     options.deterministic = True

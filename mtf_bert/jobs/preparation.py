@@ -47,4 +47,8 @@ def build_dataset(**given: Any) -> RecordFolder:
     assert settings.vocab_file and settings.output_dir
     vocabulary = read_vocabulary(settings.vocab_file, settings.do_lower_case, settings.strip_accents)
     corpus = Corpus(settings, without=[settings.vocab_file])
-    return build_records(corpus, vocabulary, settings.max_seq_length, settings.output_dir, settings)
+    there = RecordFolder.find(settings.output_dir)
+    earlier = None
+    if there and there.manifest.get("held_out_fraction") == settings.held_out_fraction and not there.first_damaged():
+        earlier = there.texts()  # a run may have trained on these records, so each text keeps its side
+    return build_records(corpus, vocabulary, settings.max_seq_length, settings.output_dir, settings, earlier=earlier)

@@ -1,4 +1,4 @@
-"""Training and evaluation in turn: the history, the best checkpoint, early stopping and exports."""
+"""Training and evaluation in turn: the history, early stopping, exports, and where results go."""
 
 import dataclasses
 import json
@@ -8,18 +8,31 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from mtf_bert.export.saved_model import write_saved_model
-from mtf_bert.messages import UserError, quote, say, suggest
-from mtf_bert.runs.request import Request
+from mtf_bert.messages import say
+from mtf_bert.runs.best import Best
+from mtf_bert.runs.metrics import Metrics
+from mtf_bert.runs.run_plan import RunPlan
 from mtf_bert.runs.scorer import run_scorer
-from mtf_bert.storage import checkpoints, files, logs, run_folder
+from mtf_bert.runs.scoring import Scoring, digest_in, origin_of, weights_name
+from mtf_bert.storage import files, logs, results, run_folder
+from mtf_bert.storage.run_folder import RunFolder, step_of
 from mtf_bert.training.runner import Feed, Runner
 from mtf_bert.weights.tensorflow_formats import run_source
+
+_BEST_FLAGS = ("best_metric", "best_is")
 
 
 class Measured(NamedTuple):
     results: Mapping[str, float]
     records: Callable[[], list[dict[str, Any]]]
-    """This returns a record for each example, with its prediction."""
+    """Returns a record for each example, with its prediction."""
+
+
+class Evaluator(NamedTuple):
+    scoring: Scoring
+    metrics: Metrics
+    measure: Callable[[str | None], Measured]
+    """Scores a checkpoint, or else the first weights."""
 
 
 def _as_json(value: Any) -> Any:
@@ -34,96 +47,140 @@ class Evaluations:
     Its state is in the run folder, so a resumed run decides as an unbroken one.
     """
 
-    def __init__(self, run: Request[Any], runner: Runner, measure: Callable[[], Measured] | None) -> None:
+    def __init__(self, run: RunPlan[Any], runner: Runner, evaluator: Evaluator | None, trains: bool) -> None:
         self._run, self._folder, self._settings = run, run.folder, run.settings
-        self._runner, self._measure = runner, measure
+        self._runner, self._evaluator = runner, evaluator
         self._path = run.folder.file(run_folder.EVALUATIONS)
+        takes_steps = trains and run.steps > run.saved_step
+        self._is_other_data = bool(evaluator and not takes_steps and evaluator.scoring.is_other_data(run))
+        self._best = None
+        if evaluator and run.settings.keeps_best and not self._is_other_data:
+            self._best = Best(run, evaluator.scoring, evaluator.metrics)
+        unknown = origin_of(run, self._predicting_step(), "unknown", "unknown")
+        self._unlisted = dict.fromkeys(results.unlisted_predictions(run.folder), unknown)
+
+    def results_folder(self, step: int) -> RunFolder:
+        if self._evaluator and self._is_other_data:
+            return self._evaluator.scoring.own_folder(self._run, step)
+        return self._folder
 
     def train(self, feed: Callable[[], Feed], last_step: int, every: int) -> dict[str, float]:
         """Returns the results of an evaluation at the step where training ends."""
-        step, seconds, results = self._folder.saved_step(), self._settings.secs_per_eval or math.inf, None
+        if self._is_other_data:
+            return self.evaluate()
+        step, seconds, values = self._folder.saved_step(), self._settings.secs_per_eval or math.inf, None
+        logs.StepLog(self._path, step)  # drops the lines of steps that were never saved
+        self._choose_best_again()
+        self.set_aside_stale_results()
         history = logs.StepLog(self._path, step)
-        if self._measure and self._settings.keeps_best and not self._folder.best():
-            self._find_best_in_history()
-        if self._measure and 0 < step < last_step and step % every == 0 and history.last.get("step") != step:
-            results = self.evaluate(history)  # a kill came between the checkpoint and its evaluation
+        was_due = step % every == 0 or history.last.get("step") == step
+        if self._evaluator and 0 < step < last_step and was_due and not self._is_in(history, step):
+            values = self._evaluate(history)  # a kill came before the evaluation, or the evaluation has changed
         while step < last_step and not self._has_stalled():
-            until = min((step // every + 1) * every, last_step) if self._measure else last_step
-            self._runner.train(feed(), until, seconds if self._measure else math.inf)
-            step, results = self._folder.saved_step(), self.evaluate(history)
+            until = min((step // every + 1) * every, last_step) if self._evaluator else last_step
+            self._runner.train(feed(), until, seconds if self._evaluator else math.inf)
+            step, values = self._folder.saved_step(), self._evaluate(history)
         if step < last_step:
-            say(f"Stopped early, at step {step:,}: no evaluation has beaten that of step {self._best_step():,}.")
-        return self.evaluate(history) if results is None else results
+            best_step = self._folder.best()["step"]
+            say(f"Stopped early, at step {step:,}: no evaluation has beaten that of step {best_step:,}.")
+        return self._evaluate(history) if values is None else values
+
+    def evaluate(self) -> dict[str, float]:
+        """Evaluates the latest checkpoint, outside the history of training."""
+        return self._evaluate(None)
 
     def record_start(self, measure: Callable[[], Measured]) -> None:
         """Records the results of the first weights. They have no checkpoint, and so can't be the best."""
         monitor = self._runner.program.monitor
-        assert monitor
+        assert monitor and self._evaluator
         monitor.reports_warm_start = False  # training's report follows, and covers the whole objective
-        results = measure().results
+        values = measure().results
         monitor.reports_warm_start = True
-        monitor.record_evaluation(results, 0)
-        logs.StepLog(self._path, -1).append({"step": 0, **results})
+        self._record(self._evaluator.scoring, values, 0)
+        logs.StepLog(self._path, -1).append(self._evaluator.scoring.stamped(0, values))
 
-    def _find_best_in_history(self) -> None:
-        """Finds the best of the checkpoints that remain, as is needed after going back to an earlier step."""
-        saved = checkpoints.steps_saved(self._folder)
-        for entry in logs.entries(self._path):
-            results = {name: value for name, value in entry.items() if name != "step" and value is not None}
-            is_scored = self._settings.best_metric in (None, *results)
-            if entry["step"] in saved and is_scored and self._is_best(results, entry["step"]):
-                checkpoints.keep_as_best(self._folder, entry["step"], results)
+    def _predicting_step(self) -> int:
+        best = self._folder.best() if self._settings.keeps_best else {}
+        return best.get("step") or self._folder.saved_step()
 
-    def _best_step(self) -> float:
-        return self._folder.best().get("step", math.inf)
+    def set_aside_stale_results(self) -> None:
+        """Leaves only the predictions and reports of the weights that the run now predicts with."""
+        weights = weights_name(self._run, self._predicting_step())
+        if moved := results.set_aside_stale(self._folder, weights, self._unlisted):
+            say(f"Results of earlier weights are now {', '.join(moved)}")
+
+    def _choose_best_again(self) -> None:
+        if not (self._best and self._folder.saved_step()):
+            return
+        before = self._folder.best_checkpoint()
+        self._best.choose_again(lambda checkpoint: self._score(checkpoint)[0])
+        with self._folder.editing() as description:  # a launch that takes no step has stored no settings
+            for name in _BEST_FLAGS:
+                if value := getattr(self._settings, name):
+                    description["settings"][name] = value
+                else:
+                    description["settings"].pop(name, None)
+        best = self._folder.best_checkpoint()
+        if best and best != before and self._settings.export_after_eval:
+            self._export(best)
 
     def _has_stalled(self) -> bool:
-        patience, best = self._settings.early_stopping_patience, self._best_step()
-        return bool(patience) and sum(entry["step"] > best for entry in logs.entries(self._path)) >= patience
+        patience = self._settings.early_stopping_patience
+        return bool(patience and self._best and self._best.evaluations_since() >= patience)
 
-    def evaluate(self, history: logs.StepLog | None = None) -> dict[str, float]:
-        """Evaluates the latest checkpoint. Without `history`, the results do not affect which checkpoint is best."""
-        if self._measure is None:
-            return {}
-        settings, step, measured = self._settings, self._folder.saved_step(), self._measure()
-        results = {name: float(value) for name, value in measured.results.items()}
-        if settings.save_eval_predictions or self._run.scorer:
+    def _is_in(self, history: logs.StepLog, step: int) -> bool:
+        assert self._evaluator
+        is_comparable = not self._best or digest_in(history.last) == self._evaluator.scoring.digest
+        return history.last.get("step") == step and is_comparable
+
+    def _score(self, checkpoint: str | None) -> tuple[dict[str, float], list[str]]:
+        """Returns the results, and the lines of predictions if anyone reads them."""
+        assert self._evaluator
+        measured, lines = self._evaluator.measure(checkpoint), []
+        values = {name: float(value) for name, value in measured.results.items()}
+        if self._settings.save_eval_predictions or self._run.scorer:
             lines = [json.dumps(record, default=_as_json) + "\n" for record in measured.records()]
-            if settings.save_eval_predictions:
-                files.make_folder(self._folder.file(run_folder.EVAL_PREDICTIONS))
-                files.write(self._folder.file(f"{run_folder.EVAL_PREDICTIONS}/{step}.jsonl"), "".join(lines))
-            if self._run.scorer:
-                results |= run_scorer(self._run.scorer, list(map(json.loads, lines)))
-        assert self._runner.program.monitor
-        self._runner.program.monitor.record_evaluation(results, step)
-        if history and history.last.get("step") != step:
-            is_best = settings.keeps_best and self._is_best(results, step)
-            if is_best:
-                checkpoints.keep_as_best(self._folder, step, results)
-            if settings.export_after_eval == "latest" or (is_best and settings.export_after_eval):
-                self._export(step)
-            history.append({"step": step, **results})
+        if self._run.scorer:
+            values |= run_scorer(self._run.scorer, list(map(json.loads, lines)))
+        return values, lines
+
+    def _evaluate(self, history: logs.StepLog | None) -> dict[str, float]:
+        if self._evaluator is None:
+            self.set_aside_stale_results()
+            return {}
+        checkpoint, scoring = self._folder.latest_checkpoint(), self._evaluator.scoring  # a trainer may save a newer
+        step, (values, lines) = step_of(checkpoint) if checkpoint else 0, self._score(checkpoint)
+        self._record(scoring, values, step)
+        if self._settings.save_eval_predictions:
+            files.make_folder(predictions := self.results_folder(step).file(run_folder.EVAL_PREDICTIONS))
+            files.write(files.join(predictions, f"{step}.jsonl"), "".join(lines))
+        if history and checkpoint and not self._is_in(history, step):
+            entry, exported = scoring.stamped(step, values), self._settings.export_after_eval
+            is_best = self._best and self._best.offer(entry)
+            if exported == "latest" or (is_best and exported):
+                self._export(checkpoint)
+            history.append(entry)
+            assert self._runner.program.monitor
             self._runner.program.monitor.draw_now_and_then()
-        return results
+        self.set_aside_stale_results()
+        return values
 
-    def _is_best(self, results: Mapping[str, float], step: int) -> bool:
-        losses = sorted(name for name in results if name.endswith("loss"))
-        name = self._settings.best_metric or next(iter(losses), "loss")
-        if name not in results:
-            raise UserError(
-                f"--best_metric {quote(name)} is not among the results.{suggest(name, results)} Choose from "
-                f"{', '.join(sorted(results))}, or give the --scorer. Then run it again: step {step:,} is saved."
-            )
-        best = self._folder.best()
-        if not best and not self._settings.best_metric:
-            say(f"Keeping the checkpoint with the best {name}. --best_metric chooses another result.")
-        sign = -1 if (self._settings.best_is or ("lowest" if "loss" in name else "highest")) == "lowest" else 1
-        is_first = best.get(name) is None or best["step"] == step
-        return math.isfinite(results[name]) and (is_first or sign * results[name] > sign * best[name])
+    def _record(self, scoring: Scoring, values: Mapping[str, float], step: int) -> None:
+        folder, monitor = self.results_folder(step), self._runner.program.monitor
+        assert monitor
+        if not self._is_other_data:
+            monitor.record_evaluation(values, step)
+        with results.editing_origins(folder) as origins:
+            folder.write_eval_results({**values, "global_step": step})
+            origins[run_folder.EVAL_RESULTS] = scoring.origin(self._run, step)
+        shown = ", ".join(f"{name} {value:.4f}" for name, value in sorted(values.items()))
+        say(f"Evaluation at step {step} on {scoring.data} ({scoring.size}): {shown or 'the task gives no scores'}")
+        if self._is_other_data:
+            say(f"That is not the run's own evaluation data, so its results are in {folder.path}")
 
-    def _export(self, step: int) -> None:
-        path, started = self._folder.file(f"{run_folder.EXPORTS}/{step}"), time.monotonic()
+    def _export(self, checkpoint: str) -> None:
+        path, started = self._folder.file(f"{run_folder.EXPORTS}/{step_of(checkpoint)}"), time.monotonic()
         if not files.names_in(path):
             with files.new_folder(path) as filling:
-                write_saved_model(run_source(self._folder, self._folder.checkpoint(step)), filling)
+                write_saved_model(run_source(self._folder, checkpoint), filling)
             say(f"Exported {path} in {time.monotonic() - started:.0f} s.")

@@ -8,6 +8,7 @@ from mtf_bert.messages import UserError
 from mtf_bert.runs.user_code import load_callable
 
 Scorer = Callable[[list[dict[str, Any]]], Mapping[str, float]]
+_TAKEN = ("step", "global_step", "evaluated_on")
 
 
 def load_scorer(name: str) -> Scorer:
@@ -21,7 +22,7 @@ def run_scorer(scorer: Scorer, records: list[dict[str, Any]]) -> dict[str, float
     except Exception as error:
         raise UserError(f"--scorer failed ({type(error).__name__}: {error}). {again}") from error
     if not isinstance(results, Mapping) or not all(
-        isinstance(name, str) and name.isidentifier() and name != "step" and isinstance(value, numbers.Real)
+        isinstance(name, str) and name.isidentifier() and name not in _TAKEN and isinstance(value, numbers.Real)
         for name, value in results.items()
     ):
         raise UserError(f"--scorer must return a dict from plain names, such as my_score, to numbers. {again}")

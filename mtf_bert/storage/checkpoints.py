@@ -10,8 +10,6 @@ from mtf_bert.storage.partial import remove_abandoned
 from mtf_bert.storage.run_folder import BEST, BEST_STEM, CHECKPOINT_LIST, CHECKPOINT_STEM, EVAL_RESULTS, RunFolder
 from mtf_bert.storage.structured import write_json
 
-SET_ASIDE = "set_aside"
-
 
 def _files_of(folder: RunFolder, stem: str) -> dict[str, int]:
     """Each with its step. An index comes after its data."""
@@ -55,11 +53,12 @@ def go_back(folder: RunFolder, step: int) -> None:
     """Make `step` the latest. Later checkpoints, and what came of them, move to a folder of their own."""
     later = [name for stem in (CHECKPOINT_STEM, BEST_STEM) for name, at in _files_of(folder, stem).items() if at > step]
     for name, at in ((BEST, folder.best().get("step")), (EVAL_RESULTS, folder.eval_results().get("global_step"))):
-        later += [name] * ((at or 0) > step)
+        if (at or 0) > step:
+            later.append(name)
     for inner in (run_folder.EXPORTS, run_folder.EVAL_PREDICTIONS):
         found = (re.fullmatch(r"(\d+)(\.jsonl)?", name) for name in files.names_in(folder.file(inner)))
         later += [f"{inner}/{each[0]}" for each in found if each and int(each[1]) > step]
-    place = folder.file(f"{SET_ASIDE}/{time.strftime('%Y%m%d-%H%M%S')}-after-{step}")
+    place = folder.file(f"{run_folder.SET_ASIDE}/{time.strftime('%Y%m%d-%H%M%S')}-after-{step}")
     names = [name for name in folder.listed_checkpoints()[1:] if run_folder.step_of(name) < step]
     _write_list(folder, [*names, f"{CHECKPOINT_STEM}-{step}"])
     for name in reversed(later):
@@ -81,12 +80,13 @@ def remove_unfinished(folder: RunFolder) -> None:
             (files.remove_empty_folder if files.is_folder(folder.file(name)) else files.remove)(folder.file(name))
 
 
-def keep_as_best(folder: RunFolder, step: int, results: Mapping[str, Any]) -> None:
-    """Under a name of its own, since the saver removes old checkpoints."""
+def keep_as_best(folder: RunFolder, evaluation: Mapping[str, Any]) -> None:
+    """Copies the checkpoint of that evaluation, since the saver removes old ones."""
+    step = evaluation["step"]
     for name, at in _files_of(folder, CHECKPOINT_STEM).items():
         if at == step:
             files.copy(folder.file(name), folder.file(BEST_STEM + name.removeprefix(CHECKPOINT_STEM)))
-    write_json(folder.file(BEST), {"step": step, **results})
+    write_json(folder.file(BEST), evaluation)
     for name, at in _files_of(folder, BEST_STEM).items():
         if at != step:
             files.remove(folder.file(name))

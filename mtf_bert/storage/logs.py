@@ -6,7 +6,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, BinaryIO
 
 from mtf_bert.messages import warn
@@ -51,6 +51,10 @@ def _line(entry: Mapping[str, Any]) -> bytes:
     """JSON has no NaN."""
     finite = {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in entry.items()}
     return json.dumps(finite).encode() + b"\n"
+
+
+def rewrite(path: str, new_entries: Iterable[Mapping[str, Any]]) -> None:
+    files.write(path, b"".join(map(_line, new_entries)))
 
 
 class StepLog:

@@ -32,7 +32,11 @@ BEST = "best.json"
 BEST_STEM = "best.ckpt"
 EXPORTS = "exports"
 EVAL_PREDICTIONS = "eval_predictions"
+RESULTS = "results.json"
+OTHER_DATA = "other_data"
+SET_ASIDE = "set_aside"
 _NAMES = {CONFIG, VOCABULARY, METRICS, PLACEMENT, EVAL_RESULTS, CHECKPOINT_LIST, EVALUATIONS, PROGRESS, STARTS, BEST}
+_NAMES |= {RESULTS, OTHER_DATA}
 _OTHER_NAMES = re.compile(
     rf"{CHECKPOINT_STEM}|{BEST_STEM}|{EVAL_PREDICTIONS}$|{EXPORTS}/\d+$|trace-\d+\.json$"
     r"|records/(train\.|evaluate-|predict-|first-pass\.|masking-ratios\.)"

@@ -4,11 +4,11 @@ import re
 
 _CLOSERS = "\"'”’»)\\]」』_"
 _END = re.compile(
-    r"(?=[.!?।؟。！？\n])(?:"  # first, so that the look-behinds are seldom tried
-    r"(?<!\b(?:Mr|Ms|Dr|St|Jr|vs))(?<!\bMrs)(?<!\b[A-Za-z])"  # not a title or an initial
-    rf"[.!?।؟][{_CLOSERS}]*[ \n]"
-    rf"|[。！？][{_CLOSERS}]*"
-    r"|\n\n)"
+    r"[.!?।؟。！？\n](?:"  # first, so that the search skips quickly to the next one
+    r"(?<=[.!?।؟])(?<!\b(?:Mr|Ms|Dr|St|Jr|vs).)(?<!\bMrs.)(?<!\b[A-Za-z].)"  # not a title or an initial
+    rf"[{_CLOSERS}]*[ \n]"
+    rf"|(?<=[。！？])[{_CLOSERS}]*"
+    r"|(?<=\n)\n)"
 )
 ENDS_A_SENTENCE = re.compile(rf"[.!?।؟。！？][{_CLOSERS}]*$")
 

@@ -1,6 +1,8 @@
 """Tokenizes a corpus quickly. There, the mask token and its like stay text."""
 
 import json
+import re
+import string
 from collections.abc import Callable
 
 from tokenizers import Tokenizer
@@ -9,6 +11,7 @@ from mtf_bert.tokenization.vocabulary import Vocabulary
 
 _MAX_CACHED_WORDS = 200_000
 _MAX_CACHED_LENGTH = 40
+_PUNCTUATION = re.compile(f"([{re.escape(string.punctuation)}\u2014\u2018\u2019\u201c\u201d])")
 
 
 def corpus_tokenizer(vocabulary: Vocabulary) -> Tokenizer:
@@ -30,7 +33,11 @@ class _WordCache(dict[str, list[int]]):
         self._encode = tokenizer.encode
 
     def __missing__(self, word: str) -> list[int]:
-        ids = self._encode(word, add_special_tokens=False).ids
+        pieces = _PUNCTUATION.split(word)
+        if len(word) > 1 and len(pieces) > 1:  # nor across punctuation, and most new words are known ones beside some
+            ids = [number for piece in pieces for number in self[piece]]
+        else:
+            ids = self._encode(word, add_special_tokens=False).ids
         if len(self) >= _MAX_CACHED_WORDS:
             self.clear()
         if len(word) <= _MAX_CACHED_LENGTH:

@@ -22,7 +22,7 @@ def _curves(path: str) -> dict[str, Curve]:
     curves: dict[str, list[tuple[int, float]]] = {}
     for entry in logs.entries(path, _MOST_POINTS):
         for name, value in entry.items():
-            if name != "step" and value is not None:
+            if name != "step" and isinstance(value, int | float):
                 curves.setdefault(name, []).append((entry["step"], value))
     return {name: tuple(points) for name, points in curves.items()}
 

@@ -180,11 +180,8 @@ class Monitor:
 
     def record_evaluation(self, results: Mapping[str, float], step: int) -> None:
         self._check_folder()
-        self._folder.write_eval_results({**results, "global_step": step})
         self._write_events(results, step, "eval")
         self._writer().flush()
-        shown = ", ".join(f"{name} {value:.4f}" for name, value in sorted(results.items()))
-        say(f"Evaluation at step {step}: {shown or 'the task gives no scores'}")
 
     def _writer(self) -> Any:
         if self._events is None:

@@ -11,11 +11,15 @@ from mtf_bert.messages import printable, quote, say, warn
 from mtf_bert.storage import files, run_folder
 from mtf_bert.storage.run_folder import RunFolder
 from mtf_bert.tasks.breakdown import Breakdown, Confusion
+from mtf_bert.tasks.class_weights import balanced
+from mtf_bert.tasks.problem import Problem
+from mtf_bert.tasks.registry import kind_of_head
 from mtf_bert.text.spreadsheets import as_text
 from mtf_bert.training.pictures import PLAIN_TEXT, can_draw, is_someone_elses, new_figure, save_figure
 
 _MOST_SHOWN, _MOST_NAMED, _LONGEST_CELL, _LONGEST_NAME = 12, 5, 10_000, 28
 _RARELY = 0.1  # of a class's support
+_WEIGHT_OF_A_RARE_CLASS = 1.5
 
 
 def _csv(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
@@ -54,7 +58,7 @@ def draw_confusion(confusion: Confusion, names: Sequence[str], title: str) -> An
     return figure
 
 
-def _write_files(breakdown: Breakdown, folder: RunFolder, prefix: str, title: str) -> None:
+def _write_files(breakdown: Breakdown, folder: RunFolder, prefix: str, title: str) -> list[str]:
     scores = breakdown.by_class()
     tables = {
         run_folder.CLASS_SCORES: _csv(
@@ -76,6 +80,7 @@ def _write_files(breakdown: Breakdown, folder: RunFolder, prefix: str, title: st
         written.append(prefix + name)
     if written:
         say(f"Wrote {', '.join(written)} in {folder.path}")
+    return written
 
 
 def _show(breakdown: Breakdown, prefix: str, when: str) -> None:
@@ -83,7 +88,7 @@ def _show(breakdown: Breakdown, prefix: str, when: str) -> None:
     shown = np.sort(np.argsort(-breakdown.real, kind="stable")[:_MOST_SHOWN])
     names = [printable(breakdown.names[number], _LONGEST_NAME) for number in shown]
     width = max(map(len, names), default=0)
-    which = f", for the commonest {len(shown)} of {count:,}" * (count > len(shown))
+    which = f", for the commonest {len(shown)} of {count:,}" if count > len(shown) else ""
     say(f"{prefix}eval_f1 is {breakdown.f1_meaning}. By label{when}{which}:")
     say(" " * (width + 2) + "".join(f"{column:>11}" for column in scores))
     for name, number in zip(names, shown, strict=True):
@@ -91,7 +96,26 @@ def _show(breakdown: Breakdown, prefix: str, when: str) -> None:
         say(f"  {name:<{width}}{''.join(cells)}")
 
 
-def _warn_of_ignored_classes(breakdown: Breakdown, fix: str) -> None:
+def fix_for_ignored(problem: Problem, breakdown: Breakdown, ignored: Sequence[int]) -> str:
+    """Class weights help only a class that is rare in the training data."""
+    assert problem.head
+    settings, weights = problem.settings, None
+    if problem.train:
+        weights = kind_of_head(problem.head).balanced_weights(problem)
+    elif problem.head.kind == "classification":
+        weights = balanced(breakdown.real)
+    if weights is not None and tuple(breakdown.names) == tuple(problem.head.labels):
+        weights = weights[list(ignored)]
+    if weights is not None and weights.max() >= _WEIGHT_OF_A_RARE_CLASS and not settings.class_weights:
+        fixes = ["a new run with --class_weights balanced"]
+    else:
+        fixes = ["training for longer"]
+    if problem.head.can_have_threshold and not settings.decision_threshold:
+        fixes.append(f"--decision_threshold {'mcc' if problem.head.kind == 'classification' else 'f1'}")
+    return f"Try {', or '.join(fixes)}."
+
+
+def _warn_of_ignored_classes(breakdown: Breakdown, problem: Problem) -> None:
     real, found = breakdown.real, breakdown.found
     for how, is_ignored in (
         ("never", (found == 0) & (real > 0)),
@@ -101,12 +125,13 @@ def _warn_of_ignored_classes(breakdown: Breakdown, fix: str) -> None:
             named = ", ".join(quote(breakdown.names[number], _LONGEST_NAME) for number in ignored[:_MOST_NAMED])
             more = f" or {len(ignored) - _MOST_NAMED:,} more" if ignored[_MOST_NAMED:] else ""
             share = f"{real[ignored].sum():,} {breakdown.unit} of the evaluation"
+            fix = fix_for_ignored(problem, breakdown, ignored)
             warn(f"the model {how} predicts {named}{more}, the true label of {share}. {fix}")
 
 
-def report(breakdown: Breakdown, folder: RunFolder, prefix: str, step: int, fix: str) -> None:
-    """`fix` says what to try for a class that the model ignores."""
+def report(breakdown: Breakdown, problem: Problem, folder: RunFolder, prefix: str, step: int) -> list[str]:
+    """Returns the names of the files that it wrote."""
     when = f" at step {step:,}" if step else ""
     _show(breakdown, prefix, when)
-    _warn_of_ignored_classes(breakdown, fix)
-    _write_files(breakdown, folder, prefix, f"{prefix.replace('_', ' ')}evaluation{when}")
+    _warn_of_ignored_classes(breakdown, problem)
+    return _write_files(breakdown, folder, prefix, f"{prefix.replace('_', ' ')}evaluation{when}")

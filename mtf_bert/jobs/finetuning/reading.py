@@ -10,17 +10,19 @@ from typing import Any, NamedTuple
 from mtf_bert.config.declare import chosen_values, declared, parse_values, plain_key
 from mtf_bert.config.finetuning import THRESHOLD_SCORES, FinetuneSettings, TaskSettings, ThresholdSettings
 from mtf_bert.jobs.finetuning.head_choice import with_head
-from mtf_bert.jobs.finetuning.held_out import held_out
-from mtf_bert.messages import UserError, quote, say, suggest, warn
+from mtf_bert.jobs.finetuning.scoring import metrics_of
+from mtf_bert.jobs.finetuning.splitting import Splitter
+from mtf_bert.messages import UserError, quote, say, suggest
+from mtf_bert.runs.lineage import Lineage
 from mtf_bert.runs.request import Request
 from mtf_bert.storage import files
 from mtf_bert.storage.run_folder import is_prediction_file
 from mtf_bert.storage.structured import read_yaml
 from mtf_bert.tasks.class_weights import with_class_weights
-from mtf_bert.tasks.kind import COLUMN_FLAGS, TaskKind
+from mtf_bert.tasks.kind import TaskKind
 from mtf_bert.tasks.problem import Paths, Problem
-from mtf_bert.tasks.registry import KINDS, kind_named, kind_of_file, with_task_settings
-from mtf_bert.text.labelled import NUMBER
+from mtf_bert.tasks.registry import kind_named, kind_of_file, with_task_settings
+from mtf_bert.text.cells import NUMBER
 from mtf_bert.text.memory import InMemory
 from mtf_bert.weights.source import Source
 
@@ -100,41 +102,29 @@ def _with_paths_under(folder: str, values: Mapping[str, Any]) -> dict[str, Any]:
     return {**values, **{key: files.join(folder, values[key]) for key in relative}}
 
 
-def _warn_of_idle_flags(settings: TaskSettings, kind: TaskKind) -> None:
-    name = settings.task_name[0]
-    changed = {key for key, each in declared(type(settings)).items() if getattr(settings, key) != each.default}
-    if changed.intersection(COLUMN_FLAGS).difference(kind.column_flags(settings)):
-        warn(f"{name} has columns and labels of its own, so the flags that name them do nothing.")
-    for other in KINDS:  # the flags of a kind that can share a run may be meant for another of its tasks
-        if other is not kind and other.trains_alone and changed & declared(other.settings).keys():
-            warn(f"{name} is not {other.name}, so the flags for {other.name} do nothing.")
-
-
-def _split(kind: TaskKind, examples: Sequence[Any], settings: TaskSettings, path: str) -> tuple[list[Any], list[Any]]:
-    """Returns the examples to train on, and those to evaluate."""
-    held = held_out(kind.split_keys(examples, settings), settings.held_out_fraction, settings.held_out_seed)
-    if not held:
-        raise UserError(
-            f"{path} has too few different examples to hold out {settings.held_out_fraction:g} of them. "
-            "Raise --held_out_fraction, or give an --eval_file."
-        )
-    return [each for n, each in enumerate(examples) if n not in held], [examples[n] for n in sorted(held)]
+def _holds_out(settings: TaskSettings, kind: TaskKind) -> bool:
+    if not settings.held_out_fraction:
+        return False
+    paths = kind.paths(settings)
+    return bool(paths.train and not paths.evaluations)
 
 
 def read_problem(
-    settings: TaskSettings, stages: Stages, encoding: str | None, source: Source | None, is_resumed: bool
+    settings: TaskSettings,
+    stages: Stages,
+    encoding: str | None,
+    source: Source | None,
+    is_resumed: bool,
+    splitter: Splitter | None = None,
 ) -> Problem | None:
     """Returns None if the task has no data for these stages."""
     settings, kind = named_task(settings, encoding)
     name = settings.name or settings.task_name[0]
     if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII):
         raise UserError(f"a task's name is made of letters, digits and underscores, unlike {quote(name)}.")
-    _warn_of_idle_flags(settings, kind)
     if not any(given := kind.paths(settings)):
         raise UserError(f"give the data of {kind.name}: --train_file.")
-    holds_out = bool(settings.held_out_fraction and given.train and not given.evaluations)
-    if settings.held_out_fraction and given.train and given.evaluations:
-        warn(f"{name} has data to evaluate on, so --held_out_fraction does nothing.")
+    holds_out, splitter = _holds_out(settings, kind), splitter or Splitter(Lineage())
     given = given._replace(evaluations=given.train) if holds_out else given
     if not any(paths := Paths(*(each if is_wanted else {} for each, is_wanted in zip(given, stages, strict=True)))):
         return None
@@ -144,14 +134,21 @@ def read_problem(
         for each, has_labels in zip(paths, (True, True, False), strict=True)
     )
     label_names = getattr(train.get(""), "label_names", ())
+    names = paths
     if holds_out and (train or evaluations):
-        kept, held = _split(kind, read(given.train[""], True), settings, given.train[""])
+        kept, held = splitter.split(kind, read(given.train[""], True), settings, given.train[""])
         train, evaluations = dict.fromkeys(train, kept), dict.fromkeys(evaluations, held)
+        names = paths._replace(evaluations={"": f"the held-out share of {given.train['']}"})
+    else:
+        train = {prefix: splitter.for_training(kind, each, paths.train[prefix]) for prefix, each in train.items()}
+        for prefix, examples in evaluations.items():
+            splitter.note_evaluation(kind, examples, paths.evaluations[prefix])
     problem = Problem(name, settings, train.get("", ()), evaluations, tests, label_names=label_names)
+    problem = replace(problem, data_names=names, sides=splitter.sides)
     problem, head = with_head(kind, problem, source, is_resumed)
     problem = kind.prepare(problem, head, paths, is_resumed)
     counts = [f"{len(problem.train):,} to train on"] if problem.train else []
-    counts += [f"{kind.counted(evaluations.get(key, each))} to evaluate" for key, each in problem.evaluations.items()]
+    counts += [f"{kind.counted(each)} to evaluate" for each in problem.evaluations.values()]
     counts += [f"{len(each):,} to predict" for each in problem.tests.values()]
     language = f" ({settings.language})" if problem.name == "xnli" else ""
     say(f"Task {problem.name}{language}: {kind.summary(head)}. Examples: {', '.join(counts)}.")
@@ -169,9 +166,10 @@ def read_problem(
 def read_problems(
     run: Request[FinetuneSettings], tasks: Sequence[TaskSettings], source: Source | None
 ) -> list[Problem]:
-    settings, problems = run.settings, []
+    settings, splitter, found = run.settings, Splitter(Lineage.of(run, source)), dict[int, Problem]()
     flags = (settings.do_train, settings.do_eval, settings.do_predict)
-    for task in tasks:
+    # Those that hold examples out come first, so that the others can leave their texts alone.
+    for place, task in sorted(enumerate(tasks), key=lambda each: not _holds_out(*named_task(each[1], None))):
         for path in filter(None, (task.train_file, task.eval_file, task.predict_file)):
             if os.path.dirname(path) == run.folder.path and is_prediction_file(os.path.basename(path)):
                 raise UserError(f"{path} has the name of one of this run's outputs, which would replace it. Move it.")
@@ -180,18 +178,22 @@ def read_problems(
         )
         defaults = (not any(flags), not any(flags) or bool(asks_to_evaluate), bool(task.predict_file))
         stages = Stages(*(default if flag is None else flag for flag, default in zip(flags, defaults, strict=True)))
-        if problem := read_problem(task, stages, settings.encoding, source, bool(run.saved_step)):
-            problems.append(problem)
+        if problem := read_problem(task, stages, settings.encoding, source, bool(run.saved_step), splitter):
+            found[place] = problem
             must_choose = not run.saved_step or "decision_threshold" in run.chosen
             if task.decision_threshold in THRESHOLD_SCORES and must_choose and not problem.evaluations:
                 raise UserError(
                     f"--decision_threshold {task.decision_threshold} is chosen on a dev set, and this run evaluates "
                     "none. Give --eval_file or --held_out_fraction, or a number."
                 )
+    problems = [found[place] for place in sorted(found)]
     names = [problem.name for problem in problems]
     if len(set(names)) < len(names):
         raise UserError(f"two tasks have the same name, among {', '.join(names)}. Give each its own `name`.")
     for is_asked, stage, data in zip(flags, ("train", "eval", "predict"), Paths._fields, strict=True):
         if is_asked and not any(getattr(problem, data) for problem in problems):
             raise UserError(f"--do_{stage} needs --{stage}_file.")
+    if any(problem.train for problem in problems) and any(problem.evaluations for problem in problems):
+        metrics_of(run, problems).check()
+    splitter.warn_of_overlap()
     return problems

@@ -1,10 +1,10 @@
 """The part of fine-tuning that needs TensorFlow: rows, training, scores and predictions."""
 
+import contextlib
 import functools
 import hashlib
 import json
 import math
-import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -17,16 +17,21 @@ from mtf_bert.config.heads import Head, heads_to_json
 from mtf_bert.jobs.finetuning.class_report import report
 from mtf_bert.jobs.finetuning.feeds import Batches, Feeds
 from mtf_bert.jobs.finetuning.launch import planned
+from mtf_bert.jobs.finetuning.scoring import evaluation_named, metrics_of, own_prefix, scoring_of
+from mtf_bert.jobs.finetuning.splitting import keep_sides
 from mtf_bert.jobs.finetuning.thresholds import keep_fixed_threshold, threshold_at
 from mtf_bert.messages import say
 from mtf_bert.runs import resuming
 from mtf_bert.runs.claim import FolderClaim
-from mtf_bert.runs.evaluation import Evaluations, Measured
+from mtf_bert.runs.evaluation import Evaluations, Evaluator, Measured
 from mtf_bert.runs.execution import execute
+from mtf_bert.runs.lineage import BY_CONTENT, BY_POSITION, Lineage
 from mtf_bert.runs.request import Request, RunResult
 from mtf_bert.runs.resolution import Model
+from mtf_bert.runs.scoring import origin_of
 from mtf_bert.storage import files
-from mtf_bert.storage.run_folder import step_of
+from mtf_bert.storage.results import editing_origins
+from mtf_bert.storage.run_folder import RunFolder, step_of
 from mtf_bert.tasks import own_task
 from mtf_bert.tasks.breakdown import Breakdown
 from mtf_bert.tasks.head_task import HeadTask
@@ -43,25 +48,16 @@ from mtf_bert.weights.tensorflow_formats import run_source
 
 class _Predicted(NamedTuple):
     outputs: Outputs
-    """These are the outputs that the task's metrics read, for all rows."""
+    """The outputs that the task's metrics read, for all rows."""
     verdicts: list[Any]
     predictions: list[Any]
-    """These are kept only where someone will read them."""
+    """Kept only where someone will read them."""
     breakdown: Breakdown | None
 
 
 def _in_full(value: Any) -> Any:
     """Expands sparse labels to a multi-hot list, so that digests match those stored by release 0.3.0."""
     return value.tolist() if isinstance(value, Sequence) and hasattr(value, "tolist") else str(value)
-
-
-def _fix_for_ignored_classes(problem: Problem) -> str:
-    assert problem.head
-    settings = problem.settings
-    fixes = ["training for longer" if settings.class_weights else "a new run with --class_weights balanced"]
-    if problem.head.can_have_threshold and not settings.decision_threshold:
-        fixes.append(f"--decision_threshold {'mcc' if problem.head.kind == 'classification' else 'f1'}")
-    return f"Try {', or '.join(fixes)}."
 
 
 class FineTuning:
@@ -77,9 +73,10 @@ class FineTuning:
         self._run = planned(run, model, problems, self._tasks, self._train_rows)
         self._prepared: dict[str, tuple[list[list[Row]], Batches]] = {}
         self._last_predicted: tuple[Any, ...] = ()
-        self._breakdowns: dict[str, tuple[Problem, Breakdown]] = {}
-        # A start that does not train holds no lock, so it keeps clear of the records that others are reading.
-        self._records = run.folder.file("records" if self._train_rows else f"records/start-{uuid.uuid4().hex}")
+        self._breakdowns: dict[tuple[int, str], Breakdown] = {}
+        self._records = run.folder.file("records")
+        if self._train_rows and problems[0].own_task and problems[0].evaluations:
+            metrics_of(run, problems).check(has_own_task=True)
 
     def _make_tasks(self, trained: Source | None) -> list[Task]:
         def task(problem: Problem, head: Head) -> Task:
@@ -131,18 +128,24 @@ class FineTuning:
             more: dict[str, Any] = {"thresholds": chosen} if chosen else {}
             if not heads:
                 more["own_task"] = own_task.described(self._whole, self._train_rows)
-            run.write(heads=heads_to_json(heads), train_digest=digest, **more)
+            run.write(heads=heads_to_json(heads), train_digest=digest, split=self._keep_sides(), **more)
         for problem in self._problems:
             keep_fixed_threshold(run, problem)
         longest = max((len(row["input_ids"]) for row in self._train_rows), default=1)
         segments = math.ceil(longest / self._tokenizer.max_seq_length)
-        try:
+        with contextlib.ExitStack() as stack:
+            if not rows:  # such a launch holds no lock, so it keeps clear of the records that others are reading
+                self._records = stack.enter_context(files.scratch_folder(run.folder.file("records/launch")))
             return execute(run, self._whole, self._work, segments=segments)
-        finally:
-            if not rows:
-                for name in files.names_in(self._records):
-                    files.remove(files.join(self._records, name))
-                files.remove_empty_folder(self._records)
+
+    def _keep_sides(self) -> str:
+        """Stores which texts the run trains on and holds out, and returns how they were split."""
+        lineage = Lineage.of(self._run, self._run.model.source)
+        if lineage.is_resumed and lineage.is_by_position:
+            return BY_POSITION
+        lineage.pass_on(self._run.folder)
+        keep_sides(self._run.folder, self._problems[0].sides)
+        return BY_CONTENT
 
     def _train_feed(self, runner: Runner) -> Feed:
         whole, defaults = self._whole, self._feature_examples[0]
@@ -153,7 +156,11 @@ class FineTuning:
     def _work(self, runner: Runner) -> RunResult:
         run, settings = self._run, self._settings
         has_evaluation = any(problem.evaluations for problem in self._problems)
-        evaluations = Evaluations(run, runner, functools.partial(self._measure, runner) if has_evaluation else None)
+        evaluator = None
+        if has_evaluation:
+            measure = functools.partial(self._measure, runner)
+            evaluator = Evaluator(scoring_of(run, self._problems), metrics_of(run, self._problems), measure)
+        evaluations = Evaluations(run, runner, evaluator, trains=bool(self._train_rows))
         if self._train_rows:
             an_epoch = math.ceil(len(self._train_rows) / settings.train_batch_size)
             every = settings.steps_per_eval or (an_epoch if settings.keeps_best else self._run.steps)
@@ -167,7 +174,8 @@ class FineTuning:
         if best:
             say(f"The best weights are those of step {run.folder.best()['step']:,}: use {run.folder.file('best')}.")
         checkpoint = best or run.folder.latest_checkpoint()
-        self._report(runner, best)
+        step = step_of(checkpoint) if checkpoint else 0
+        self._report(runner, best, step, evaluations.results_folder(run.folder.saved_step()))
         trained = run_source(run.folder, checkpoint) if checkpoint else run.model.source
         predict = functools.partial(self._predict_once, runner, checkpoint)
         for problem, task in zip(self._problems, self._tasks, strict=True):
@@ -182,27 +190,29 @@ class FineTuning:
                 first_predictions = first_predictions or predictions
                 if problem.head:
                     texts = kind_of_head(problem.head).prediction_files(examples, predictions)
-                    self._write({self._own_prefix(problem) + prefix + name: text for name, text in texts.items()})
+                    origin = origin_of(run, step, problem.data_names.tests[prefix], f"{len(examples):,} examples")
+                    start = own_prefix(problem, self._problems) + prefix
+                    self._write({start + name: text for name, text in texts.items()}, origin)
         return run.result(metrics, first_predictions)
 
-    def _write(self, texts: dict[str, str]) -> None:
-        for name, text in texts.items():
-            files.write(self._run.folder.file(name), text.encode(errors="replace"))
+    def _write(self, texts: dict[str, str], origin: dict[str, Any]) -> None:
+        with editing_origins(self._run.folder) as origins:
+            for name, text in texts.items():
+                files.write(self._run.folder.file(name), text.encode(errors="replace"))
+                origins[name] = origin
         say(f"Wrote {', '.join(texts)} in {self._run.folder.path}")
 
-    def _own_prefix(self, problem: Problem) -> str:
-        return f"{problem.name}_" if self._problems[1:] else ""
-
-    def _report(self, runner: Runner, best: str | None) -> None:
+    def _report(self, runner: Runner, best: str | None, step: int, folder: RunFolder) -> None:
         """Reports by class on the weights that the run predicts with, and leaves the heads with their thresholds."""
-        folder = self._run.folder
-        step = step_of(best) if best else folder.saved_step()
-        if step != folder.saved_step() and self._breakdowns:
+        if step != self._run.folder.saved_step() and self._breakdowns:
             self._measure(runner, best)
         elif not self._breakdowns:
             self._set_thresholds(runner, best)
-        for prefix, (problem, breakdown) in self._breakdowns.items():
-            report(breakdown, folder, prefix, step, _fix_for_ignored_classes(problem))
+        for (number, prefix), breakdown in self._breakdowns.items():
+            problem = self._problems[number]
+            with editing_origins(folder) as origins:
+                written = report(breakdown, problem, folder, own_prefix(problem, self._problems) + prefix, step)
+                origins |= dict.fromkeys(written, origin_of(self._run, step, *evaluation_named(problem, prefix)))
 
     def _set_thresholds(self, runner: Runner, checkpoint: str | None) -> None:
         step = step_of(checkpoint) if checkpoint else self._run.folder.saved_step()
@@ -224,17 +234,18 @@ class FineTuning:
         self._set_thresholds(runner, checkpoint)
         for number, (problem, task) in enumerate(zip(self._problems, self._tasks, strict=True)):
             for prefix, examples in problem.evaluations.items():
-                is_test, whole_prefix = problem.evaluations is problem.tests, self._own_prefix(problem) + prefix
+                is_test = problem.evaluations is problem.tests
+                whole_prefix = own_prefix(problem, self._problems) + prefix
                 outputs, verdicts, predictions, breakdown = self._predict(runner, number, prefix, is_test, checkpoint)
                 scores = {**task.metrics(outputs), **task.score(examples, verdicts)}
                 if breakdown:
                     scores |= breakdown.scores()
-                    self._breakdowns[whole_prefix] = problem, breakdown
+                    self._breakdowns[number, prefix] = breakdown
                 results |= {whole_prefix + name: value for name, value in scores.items()}
                 where = {"set": whole_prefix.rstrip("_") or problem.name}
-                records += [
-                    where | {"example": x, "prediction": y} for x, y in zip(examples, predictions, strict=False)
-                ]
+                for example, prediction in zip(examples, predictions, strict=False):
+                    shown = kind_of_head(problem.head).as_shown(example, problem.head) if problem.head else example
+                    records.append(where | {"example": shown, "prediction": prediction})
         return Measured(results, lambda: records)
 
     def _predict(

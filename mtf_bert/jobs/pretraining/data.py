@@ -5,17 +5,23 @@ from dataclasses import dataclass, replace
 from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.config.pretraining import PretrainSettings, learns_next_sentence_unasked
 from mtf_bert.data.google_records import GoogleFormat, inspect_google_records
-from mtf_bert.data.holdout import HELD_OUT, TRAIN
 from mtf_bert.data.manifest import RecordFolder
 from mtf_bert.data.records import RecordSet, index_files
+from mtf_bert.data.seen import HELD_OUT, TRAIN, SeenTexts, chunks_in, found_in
 from mtf_bert.jobs.pretraining import own_records
-from mtf_bert.messages import UserError
+from mtf_bert.messages import UserError, warn
 from mtf_bert.runs.claim import FolderClaim
+from mtf_bert.runs.lineage import Lineage
+from mtf_bert.runs.metrics import Metrics
 from mtf_bert.runs.request import Request
 from mtf_bert.runs.resolution import Model, check_frozen, check_model, resolve_config, resolve_vocabulary
 from mtf_bert.storage import files
 from mtf_bert.storage.literal import require_utf_8
+from mtf_bert.weights.length import max_length
 from mtf_bert.weights.source import Source
+
+_USUAL_LENGTH = 128
+_HARMLESS_OVERLAP = 0.01
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,15 @@ class Input:
     part: str = TRAIN
     paths: tuple[str, ...] = ()
     google: GoogleFormat | None = None
+    corpus: str = ""
+    """What the run built it from, if it did."""
+    is_other_corpus: bool = False
+    """Whether it was built only to be scored."""
+
+    @property
+    def label(self) -> str:
+        name = self.corpus or _listed(self.paths) or self.name
+        return f"the held-out part of {name}" if self.part == HELD_OUT else name
 
     @property
     def length(self) -> int:
@@ -47,6 +62,34 @@ class Input:
 class PretrainingData:
     train: Input | None
     evaluation: Input | None
+
+
+def _listed(paths: tuple[str, ...]) -> str:
+    return ", ".join(paths[:3]) + (f" and {len(paths) - 3:,} more" if paths[3:] else "")
+
+
+def _warn_of_seen_text(data: PretrainingData, lineage: Lineage) -> None:
+    """The builder keeps a run's own held-out text unseen. Of any other text, a sample is looked up."""
+    evaluation, train = data.evaluation, data.train
+    if not (evaluation and evaluation.folder):
+        return
+    is_own_part = evaluation.part == HELD_OUT and train is not None and evaluation.name == train.name
+    if is_own_part and lineage.is_resumed and lineage.is_by_position and evaluation.folder.is_split_by_content:
+        warn(
+            f"this run has no record of the text that it has trained on, which may include {evaluation.label}. "
+            "For sound metrics, give --input_eval_files."
+        )
+    if is_own_part and evaluation.corpus and not evaluation.is_other_corpus:
+        return
+    trained = lineage.seen()
+    own = train.folder.texts() if train and train.folder else SeenTexts()
+    paths = trained.trained_beyond(own) if is_own_part else [*trained.trained, *own.trained]
+    sample = next(chunks_in(evaluation.folder.digests(evaluation.part)), None)
+    if sample is None:
+        return
+    share = len(found_in(chunks_in(paths), sample)) / len(set(sample.tolist()))
+    if share > _HARMLESS_OVERLAP:
+        warn(f"about {share:.0%} of {evaluation.label} is also in the training text, so its scores are too good.")
 
 
 def _find(patterns: tuple[str, ...], flag: str) -> Input | None:
@@ -100,10 +143,14 @@ def learns_next_sentence(run: Request[PretrainSettings], config: BertConfig) -> 
 def prepare_data(
     run: Request[PretrainSettings], source: Source | None, claim: FolderClaim
 ) -> tuple[Model, PretrainingData]:
-    settings = run.settings
+    settings, lineage = run.settings, Lineage.of(run, source)
+    if settings.mode not in ("eval", "train"):
+        Metrics(run).check()
     if settings.corpus and settings.input_train_files:
         raise UserError("give --corpus or --input_train_files, not both.")
-    evaluation = _find(settings.input_eval_files, "input_eval_files")
+    asks_for_a_corpus = settings.mode == "eval" and "corpus" in run.chosen and "input_eval_files" not in run.chosen
+    is_new = asks_for_a_corpus and settings.corpus != lineage.settings.get("corpus")
+    evaluation = None if is_new else _find(settings.input_eval_files, "input_eval_files")
     only_evaluates = settings.mode == "eval" and evaluation is not None
     train = None if only_evaluates else _find(settings.input_train_files, "input_train_files")
     if evaluation and not (train or only_evaluates or settings.corpus):
@@ -115,7 +162,8 @@ def prepare_data(
     source, config = resolve_config(
         run.with_settings(max_seq_length=length), source, len(vocabulary) if vocabulary else None
     )
-    length = length or min(128, config.max_position_embeddings)
+    is_scored_as_trained = settings.mode == "eval" and lineage.folder
+    length = max_length(config, source if is_scored_as_trained else None, length, _USUAL_LENGTH)
     for each in found:
         _check_records(run, each, config, length)
     check_model(run, model := Model(source, config, vocabulary, length))
@@ -128,15 +176,20 @@ def prepare_data(
     if learns_next_sentence(run, config) and config.type_vocab_size == 1 and has_second_type:
         raise UserError("next-sentence prediction needs a type_vocab_size of 2. Raise it, or pass --nonext_sentence.")
 
-    if train is None and not only_evaluates:
+    corpus = _listed(settings.corpus) or "Python's language reference"
+    if train is None and not only_evaluates and own_records.scores_other_corpus(run, lineage):
+        folder = own_records.build_other_corpus(run, model, claim)
+        evaluation, vocabulary = Input(folder.path, folder, corpus=corpus, is_other_corpus=True), folder.vocabulary()
+    elif train is None and not only_evaluates:
         if evaluation and evaluation.google and vocabulary is None:
             raise UserError("--input_eval_files are in Google's format: give their vocabulary with --vocab_file.")
         folder, vocabulary = own_records.build(run, model, claim, evaluation is not None)
-        train = Input(folder.path, folder)
+        train = Input(folder.path, folder, corpus=corpus)
         source, config = resolve_config(run, source, len(vocabulary))
     if settings.objective == "electra" and config.embedding_size and not source:
         config = config.replace(pooler_activation="gelu")  # which is all that the ELECTRA format can hold
-    is_other_text = train and train.name == run.folder.file(own_records.OTHER_TEXT)
-    evaluation = evaluation or (train if is_other_text else None)
     evaluation = (evaluation.held_out() or evaluation) if evaluation else train and train.held_out()
-    return Model(source, config, vocabulary, length), PretrainingData(train, evaluation)
+    data = PretrainingData(train, evaluation)
+    if settings.mode != "train":
+        _warn_of_seen_text(data, lineage)
+    return Model(source, config, vocabulary, length), data

@@ -12,7 +12,7 @@ from mtf_bert.messages import UserError
 from mtf_bert.runs.claim import FolderClaim
 from mtf_bert.runs.request import Request
 from mtf_bert.storage import files
-from mtf_bert.text.corpus import text_of
+from mtf_bert.text.corpus_tables import RowTexts
 from mtf_bert.text.memory import memory_rows
 
 _NAME = re.compile(r"texts-[0-9a-f]{16}\.jsonl")
@@ -23,23 +23,20 @@ def with_texts(run: Request[PretrainSettings], texts: Any, claim: FolderClaim) -
     if others := sorted(run.chosen.keys() & {"corpus", "input_train_files"}):
         raise UserError(f"give texts or {others[0]}, not both.")
     field, digest, has_text = run.settings.text_field, hashlib.sha256(), False
-    rows = memory_rows(texts, "texts", field).rows
+    rows = memory_rows(texts, "texts", field)
     claim.make_folder(run)
-    files.make_folder(run.folder.file("records"))
-    with files.writing(arriving := run.folder.file("records/texts.jsonl")) as file:
-        file.write(codecs.BOM_UTF8)  # which overrules any --encoding
-        for number, cells in rows:
-            text = text_of(cells, field, f"texts, row {number},")
-            has_text = has_text or bool(text.strip())
-            line = (json.dumps({field: text}, ensure_ascii=False) + "\n").encode(errors="ignore")
-            digest.update(line)
-            file.write(line)
-        if not has_text:
-            raise UserError("texts holds no text. If it is a generator, it may have been used up: make it again.")
-    if files.exists(path := run.folder.file(f"records/texts-{digest.hexdigest()[:16]}.jsonl")):
-        files.remove(arriving)
-    else:
-        files.move(arriving, path)
+    with files.scratch_folder(run.folder.file("records/arriving")) as scratch:
+        with files.writing(arriving := files.join(scratch, "texts.jsonl")) as file:
+            file.write(codecs.BOM_UTF8)  # which overrules any --encoding
+            for text in RowTexts(field).of(rows):
+                has_text = has_text or bool(text.strip())
+                line = (json.dumps({field: text}, ensure_ascii=False) + "\n").encode(errors="ignore")
+                digest.update(line)
+                file.write(line)
+            if not has_text:
+                raise UserError("texts holds no text. If it is a generator, it may have been used up: make it again.")
+        if not files.exists(path := run.folder.file(f"records/texts-{digest.hexdigest()[:16]}.jsonl")):
+            files.move(arriving, path)
     remembered = {name: value for name, value in run.remembered.items() if name != "input_train_files"}
     run = replace(run, chosen={**run.chosen, "corpus": (path,)}, remembered=remembered)
     return run.with_settings(corpus=(path,), input_train_files=())

@@ -5,16 +5,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from mtf_bert.config.pretraining import PretrainSettings
 from mtf_bert.config.shapes import POOLER, WORD_BIAS
 from mtf_bert.config.training import predictions_per_example
 from mtf_bert.data.masking import Masking
 from mtf_bert.data.pretraining_batches import google_batches, own_batches
 from mtf_bert.data.records import RecordSet
-from mtf_bert.data.stream import Order
+from mtf_bert.data.stream import Order, rebatched
 from mtf_bert.jobs.pretraining.data import Input, PretrainingData
-from mtf_bert.runs.evaluation import Evaluations, Measured
+from mtf_bert.jobs.pretraining.scoring import most_rows, rows_masked_together, scoring_of
+from mtf_bert.runs.evaluation import Evaluations, Evaluator, Measured
 from mtf_bert.runs.execution import execute
+from mtf_bert.runs.metrics import Metrics
 from mtf_bert.runs.run_plan import RunPlan
 from mtf_bert.tasks.self_supervised.adversarial import Adversarial
 from mtf_bert.tasks.self_supervised.electra import Electra
@@ -45,20 +49,24 @@ def _masking(run: RunPlan[PretrainSettings], ratios: Sequence[float], trains: bo
     return Masking(vocabulary, most, first, settings.masking_strategy, ratios, share, last, run.steps)
 
 
+def _has_next_sentence_head(run: RunPlan[PretrainSettings]) -> bool:
+    stored = run.model.source.tensors() if run.model.source else {}
+    return "cls/seq_relationship/kernel" in stored and (run.model.config.head_transform or f"{POOLER}/kernel" in stored)
+
+
 def _first_task(run: RunPlan[PretrainSettings]) -> Task | None:
     """Returns the part of the objective that a new run's first weights can already be scored on."""
     source, settings = run.model.source, run.settings
-    if not source or run.saved_step or settings.objective != "mlm" or WORD_BIAS not in (stored := source.tensors()):
+    if not source or run.saved_step or settings.objective != "mlm" or WORD_BIAS not in source.tensors():
         return None
-    has_head = "cls/seq_relationship/kernel" in stored and (
-        run.model.config.head_transform or f"{POOLER}/kernel" in stored
-    )
-    return MaskedLM(settings.next_sentence and has_head)
+    return MaskedLM(settings.next_sentence and _has_next_sentence_head(run))
 
 
 def train_and_evaluate(
     run: RunPlan[PretrainSettings], data: PretrainingData, records: Mapping[Input, RecordSet], ratios: Sequence[float]
 ) -> dict[str, float]:
+    if not (data.train or run.saved_step or _has_next_sentence_head(run)):
+        run = run.with_settings(next_sentence=False)  # a random head's score would mean nothing
     settings = run.settings
 
     def feed(source: Input, trains: bool) -> Feed:
@@ -73,30 +81,34 @@ def train_and_evaluate(
         dataset = functools.partial(make, records[source], order, next_sentence=settings.next_sentence, **options)
         if trains:
             return Feed(settings.train_batch_size, dataset, skipped_batches=run.skipped_batches)
-        whole, size = settings.eval_batch_size or settings.train_batch_size, settings.evaluation_batch_size
+        whole, size = rows_masked_together(run, source), settings.evaluation_batch_size
 
         def in_parts(size: int, first_step: int) -> Any:
             """Masks are drawn for whole batches, so that accumulation changes no result."""
-            return dataset(whole, first_step).unbatch().batch(size, drop_remainder=True)
+            return rebatched(dataset(whole, first_step), whole, size)
 
-        most = settings.max_eval_steps * whole // size or None
+        most = (most_rows(run, source) or 0) // size or None
         return Feed(size, in_parts, most, _task(settings, source, data.train))
 
     train = feed(data.train, True) if data.train else None
     evaluation = feed(data.evaluation, False) if data.evaluation else None
 
     def work(runner: Runner) -> dict[str, float]:
-        def measure(batches: Feed | None = evaluation) -> Measured:
+        def measure(checkpoint: str | None, batches: Feed | None = evaluation) -> Measured:
             assert batches and batches.task
-            outputs = runner.all_outputs(batches)
+            found = list(runner.real_outputs(batches, None, checkpoint))
+            outputs = {name: np.concatenate([batch[name] for batch in found]) for name in found[0]}
             rows = zip(*outputs.values(), strict=True)
             return Measured(batches.task.metrics(outputs), lambda: [dict(zip(outputs, x, strict=True)) for x in rows])
 
-        evaluations = Evaluations(run, runner, measure if evaluation else None)
+        evaluator = None
+        if data.evaluation:
+            evaluator = Evaluator(scoring_of(run, data.evaluation, records[data.evaluation]), Metrics(run), measure)
+        evaluations = Evaluations(run, runner, evaluator, trains=train is not None)
         if train is None:
             return evaluations.evaluate()
         if evaluation and not run.folder.saved_step() and (task := _first_task(run)):
-            evaluations.record_start(lambda: measure(replace(evaluation, task=task)))
+            evaluations.record_start(lambda: measure(None, replace(evaluation, task=task)))
             runner.close()
         return evaluations.train(lambda: train, run.steps, settings.steps_per_eval or _STEPS_PER_EVAL)
 
