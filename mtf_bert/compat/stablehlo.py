@@ -20,6 +20,7 @@ Groups = Sequence[Sequence[int]]
 _CPU = "/job:localhost/replica:0/task:0/device:CPU:0"
 _TYPE_NAMES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16", "int32": "i32", "int64": "i64", "bool": "i1"}
 _REDUCTIONS = {"SUM": "Add", "MAX": "Max", "MIN": "Min"}
+_SYMBOL = r"@[\w.$-]+"
 _TOKEN = r'"(?:[^"\\]|\\.)*"|[^()"]'
 _LOCATION = re.compile(rf" loc\((?:{_TOKEN}|\((?:{_TOKEN})*\))*\)|^#loc.*\n", re.M)
 
@@ -93,5 +94,11 @@ def write_module(operations: Sequence[tf.Operation], arguments: Sequence[tf.Tens
             text = context.context().get_compiler_ir(_CPU, None, name, specs, [], "stablehlo").decode()
         finally:
             context.remove_function(name)
-    names = {"@main": "@main"}
-    return re.sub(r"@[\w.$-]+", lambda found: names.setdefault(found[0], f"@f{len(names)}"), _LOCATION.sub("", text))
+    return _with_numbered_functions(_LOCATION.sub("", text))
+
+
+def _with_numbered_functions(text: str) -> str:
+    """Renames the module and its functions. Any other symbol is the target of a custom call, and must stay."""
+    defined = re.findall(rf"^\s*(?:module|func\.func private) ({_SYMBOL})", text, re.M)
+    names = {name: f"@f{number}" for number, name in enumerate(defined)}
+    return re.sub(_SYMBOL, lambda found: names.get(found[0], found[0]), text)

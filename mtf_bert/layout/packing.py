@@ -45,7 +45,7 @@ class Packing:
 
     slot_lengths: tuple[int, ...]
     rows: tuple[tuple[int, ...], ...]
-    """The places that share each row."""
+    """The places that share each row. One that is always empty, as that of a missing negative, is in none."""
     length: int
 
     def tokens(self, unpacked_length: int) -> np.ndarray:
@@ -67,7 +67,7 @@ class Packing:
 def _first_fit(slot_lengths: np.ndarray, length: int) -> Packing:
     rows: list[list[int]] = [[] for _ in slot_lengths]
     free = np.full(len(slot_lengths), length)
-    for place in np.argsort(-slot_lengths, kind="stable").tolist():
+    for place in np.argsort(-slot_lengths, kind="stable")[: np.count_nonzero(slot_lengths)].tolist():
         row = int(np.argmax(free >= slot_lengths[place]))
         rows[row].append(place)
         free[row] -= slot_lengths[place]

@@ -1,5 +1,6 @@
 """The encoder."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,6 +18,8 @@ from mtf_bert.model.packed import Packer
 from mtf_bert.model.stack import Stack
 
 HeadOutput = tuple[mtf.Tensor, mtf.Tensor, mtf.Tensor]
+Pool = Callable[[mtf.Tensor, mtf.Tensor], mtf.Tensor]
+"""From float32 states of [batch, sequence, hidden], and weights of [batch, ..., sequence], to [batch, ..., hidden]."""
 _TOKENS_A_ROW = 65537  # more than the longest sequence
 
 
@@ -100,8 +103,7 @@ class BertModel:
             self._stack = stack = Stack(layers, self._embeddings.output, mask, attention, recompute and is_training)
             self._sequence = self._unpacked(stack.output)
             if config.pooling == "mean":
-                shares = is_token / mtf.maximum(mtf.reduce_sum(is_token, reduced_dim=seq), 1.0)
-                whole = ops.cast(mtf.reduce_sum(ops.cast(self._sequence, tf.float32) * shares, reduced_dim=seq), dtype)
+                whole = ops.cast(self._pool(is_token, _mean), dtype)
             elif packer:
                 whole = packer.by_example(stack.output_at(packer.first_positions(mesh)))
             else:
@@ -111,6 +113,13 @@ class BertModel:
 
     def _unpacked(self, states: mtf.Tensor) -> mtf.Tensor:
         return self._packer.unpack(states) if self._packer else states
+
+    def _pool(self, weights: mtf.Tensor, pool: Pool) -> mtf.Tensor:
+        """Pools packed rows as they are. Unpacked, every absent text would take a whole row of states."""
+        states = ops.cast(self._stack.output, tf.float32)
+        if not self._packer:
+            return pool(states, weights)
+        return self._packer.by_example(pool(states, self._packer.members(self._mesh) * self._packer.pack(weights)))
 
     def get_sequence_output(self) -> mtf.Tensor:
         """Returns the final hidden states, of shape [batch, sequence, hidden]."""
@@ -210,6 +219,17 @@ class BertModel:
 def layers_of(model: BertModel) -> Layers:
     """Returns what makes more layers with a model's seed, precision and padding. It is no part of the public class."""
     return model._layers  # noqa: SLF001
+
+
+def pooled(model: BertModel, weights: mtf.Tensor, pool: Pool) -> mtf.Tensor:
+    """Returns `pool` of the final states. It is no part of the public class."""
+    return model._pool(weights, pool)  # noqa: SLF001
+
+
+def _mean(states: mtf.Tensor, is_token: mtf.Tensor) -> mtf.Tensor:
+    _, seq, hidden = states.shape.dims
+    shares = is_token / mtf.maximum(mtf.reduce_sum(is_token, reduced_dim=seq), 1.0)
+    return mtf.einsum([shares, states], shares.shape - seq + hidden)
 
 
 def weighted_mean(total: mtf.Tensor, weight: mtf.Tensor) -> mtf.Tensor:

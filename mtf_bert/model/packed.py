@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mtf_bert import ops
-from mtf_bert.compat import mtf
+from mtf_bert.compat import mtf, tf
 from mtf_bert.layout.packing import Packing
 
 
@@ -51,9 +51,19 @@ class Packer:
         examples = mtf.Dimension("examples", starts.shape[1])
         return mtf.reshape(self._in_every_share(mesh, starts), [self.packed[0], examples])
 
+    def members(self, mesh: mtf.Mesh) -> mtf.Tensor:
+        """[rows, examples, sequence]: 1 where a position belongs to that one of its row's examples."""
+        numbers = np.full((len(self.packing.rows), self.packing.length), -1, np.int32)
+        for row, places in zip(numbers, self.packing.rows, strict=True):
+            own = np.repeat(range(len(places)), [self.packing.slot_lengths[place] for place in places])
+            row[: len(own)] = own
+        (rows, seq), examples = self.packed, mtf.Dimension("examples", max(map(len, self.packing.rows)))
+        in_rows = mtf.reshape(self._in_every_share(mesh, numbers), self.packed)
+        return mtf.to_float(mtf.equal(in_rows, mtf.range(mesh, examples, tf.int32), [rows, examples, seq]))
+
     def by_example(self, firsts: mtf.Tensor) -> mtf.Tensor:
-        """From the states at `first_positions` to [batch, hidden]."""
-        indices = np.zeros(len(self.packing.slot_lengths), np.int32)
+        """From [rows, examples, hidden] to [batch, hidden]."""
+        indices = np.full(len(self.packing.slot_lengths), -1, np.int32)
         for row, places in enumerate(self.packing.rows):
             indices[list(places)] = row * firsts.shape.dims[1].size + np.arange(len(places))
         return self._take(firsts, indices, self.unpacked.dims[:1])

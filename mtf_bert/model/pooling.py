@@ -1,16 +1,19 @@
 """From hidden states to one vector for each text."""
 
+import functools
+
 from mtf_bert import ops
 from mtf_bert.compat import mtf, tf
 from mtf_bert.config.embedder import NORM_EPSILON, PAST_ANY_LENGTH, SMALLEST_SQUARE, Embedder, VectorLayer
-from mtf_bert.model.bert_model import BertModel, layers_of
+from mtf_bert.model.bert_model import BertModel, layers_of, pooled
 from mtf_bert.model.layers import Layers
 from mtf_bert.ops.variables import variable
 
 WIDTH = "width"
 
 
-def _pooled(states: mtf.Tensor, ranks: mtf.Tensor, seq: mtf.Dimension, mode: str) -> mtf.Tensor:
+def _pooled(states: mtf.Tensor, ranks: mtf.Tensor, mode: str) -> mtf.Tensor:
+    seq = states.shape.dims[1]
     is_pooled, shape = mtf.sign(ranks), ranks.shape - seq + states.shape.dims[-1]
     if mode == "max":
         return mtf.reduce_max(states + (1.0 - is_pooled) * ops.MASKED, output_shape=shape)
@@ -50,8 +53,13 @@ def text_vectors(model: BertModel, embedder: Embedder, ranks: mtf.Tensor) -> mtf
     `ranks` has each token's place in its text, from 1, or 0 where it is not pooled. Its shape is [batch, sequence], or
     [batch, texts, sequence] where texts share a row.
     """
-    states, ranks = ops.cast(model.get_sequence_output(), tf.float32), mtf.to_float(ranks)
-    parts = [_pooled(states, ranks, model.seq_dim, mode) for mode in embedder.pooling]
+    ranks = mtf.to_float(ranks)
+    parts = [
+        _pooled(ops.cast(model.get_sequence_output(), tf.float32), ranks, mode)
+        if mode == "max"  # on packed rows, it would need a copy of a row's states for each of its texts
+        else pooled(model, ranks, functools.partial(_pooled, mode=mode))
+        for mode in embedder.pooling
+    ]
     parts = [mtf.rename_dimension(each, model.model_dim.name, WIDTH) for each in parts]
     x = mtf.concat(parts, WIDTH) if parts[1:] else parts[0]
     for scope, layer in embedder.inner_layers.items():

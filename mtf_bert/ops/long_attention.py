@@ -6,8 +6,9 @@ So memory grows with the length, and not with its square (Rabe and Staats, 2021)
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from mtf_bert.compat import mtf, tf, tf2
+from mtf_bert.compat import mtf, tf
 from mtf_bert.config.derived import FARTHEST_BUCKET, MASKED, distance_buckets, queries_a_chunk
+from mtf_bert.ops.chunks import ChunkStep, over_chunks
 from mtf_bert.ops.kernel import fused, kernel, like, wide, with_gradient
 from mtf_bert.ops.random import dropped
 
@@ -80,38 +81,12 @@ def _buckets(offsets: tf.Tensor) -> tf.Tensor:
 
 
 def _over_chunks(
-    step: Callable[..., tuple[tf.Tensor, list[tf.Tensor]]],
-    states: Sequence[tf.Tensor],
-    shared: _Shared,
-    sums: list[tf.Tensor],
+    step: ChunkStep, states: Sequence[tf.Tensor], shared: _Shared, sums: list[tf.Tensor]
 ) -> tuple[tf.Tensor, list[tf.Tensor]]:
-    """Calls `step` on each chunk of the `states` and the queries' `Pairs`. It gives a chunk, and terms to add up."""
-    batch, heads, length, width = states[0].shape.as_list()
+    """Calls `step` on each chunk of the `states` and the queries' `Pairs`."""
+    batch, heads, length, _ = states[0].shape.as_list()
     size = queries_a_chunk(length, batch * heads * shared.keys.shape.as_list()[2])
-    count = -(-length // size)
-
-    def chunks(x: tf.Tensor, axis: int) -> tf.Tensor:
-        shape = x.shape.as_list()
-        x = tf.pad(x, [(0, (count * size - length) * (n == axis)) for n in range(len(shape))])
-        x = tf.reshape(x, [*shape[:axis], count, size, *shape[axis + 1 :]])
-        return tf.transpose(x, [axis, *(n for n in range(len(shape) + 1) if n != axis)])
-
-    def body(turn: tf.Tensor, results: Any, totals: list[tf.Tensor]) -> tuple[Any, ...]:
-        result, terms = step(*(tf.gather(x, turn) for x in inputs))
-        return (
-            turn + 1,
-            results.write(turn, result),
-            [total + wide(term) for total, term in zip(totals, terms, strict=True)],
-        )
-
-    inputs = [*(chunks(x, 2) for x in states), *(chunks(x, 1) for x in shared.pairs[:3])]
-    start = (0, tf2.TensorArray(states[0].dtype, count, element_shape=[batch, heads, size, width]), sums)
-    _, results, sums = tf2.while_loop(
-        lambda turn, *_: turn < count, body, start, parallel_iterations=1, maximum_iterations=count
-    )
-    return tf.reshape(tf.transpose(results.stack(), [1, 2, 0, 3, 4]), [batch, heads, count * size, width])[
-        :, :, :length
-    ], sums
+    return over_chunks(step, [*((x, 2) for x in states), *((x, 1) for x in shared.pairs[:3])], size, sums)
 
 
 def _forward(queries: tf.Tensor, keys: tf.Tensor, values: tf.Tensor, *rest: tf.Tensor, options: _Options) -> tf.Tensor:

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from mtf_bert import ops
 from mtf_bert.compat import mtf, tf
 from mtf_bert.model.pooling import WIDTH, normalized
-from mtf_bert.ops.kernel import kernel
+from mtf_bert.ops.contrastive import contrastive_cross_entropy
+from mtf_bert.ops.kernel import kernel, like
 from mtf_bert.training.context import Inputs
 from mtf_bert.training.task import Loss
 
@@ -46,15 +46,23 @@ def _at_widths(vectors: mtf.Tensor, widths: Sequence[int]) -> list[mtf.Tensor]:
     return [normalized(x) for x in (vectors, *(mtf.slice(vectors, 0, width, WIDTH) for width in widths))]
 
 
-def _ruled_out(numbers: tf.Tensor, rows: tf.Tensor, everyones: tf.Tensor) -> tf.Tensor:
-    """Rules out each negative that is absent, is the query itself, or is known to answer it."""
-    queries, candidates = numbers[:, :1], tf.reshape(everyones[:, 1:], [-1])
-    size, a_row = candidates.shape.as_list()[0], everyones.shape.as_list()[1] - 1
-    last_copies = tf.reduce_max(tf.where_v2(tf.equal(candidates[:, None], candidates), tf.range(size), 0), 1)
-    has_same_query = tf.cast(tf.equal(everyones[:, :1], numbers[:, 0]), tf.float32)
-    answers = tf.gather(tf.unsorted_segment_sum(has_same_query, last_copies[::a_row], size), last_copies)
-    is_out = (tf.transpose(answers) > 0) | tf.equal(candidates, queries) | tf.equal(candidates, 0)
-    return tf.cast(is_out & tf.not_equal(rows[:, None] * a_row, tf.range(size)), tf.float32) * ops.MASKED
+def _renumbered(numbers: tf.Tensor) -> tf.Tensor:
+    """Gives equal texts equal numbers below the count of all, in order, so that they can index a table."""
+    flat = tf.reshape(numbers, [-1])
+    order = tf.argsort(flat, stable=True)
+    ascending = tf.gather(flat, order)
+    is_new = tf.not_equal(ascending, tf.concat([[0], ascending[:-1]], 0))
+    ranks = tf.cumsum(tf.cast(is_new, tf.int32))
+    return tf.reshape(tf.gather(ranks, tf.argsort(order)), numbers.shape)
+
+
+def _is_no_negative(rows: tf.Tensor, numbers: tf.Tensor) -> tf.Tensor:
+    """Rules out each candidate that is absent, is the query itself, or is known to answer it."""
+    queries, candidates = tf.gather(numbers[:, 0], rows), tf.reshape(numbers[:, 1:], [-1])
+    has_same_query = tf.cast(tf.equal(numbers[:, :1], queries), tf.float32)
+    answers = tf.unsorted_segment_sum(has_same_query, numbers[:, 1], numbers.shape.num_elements() + 1)
+    is_answer = tf.transpose(tf.gather(answers, candidates)) > 0
+    return is_answer | tf.equal(candidates, queries[:, None]) | tf.equal(candidates, 0)
 
 
 def in_batch_negatives(vectors: mtf.Tensor, numbers: mtf.Tensor, scale: float, widths: Sequence[int]) -> Loss:
@@ -66,23 +74,34 @@ def in_batch_negatives(vectors: mtf.Tensor, numbers: mtf.Tensor, scale: float, w
     count, rows = texts.size - 1, mtf.range(vectors.mesh, batch, tf.int32)
     candidates = mtf.Dimension("candidates", batch.size * count)
     everyones = _of_others(numbers)
-    (bias,) = kernel(_ruled_out, [numbers, rows, everyones], [([batch, candidates], tf.float32)])
+    known = kernel(_renumbered, [everyones], [like(everyones)])
     losses = []
     for each in _at_widths(vectors, widths):
         passages = mtf.reshape(_of_others(_part(each, 1, count)), [candidates, each.shape.dims[-1]])
-        logits = mtf.einsum([_text(each, 0) * scale, passages], [batch, candidates])
-        losses.append(ops.cross_entropy(logits + bias, rows * count, candidates))
+        queries = _text(each, 0) * scale
+        losses.append(contrastive_cross_entropy(queries, passages, rows * count, _is_no_negative, rows, known))
     return Loss.of(mtf.add_n(losses), mtf.to_float(mtf.sign(_text(numbers, 0))))
 
 
+def _is_not_above(rows: tf.Tensor, scores: tf.Tensor, is_real: tf.Tensor) -> tf.Tensor:
+    own_scores, is_own_real = (tf.gather(x, rows)[:, None] for x in (scores, is_real))
+    return (scores <= own_scores) | (is_real * is_own_real <= 0)
+
+
 def cosent(vectors: mtf.Tensor, scores: mtf.Tensor, is_real: mtf.Tensor, scale: float, widths: Sequence[int]) -> Loss:
-    """Returns the CoSENT loss (Su, 2022): it grows wherever a pair with a lower score has a higher cosine."""
-    shape = scores.shape + _of_others(scores).shape
-    counts = mtf.to_float(mtf.less(scores, _of_others(scores), shape)) * is_real * _of_others(is_real)
+    """Returns the CoSENT loss (Su, 2022): it grows wherever a pair with a lower score has a higher cosine.
+
+    That is log(1 + sum(exp(own - other))), over every two pairs of which the other has the higher score. One pair's
+    terms are exp(x) - 1, where x is its cross-entropy among those others when the logits are the negated cosines.
+    """
+    mesh, one = vectors.mesh, mtf.Dimension("one", 1)
+    rows, known = mtf.range(mesh, scores.shape.dims[0], tf.int32), [_of_others(scores), _of_others(is_real)]
+    negation = mtf.constant(mesh, -1.0, scores.shape + one, tf.float32)
     losses = []
     for each in _at_widths(vectors, widths):
-        cosines = mtf.reduce_sum(_text(each, 0) * _text(each, 1), output_shape=scores.shape) * scale
-        gaps = mtf.sub(cosines, _of_others(cosines), shape) + (1.0 - counts) * ops.MASKED
-        peak = mtf.maximum(mtf.reduce_max(mtf.stop_gradient(gaps)), 0.0)
-        losses.append(peak + mtf.log(mtf.exp(-peak) + mtf.reduce_sum(mtf.exp(gaps - peak))))
-    return Loss(mtf.add_n(losses), mtf.constant(vectors.mesh, 1.0))
+        cosines = _of_others(mtf.reduce_sum(_text(each, 0) * _text(each, 1), output_shape=scores.shape) * scale)
+        candidates = mtf.reshape(cosines, cosines.shape + one)
+        own = contrastive_cross_entropy(negation, candidates, rows, _is_not_above, rows, known)
+        peak = mtf.reduce_max(mtf.stop_gradient(own))
+        losses.append(peak + mtf.log(mtf.exp(-peak) + mtf.reduce_sum(mtf.exp(own - peak) - mtf.exp(-peak))))
+    return Loss(mtf.add_n(losses), mtf.constant(mesh, 1.0))
