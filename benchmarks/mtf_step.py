@@ -10,7 +10,9 @@ from pathlib import Path
 import mtf_bert
 from mtf_bert.compat import environment, mtf, tf
 from mtf_bert.config.mesh import MeshSettings
+from mtf_bert.config.target import Target
 from mtf_bert.layout.plan import make_plan
+from mtf_bert.model.bert_model import Setup
 from mtf_bert.ops import graphs
 from mtf_bert.ops.variables import SplitWeightsMesh
 from mtf_bert.ops.weight_schedule import scheduled
@@ -115,8 +117,9 @@ def lower_for_one_processor(job, plan, platform, **options):
     with environment.no_collection():
         tf.set_random_seed(0)
         portable = PortableGraph(next(job.batches()), plan)
-        mesh_impl = OneProcessorMeshImpl(plan.mesh_shape, plan.layout, platform)
-        options |= {"mesh_shape": plan.mesh_shape, "layout": plan.layout}
+        target = Target.of(platform, options.get("dtype", "float32"))
+        mesh_impl = OneProcessorMeshImpl(plan.mesh_shape, plan.layout, target)
+        options |= {"mesh_shape": plan.mesh_shape, "layout": plan.layout, "_setup": Setup(target=target)}
         lowering, loss, _ = lower(job, portable.features, mesh_impl, **options)
         return lowering, portable.write(lowering, {"loss": loss})
 

@@ -35,11 +35,12 @@ def reduce_scatter(x: tf.Tensor, groups: Groups, axis: int) -> tf.Tensor:
     return result
 
 
-def barrier(x: tf.Tensor) -> tf.Tensor:
-    """Returns `x`, in a way that XLA's simplifier can't see through."""
-    (result,) = gen_xla_ops.xla_optimization_barrier([x])
-    result.set_shape(x.shape)
-    return result
+def barrier(*tensors: tf.Tensor) -> list[tf.Tensor]:
+    """Returns the `tensors`, in a way that XLA's simplifier can't see through. On a GPU, nothing fuses across it."""
+    results = gen_xla_ops.xla_optimization_barrier(tensors)
+    for x, result in zip(tensors, results, strict=True):
+        result.set_shape(x.shape)
+    return results
 
 
 def collective(name: str, x: tf.Tensor, shape: Sequence[int], **attributes: int | Groups) -> tf.Tensor:
@@ -57,7 +58,13 @@ def collective(name: str, x: tf.Tensor, shape: Sequence[int], **attributes: int 
     listed = ", ".join(f"{key} = {spelt(value)}" for key, value in attributes.items())
     body = f'%y = "stablehlo.{name}"(%x) {{{listed}}} : ({given}) -> {made}\n return %y : {made}'
     module = f"module {{ func.func public @main(%x: {given}) -> {made} {{ {body} }} }}"
-    return gen_xla_ops.xla_call_module([x], 9, module, [shape], [x.dtype], platforms=["CPU"])[0]
+    return call(module, [x], [(shape, x.dtype)])[0]
+
+
+def call(module: str, arguments: Sequence[tf.Tensor], results: Sequence[tuple[Sequence[int], Any]]) -> list[tf.Tensor]:
+    """Calls the main function of a StableHLO module, whose `results` have those shapes and types."""
+    shapes, dtypes = zip(*results, strict=True)
+    return gen_xla_ops.xla_call_module(arguments, 9, module, shapes, list(map(tf.as_dtype, dtypes)), platforms=["CPU"])
 
 
 def repeat(count: int, body: Callable[[Any, list[Any]], list[Any]], start: list[Any]) -> list[Any]:

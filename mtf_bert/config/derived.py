@@ -14,7 +14,7 @@ FEWEST_SEATS = 4
 """At each expert, for each row."""
 MOST_STORED_SCORES = 1024 * 1024
 """For one head of one row. Past this, attention stores none for the backward pass."""
-_SCORES_A_CHUNK, _FEWEST_QUERIES = 1 << 22, 64
+_FEWEST_QUERIES = 64
 _TEACHER_BLOCKS = 2
 
 
@@ -35,8 +35,8 @@ def distance_buckets() -> np.ndarray:
     return np.array([bucket(offset) for offset in range(-FARTHEST_BUCKET, FARTHEST_BUCKET + 1)], np.int32)
 
 
-def queries_a_chunk(queries: int, scores_a_query: int) -> int:
-    return min(max(1 << (_SCORES_A_CHUNK // scores_a_query).bit_length() >> 1, _FEWEST_QUERIES), queries)
+def queries_a_chunk(queries: int, scores_a_query: int, scores_a_chunk: int) -> int:
+    return min(max(1 << (scores_a_chunk // scores_a_query).bit_length() >> 1, _FEWEST_QUERIES), queries)
 
 
 def local_block(length: int, parts: int, window: int) -> int | None:

@@ -1,7 +1,7 @@
-"""Multi-head self-attention. A layer's window and a row's length decide which of three ways computes it."""
+"""Multi-head self-attention. A layer's window and a row's length decide which of four ways computes it."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from mtf_bert.config.architecture import LayerSpec
 from mtf_bert.config.derived import FARTHEST_BUCKET, MOST_STORED_SCORES, distance_buckets, local_block
 from mtf_bert.model.blocks import Blocks
 from mtf_bert.model.layers import Layers
+from mtf_bert.ops.fused_attention import fused_attention, kernel_bias, key_order
 from mtf_bert.ops.long_attention import Pairs, long_attention
 from mtf_bert.ops.rotary import rotate, rotation
 from mtf_bert.ops.variables import variable
@@ -43,6 +44,8 @@ class AttentionInputs:
     queries: Tokens
     keys: Tokens
     table: mtf.Tensor | None
+    order_seeds: tuple[mtf.Tensor, ...]
+    """They shuffle the keys of a fused kernel that drops weights."""
     _made: dict[Any, Any] = field(default_factory=dict)
 
     @classmethod
@@ -55,7 +58,8 @@ class AttentionInputs:
         given = (layers.positions, example_ids and mtf.to_int32(example_ids), layers.tokens, mtf.to_float(mask))
         places = mtf.range(mask.mesh, dims.seq_beside(dims.num_heads), tf.int32)
         tokens = Tokens(places, *(x and layers.gathered(x, dims.num_heads) for x in given))
-        return cls(tokens, tokens, table)
+        is_shuffled = dims.target.fuses_attention and layers.config.attention_probs_dropout_prob
+        return cls(tokens, tokens, table, tuple(layers.random.key("order")) if layers.random and is_shuffled else ())
 
     def for_queries(self, pick: Arrange) -> "AttentionInputs":
         return replace(self, queries=Tokens(*(x and pick(x) for x in self.queries)))
@@ -76,12 +80,14 @@ def _to_memory(layers: Layers, inputs: AttentionInputs) -> Arrange:
 
 
 def _project(
-    layers: Layers, x: mtf.Tensor, name: str, inputs: AttentionInputs, positions: Any, theta: float | None
-) -> mtf.Tensor:
-    dims, (batch, length, _) = layers.dims, x.shape.dims
-    order = [batch, dims.num_heads, length, dims.attention_head]
-    projected = layers.dense(x, [dims.hidden], [dims.num_heads, dims.attention_head], name, order)
-    return rotate(projected, inputs.once(rotation, positions, dims.attention_head.size, theta)) if theta else projected
+    layers: Layers, x: mtf.Tensor, names: Sequence[str], inputs: AttentionInputs, positions: mtf.Tensor, spec: LayerSpec
+) -> list[mtf.Tensor]:
+    (batch, length, _), heads, width = x.shape.dims, layers.dims.num_heads, layers.dims.attention_head
+    projected = layers.denses(x, [heads, width], names, [batch, heads, length, width])
+    if not spec.rope_theta:
+        return projected
+    turn = inputs.once(rotation, positions, width.size, spec.rope_theta)
+    return [each if name == "value" else rotate(each, turn) for name, each in zip(names, projected, strict=True)]
 
 
 def project_keys_values(layers: Layers, x: mtf.Tensor, spec: LayerSpec, inputs: AttentionInputs) -> KeysValues:
@@ -89,9 +95,7 @@ def project_keys_values(layers: Layers, x: mtf.Tensor, spec: LayerSpec, inputs: 
     positions = inputs.keys.positions
     if layers.dims.parts("memory_seq") > 1:
         x, positions = map(_to_memory(layers, inputs), (x, positions))
-    return KeysValues(
-        _project(layers, x, "key", inputs, positions, spec.rope_theta), _project(layers, x, "value", inputs, None, None)
-    )
+    return KeysValues(*_project(layers, x, ("key", "value"), inputs, positions, spec))
 
 
 def _visibility_bias(mask: mtf.Tensor, query_examples: Any, key_examples: Any) -> mtf.Tensor:
@@ -118,22 +122,51 @@ def _relative_bias(offsets: mtf.Tensor, table: mtf.Tensor) -> mtf.Tensor:
     return ops.lookup(mtf.transpose(table, [buckets, heads]), mtf.cwise(bucket, [offsets]), buckets)
 
 
+def _biases(inputs: AttentionInputs, window: int | None) -> list[mtf.Tensor]:
+    own, theirs = inputs.queries, inputs.keys
+    offsets = inputs.once(_offsets, own.places, theirs.places)
+    biases = [inputs.once(_visibility_bias, theirs.mask, own.examples, theirs.examples)]
+    if inputs.table:
+        biases.append(inputs.once(_relative_bias, offsets, inputs.table))
+    if window is not None:
+        biases.append(inputs.once(_window_bias, offsets, window))
+    return biases
+
+
 def _with_stored_scores(
     layers: Layers, queries: mtf.Tensor, projected: KeysValues, inputs: AttentionInputs, window: int | None
 ) -> mtf.Tensor:
     """The last dimension but one of the keys is what each query attends over."""
     (keys, values), own, theirs = projected, inputs.queries, inputs.keys
     *_, memory, width = keys.shape.dims
-    offsets = inputs.once(_offsets, own.places, theirs.places)
-    biases = [inputs.once(_visibility_bias, theirs.mask, own.examples, theirs.examples)]
-    biases += [inputs.once(_relative_bias, offsets, inputs.table)] if inputs.table else []
-    biases += [] if window is None else [inputs.once(_window_bias, offsets, window)]
     scores = mtf.einsum([queries, keys], queries.shape - width + memory)
-    weights = ops.softmax(scores, memory, *biases, scale=width.size**-0.5)
+    weights = ops.softmax(scores, memory, *_biases(inputs, window), scale=width.size**-0.5)
     rate = layers.config.attention_probs_dropout_prob
     return mtf.einsum(
         [ops.dropout(weights, rate, layers.random, "weights", [own.numbers, theirs.positions]), values], queries.shape
     )
+
+
+def _fused(
+    layers: Layers, queries: mtf.Tensor, projected: KeysValues, inputs: AttentionInputs, window: int | None
+) -> mtf.Tensor | None:
+    """Returns None for what the kernel can't take. It gets examples, windows and position biases as one bias."""
+    dims, theirs, memory = layers.dims, inputs.keys, projected.keys.shape.dims[-2]
+    batch, heads, *blocks, length, width = queries.shape.dims
+    has_bias = theirs.examples is not None or inputs.table is not None or window is not None
+    matrices = (batch, *blocks, heads) if inputs.table else (batch, *blocks)
+    sizes = (dims.sliced([length]), memory.size, width.size, dims.sliced(matrices) if has_bias else 0)
+    if not dims.target.can_fuse(*sizes) or dims.parts(memory.name) * dims.parts(width.name) > 1:
+        return None
+    order = bias = None
+    if inputs.order_seeds or not has_bias:
+        order = inputs.once(key_order, theirs.mask, theirs.numbers, (heads, length), *inputs.order_seeds)
+    if has_bias:
+        bias = inputs.once(kernel_bias, (*matrices, length, memory), queries.dtype, order, *_biases(inputs, window))
+    if layers.random and inputs.order_seeds:
+        rate, seed = layers.config.attention_probs_dropout_prob, layers.random.salt("weights")
+        return fused_attention(queries, *projected, order, bias, rate, seed)
+    return fused_attention(queries, *projected, order, bias, 0.0, 0)
 
 
 def _in_blocks(
@@ -147,9 +180,8 @@ def _in_blocks(
         for arrange, places in zip((blocks.cut, blocks.with_neighbours), inputs.once(blocks.places, mesh), strict=True)
     )
     projected = KeysValues(*map(blocks.with_neighbours, projected))
-    return blocks.joined(
-        _with_stored_scores(layers, blocks.cut(queries), projected, replace(inputs, queries=own, keys=theirs), window)
-    )
+    arguments = (layers, blocks.cut(queries), projected, replace(inputs, queries=own, keys=theirs), window)
+    return blocks.joined(_fused(*arguments) or _with_stored_scores(*arguments))
 
 
 def _pairs(own: Tokens, theirs: Tokens) -> Pairs:
@@ -169,26 +201,40 @@ def _pairs(own: Tokens, theirs: Tokens) -> Pairs:
     )
 
 
-def attend(
-    layers: Layers, x: mtf.Tensor, projected: KeysValues, spec: LayerSpec, inputs: AttentionInputs
+def _over_whole_rows(
+    layers: Layers, queries: mtf.Tensor, projected: KeysValues, inputs: AttentionInputs, window: int | None
 ) -> mtf.Tensor:
-    """Splitting `num_heads` costs one all-reduce, of the output. Splitting `seq` gathers the keys and the values."""
+    to_memory = _to_memory(layers, inputs)
+    projected = KeysValues(*map(to_memory, projected))
+    inputs = replace(inputs, keys=Tokens(*(each and to_memory(each) for each in inputs.keys)))
+    if attended := _fused(layers, queries, projected, inputs, window):
+        return attended
+    if queries.shape.dims[2].size * layers.dims.seq.size <= MOST_STORED_SCORES:
+        return _with_stored_scores(layers, queries, projected, inputs, window)
+    rate, chunk = layers.config.attention_probs_dropout_prob, layers.dims.target.scores_a_chunk
+    seeds = layers.random.key("weights") if layers.random and rate else []
+    pairs = inputs.once(_pairs, inputs.queries, inputs.keys)
+    return long_attention(queries, *projected, pairs, window, inputs.table, rate, seeds, chunk)
+
+
+def attend(
+    layers: Layers, x: mtf.Tensor, projected: KeysValues | None, spec: LayerSpec, inputs: AttentionInputs
+) -> mtf.Tensor:
+    """Attends from `x` to the `projected` keys and values, or else to its own.
+
+    Splitting `num_heads` costs one all-reduce, of the output. Splitting `seq` gathers the keys and the values.
+    """
     dims, config, length = layers.dims, layers.config, x.shape.dims[1]
-    queries = _project(layers, x, "query", inputs, inputs.queries.positions, spec.rope_theta)
+    if projected is None and dims.parts("memory_seq") == 1:
+        keys, values, queries = _project(layers, x, ("key", "value", "query"), inputs, inputs.queries.positions, spec)
+        projected = KeysValues(keys, values)
+    else:
+        projected = projected or project_keys_values(layers, x, spec, inputs)
+        (queries,) = _project(layers, x, ("query",), inputs, inputs.queries.positions, spec)
     window = config.attention_window if spec.is_local and dims.seq.size > config.attention_window + 1 else None
     has_own_keys = length == projected.keys.shape.dims[2]
     if window is not None and has_own_keys and (size := local_block(length.size, dims.parts(length.name), window)):
         attended = _in_blocks(layers, queries, projected, inputs, window, size)
     else:
-        to_memory = _to_memory(layers, inputs)
-        projected = KeysValues(*map(to_memory, projected))
-        inputs = replace(inputs, keys=Tokens(*(each and to_memory(each) for each in inputs.keys)))
-        if length.size * dims.seq.size <= MOST_STORED_SCORES:
-            attended = _with_stored_scores(layers, queries, projected, inputs, window)
-        else:
-            rate = config.attention_probs_dropout_prob
-            seeds = layers.random.key("weights") if layers.random and rate else []
-            attended = long_attention(
-                queries, *projected, inputs.once(_pairs, inputs.queries, inputs.keys), window, inputs.table, rate, seeds
-            )
+        attended = _over_whole_rows(layers, queries, projected, inputs, window)
     return layers.dense(attended, [dims.num_heads, dims.attention_head], [dims.hidden], "output")

@@ -1,12 +1,13 @@
 """The encoder."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mtf_bert import ops
 from mtf_bert.compat import mtf, tf
 from mtf_bert.config.bert_config import BertConfig, check_length
+from mtf_bert.config.target import Target
 from mtf_bert.layout.packing import Packing
 from mtf_bert.messages import UserError
 from mtf_bert.model import pretraining_heads as heads
@@ -31,6 +32,7 @@ class Setup:
     """Where this micro-batch starts in the step's batch."""
     packing: Packing | None = None
     tables_of: str | None = None
+    target: Target = field(default_factory=Target)
 
 
 _PLAIN = Setup()
@@ -83,7 +85,7 @@ class BertModel:
         rows = rows if _setup.first_row is None else rows + _setup.first_row
         tokens = mtf.add(rows * _TOKENS_A_ROW, places, input_ids.shape)
         positions = places if position_ids is None else mtf.to_int32(position_ids)
-        self._dims = Dims.of(self.config, input_ids.shape, mesh_shape, layout)
+        self._dims = Dims.of(self.config, input_ids.shape, mesh_shape, layout, _setup.target)
         self._layers = layers = Layers(self.config, self._dims, seed, random, dtype, rows, tokens, positions)
         mask = mtf.ones(mesh, input_ids.shape, tf.int32) if input_mask is None else input_mask
 
@@ -92,7 +94,7 @@ class BertModel:
         if packer:
             input_ids, mask, tokens, positions, example_ids = map(packer.pack, (input_ids, mask, tokens, places, rows))
             token_type_ids = token_type_ids and packer.pack(token_type_ids)
-            dims = Dims.of(self.config, input_ids.shape, mesh_shape, layout)
+            dims = Dims.of(self.config, input_ids.shape, mesh_shape, layout, _setup.target)
             layers = replace(layers, dims=dims, tokens=tokens, positions=positions)
 
         with tf.variable_scope(scope, default_name="bert"):

@@ -1,13 +1,15 @@
 """Each named dimension, declared once."""
 
 import difflib
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from mtf_bert.compat import mtf
 from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.config.derived import DISTANCE_BUCKETS
+from mtf_bert.config.target import Target
 from mtf_bert.layout.plan import DIMENSIONS
 from mtf_bert.layout.registry import NamedLayout, find_layout
 from mtf_bert.messages import warn
@@ -36,9 +38,14 @@ class Dims:
     """The batch as an expert sees it: whole, if both lie on one axis."""
     axes: Mapping[str, mtf.Dimension]
     """The mesh axis of each of the model's dimensions that is split."""
+    target: Target
 
     def parts(self, name: str) -> int:
         return self.axes[name].size if name in self.axes else 1
+
+    def sliced(self, dims: Iterable[mtf.Dimension]) -> int:
+        """Returns the number of values in one processor's slice."""
+        return math.prod(dim.size // self.parts(dim.name) for dim in dims)
 
     @property
     def whole_seq(self) -> mtf.Dimension:
@@ -55,7 +62,7 @@ class Dims:
         return self.whole_seq if is_shared else self.seq
 
     @classmethod
-    def of(cls, config: BertConfig, input_shape: mtf.Shape, mesh_shape: Any, layout: Any) -> "Dims":
+    def of(cls, config: BertConfig, input_shape: mtf.Shape, mesh_shape: Any, layout: Any, target: Target) -> "Dims":
         """The batch and the sequence keep the caller's names. What the mesh does not divide is padded."""
         batch, seq = input_shape.dims
         mesh = mtf.convert_to_shape(mesh_shape or [])
@@ -64,10 +71,10 @@ class Dims:
         def axis_of(name: str) -> int | None:
             return rules.tensor_dimension_to_mesh_axis(mtf.Dimension(name, 1), mesh) if rules else None
 
-        def padded(name: str, size: int) -> mtf.Dimension:
+        def padded(name: str, size: int, multiple: int = 1) -> mtf.Dimension:
             if rules is None:  # any axis may turn out to split the vocabulary
-                return padded_dimension(name, size, mesh.size if name == "vocab" else 1)
-            return padded_dimension(name, size, 1 if axis_of(name) is None else mesh[axis_of(name)].size)
+                return padded_dimension(name, size, multiple * (mesh.size if name == "vocab" else 1))
+            return padded_dimension(name, size, multiple * (1 if axis_of(name) is None else mesh[axis_of(name)].size))
 
         experts = padded("experts", config.moe_num_experts)
         share_an_axis = axis_of("experts") is not None and axis_of("experts") == axis_of(batch.name)
@@ -78,7 +85,7 @@ class Dims:
             memory_seq=mtf.Dimension("memory_seq", seq.size),
             hidden=hidden,
             embedding=mtf.Dimension("embedding", config.embedding_size) if config.embedding_size else hidden,
-            vocab=padded("vocab", config.vocab_size),
+            vocab=padded("vocab", config.vocab_size, target.vocabulary_multiple),
             num_heads=padded("num_heads", config.attention_num_heads),
             attention_head=mtf.Dimension("attention_head", config.head_size),
             intermediate=padded("intermediate", config.feedforward_intermediate_size),
@@ -90,6 +97,7 @@ class Dims:
             expert_intermediate=mtf.Dimension("expert_intermediate", config.moe_intermediate_size),
             expert_batch=mtf.Dimension("expert_batch", batch.size) if share_an_axis else batch,
             axes={name: mesh[axis] for name in (*DIMENSIONS, seq.name) if (axis := axis_of(name)) is not None},
+            target=target,
         )
 
 

@@ -8,6 +8,7 @@ from mtf_bert import ops
 from mtf_bert.compat import mtf, tf
 from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.model.dims import Dims
+from mtf_bert.ops.joint_matmul import joint_matmul
 from mtf_bert.ops.variables import SeededNormal, logical_size, variable
 
 _FAN_IN_VARIANCE = 0.4
@@ -51,6 +52,23 @@ class Layers:
             if not (has_bias or self.config.use_bias):
                 return y
             return ops.add_bias(y, variable(x.mesh, "bias", outputs, tf.zeros_initializer()))
+
+    def denses(
+        self, x: mtf.Tensor, outputs: list[mtf.Dimension], names: Sequence[str], order: list[mtf.Dimension]
+    ) -> list[mtf.Tensor]:
+        """Applies several dense layers to the hidden states `x`. A GPU does that in one matmul."""
+        inputs = [self.dims.hidden]
+        if not self.dims.target.is_gpu or len(names) == 1:
+            return [self.dense(x, inputs, outputs, name, order) for name in names]
+        kernels, biases = [], []
+        for name in names:
+            with tf.variable_scope(name):
+                kernels.append(
+                    ops.cast(variable(x.mesh, "kernel", inputs + outputs, self.initializer(inputs)), x.dtype)
+                )
+                if self.config.use_bias:
+                    biases.append(variable(x.mesh, "bias", outputs, tf.zeros_initializer()))
+        return [mtf.transpose(y, order) for y in joint_matmul(x, kernels, biases)]
 
     def normalize(self, x: mtf.Tensor) -> mtf.Tensor:
         dims = x.shape.dims[-1:]

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from mtf_bert import ops
 from mtf_bert.compat import mtf, tf
-from mtf_bert.config.architecture import LayerSpec, blocks
+from mtf_bert.config.architecture import LayerSpec, blocks, layer_specs
 from mtf_bert.model.attention import AttentionInputs, KeysValues, attend, project_keys_values
 from mtf_bert.model.experts import mixture_of_experts
 from mtf_bert.model.feedforward import feedforward
@@ -18,7 +18,9 @@ class Stack:
         self, layers: Layers, x: mtf.Tensor, mask: mtf.Tensor, inputs: AttentionInputs, recompute: bool
     ) -> None:
         self._layers, self._mask, self._attention_inputs, self._scope = layers, mask, inputs, tf.get_variable_scope()
-        self._keys_values: dict[str, KeysValues] = {}
+        attentions = [spec.scope for spec in layer_specs(layers.config) if spec.kind == "attention"]
+        self._last_attention = attentions[-1] if attentions else None
+        self._last_keys_values: KeysValues | None = None
         self._inputs: list[tuple[LayerSpec, mtf.Tensor]] = []
         self.blocks: list[mtf.Tensor] = []
         self.extra_losses: list[mtf.Tensor] = []
@@ -48,9 +50,10 @@ class Stack:
             y = feedforward(layers, whole, spec)
         else:
             whole = layers.gathered(x, layers.dims.num_heads)
-            if spec.scope not in self._keys_values:  # `output_at` comes again, with fewer queries
-                self._keys_values[spec.scope] = project_keys_values(layers, whole, spec, inputs)
-            y = attend(layers, whole, self._keys_values[spec.scope], spec, inputs)
+            if spec.scope == self._last_attention and not self._last_keys_values:
+                # `output_at` comes again, with fewer queries.
+                self._last_keys_values = project_keys_values(layers, whole, spec, inputs)
+            y = attend(layers, whole, self._last_keys_values, spec, inputs)
         return y if whole is x else made_again(whole, y)
 
     def output_at(self, positions: mtf.Tensor, are_split: bool = False) -> mtf.Tensor:

@@ -58,6 +58,7 @@ class _Kernel(mtf.Operation):
         whole: Sequence[mtf.Dimension],
         starts: Sequence[mtf.Dimension],
         on_tpu: SliceFunction | None,
+        on_gpu: SliceFunction | None,
         fuse: bool,
         linear_in: mtf.Tensor | None,
         constants: dict[str, Any],
@@ -66,7 +67,7 @@ class _Kernel(mtf.Operation):
         self._outputs = [
             mtf.Tensor(self, mtf.convert_to_shape(shape), dtype, index=i) for i, (shape, dtype) in enumerate(outputs)
         ]
-        self._function, self._on_tpu, self._fuse = function, on_tpu or function, fuse
+        self._function, self._on_tpu, self._on_gpu, self._fuse = function, on_tpu or function, on_gpu or function, fuse
         self._whole, self._starts, self._linear_in, self._constants = whole, starts, linear_in, constants
 
     def lower(self, lowering: mtf.Lowering) -> None:
@@ -102,6 +103,8 @@ class _Kernel(mtf.Operation):
         slices = [tf.convert_to_tensor(argument) for argument in arguments]
         if is_tpu(mesh_impl):  # XLA compiles the whole step there
             return self._on_tpu(*slices, **self._constants)
+        if getattr(mesh_impl, "platform", None) == "gpu":
+            return self._on_gpu(*slices, **self._constants)
         if self._fuse and not getattr(mesh_impl, "compiles_whole_step", False):
             return fused(self._function, *slices, **self._constants)
         return self._function(*slices, **self._constants)
@@ -115,6 +118,7 @@ def kernel(
     whole: Sequence[mtf.Dimension] = (),
     starts: Sequence[mtf.Dimension] = (),
     on_tpu: SliceFunction | None = None,
+    on_gpu: SliceFunction | None = None,
     fuse: bool = True,
     linear_in: mtf.Tensor | None = None,
     **constants: Any,
@@ -126,10 +130,10 @@ def kernel(
     Args:
         whole: dimensions that `function` must see entire. A layout that splits one costs a gather.
         starts: dimensions for which it is told where its slice starts.
-        on_tpu: the same result, computed in a way that suits a TPU.
+        on_tpu, on_gpu: the same result, computed in a way that suits a TPU, or XLA's compiler for GPUs.
         linear_in: an input whose all-reduce may as well come after `function`.
     """
-    return _Kernel(function, inputs, outputs, whole, starts, on_tpu, fuse, linear_in, constants).outputs
+    return _Kernel(function, inputs, outputs, whole, starts, on_tpu, on_gpu, fuse, linear_in, constants).outputs
 
 
 def like(tensor: mtf.Tensor) -> Output:

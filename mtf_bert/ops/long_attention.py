@@ -28,6 +28,7 @@ class _Options(NamedTuple):
     window: int | None
     rate: float
     has_table: bool
+    scores_a_chunk: int
 
 
 class _Shared(NamedTuple):
@@ -85,7 +86,7 @@ def _over_chunks(
 ) -> tuple[tf.Tensor, list[tf.Tensor]]:
     """Calls `step` on each chunk of the `states` and the queries' `Pairs`."""
     batch, heads, length, _ = states[0].shape.as_list()
-    size = queries_a_chunk(length, batch * heads * shared.keys.shape.as_list()[2])
+    size = queries_a_chunk(length, batch * heads * shared.keys.shape.as_list()[2], shared.options.scores_a_chunk)
     return over_chunks(step, [*((x, 2) for x in states), *((x, 1) for x in shared.pairs[:3])], size, sums)
 
 
@@ -140,6 +141,7 @@ def long_attention(
     table: mtf.Tensor | None,
     rate: float,
     seeds: Sequence[mtf.Tensor],
+    scores_a_chunk: int,
 ) -> mtf.Tensor:
     """Returns what the `queries` attend to. The first three arguments are [batch, heads, length, width].
 
@@ -148,7 +150,7 @@ def long_attention(
     tables = [] if table is None else [table]
     inputs = [queries, keys, values, *pairs, *tables, *seeds]
     how: dict[str, Any] = {"whole": keys.shape.dims[2:], "starts": keys.shape.dims[1:2], "fuse": False}
-    how["options"] = _Options(window, rate if seeds else 0.0, bool(tables))
+    how["options"] = _Options(window, rate if seeds else 0.0, bool(tables), scores_a_chunk)
     trained = [queries, keys, values, *tables]
     (y,) = kernel(_long_attention, inputs, [like(queries)], compute=_forward, **how)
     return with_gradient(

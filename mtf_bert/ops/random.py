@@ -6,9 +6,10 @@ So nothing is stored for the backward pass, a resumed run draws what an unbroken
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from mtf_bert.compat import mtf, tf
-from mtf_bert.ops.kernel import aligned, axes_in, is_tpu, kernel, like, wide, with_gradient
+from mtf_bert.compat import mtf, stablehlo, tf
+from mtf_bert.ops.kernel import SliceFunction, aligned, axes_in, is_tpu, kernel, like, wide, with_gradient
 from mtf_bert.ops.softmax import argmax
 
 _STRIDES = (0x9E3779B1, 0x85EBCA77, 0xC2B2AE3D, 0x27D4EB2F, 0x165667B1)  # odd, and far from one another's multiples
@@ -42,10 +43,13 @@ class RandomStream:
     def of_global_step(cls, mesh: mtf.Mesh, seed: int) -> "RandomStream":
         return cls(f"{seed}/{mesh.graph.unique_name('random')}", _Step(mesh).outputs[0])
 
+    def salt(self, name: str) -> int:
+        """Returns a number that sets the draws for `name`, in the current variable scope, apart from all others."""
+        return zlib.crc32(f"{self.name}/{tf.get_variable_scope().name}/{name}".encode()) >> 1
+
     def key(self, name: str) -> list[mtf.Tensor]:
-        """Scalars that set the draws for `name`, in the current variable scope, apart from all others."""
-        salt = zlib.crc32(f"{self.name}/{tf.get_variable_scope().name}/{name}".encode()) >> 1
-        return [self.step, mtf.constant(self.step.mesh, salt, dtype=tf.int32)]
+        """Returns the step and the salt, as scalars."""
+        return [self.step, mtf.constant(self.step.mesh, self.salt(name), dtype=tf.int32)]
 
 
 def _unsigned(value: int) -> tf.Tensor:
@@ -70,14 +74,22 @@ def _random_bits(key: tf.Tensor, coordinates: Sequence[tf.Tensor]) -> tf.Tensor:
     return _mix(index, key)
 
 
+def random_bits(step: tf.Tensor, salt: tf.Tensor, coordinates: Sequence[tf.Tensor]) -> tf.Tensor:
+    salt = tf.cast(salt, tf.uint32)
+    return _random_bits(_mix(tf.cast(step, tf.uint32), _mix(salt, salt)), coordinates)
+
+
 def dropped(
     x: tf.Tensor, step: tf.Tensor, salt: tf.Tensor, *places: tf.Tensor, rate: float, axes: tuple[tuple[int, ...], ...]
 ) -> tf.Tensor:
-    salt = tf.cast(salt, tf.uint32)
-    key = _mix(tf.cast(step, tf.uint32), _mix(salt, salt))
     coordinates = [aligned(place, along, x.shape.rank) for place, along in zip(places, axes, strict=True)]
-    kept = _random_bits(key, coordinates) >= _unsigned(int(rate * 2**32))
+    kept = random_bits(step, salt, coordinates) >= _unsigned(int(rate * 2**32))
     return tf.cast(tf.where_v2(kept, wide(x) * (1 / (1 - rate)), 0.0), x.dtype)
+
+
+def _dropped_again(x: tf.Tensor, step: tf.Tensor, *rest: tf.Tensor, **constants: Any) -> tf.Tensor:
+    """XLA would see that this is the forward pass's mask, and store that."""
+    return dropped(x, *stablehlo.barrier(step), *rest, **constants)
 
 
 def dropout(
@@ -93,10 +105,10 @@ def dropout(
     places = [*places, *(mtf.range(x.mesh, dim, tf.int32) for dim in x.shape if dim not in covered)]
     inputs, axes = [*random.key(name), *places], tuple(axes_in(place, x) for place in places)
 
-    def apply(value: mtf.Tensor) -> list[mtf.Tensor]:
-        return kernel(dropped, [value, *inputs], [like(x)], rate=rate, axes=axes)
+    def apply(value: mtf.Tensor, on_gpu: SliceFunction | None = None) -> list[mtf.Tensor]:
+        return kernel(dropped, [value, *inputs], [like(x)], on_gpu=on_gpu, rate=rate, axes=axes)
 
-    return with_gradient(apply(x)[0], [x], apply)
+    return with_gradient(apply(x)[0], [x], lambda dy: apply(dy, _dropped_again))
 
 
 def _with_gumbel_noise(logits: tf.Tensor, seeds: tf.Tensor, start: tf.Tensor, *, temperature: float) -> tf.Tensor:

@@ -88,7 +88,7 @@ class AttentionCosts:
             tally.gather(self._keys, dim, forward=2, backward=2)
         memory, width = ("whole_seq", self._seq[1]), ("whole_head", width[1])
         own = tally.sliced((length,))
-        size = queries_a_chunk(own, tally.sliced((batch, heads, memory)))
+        size = queries_a_chunk(own, tally.sliced((batch, heads, memory)), tally.workload.target.scores_a_chunk)
         chunk = (batch, (length[0], size * tally.plan.parts(length[0])), heads)
         queries, keys, scores = (*chunk, width), (batch, memory, heads, width), (*chunk, memory)
         with tally.chunks(math.ceil(own / size)):

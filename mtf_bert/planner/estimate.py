@@ -91,7 +91,7 @@ def estimate(workload: Workload, plan: Plan, machine: Machine) -> Estimate:
         count_parameters(tally),
         count_parameters(tally, "bert/"),
         peak_memory(tally, machine),
-        max(machine.memory - machine.reserved_bytes, 0) * _USABLE_SHARE,
+        machine.usable_bytes(workload.platform) * _USABLE_SHARE,
         sum(tally.bytes_sent.values()),
         computing + tally.kernels * rates.seconds_a_kernel,
         sum(_sending_seconds(tally, machine, axes) for axes in tally.bytes_sent),

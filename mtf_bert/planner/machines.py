@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from mtf_bert.layout.notation import MAX_PROCESSORS
 from mtf_bert.messages import UserError, quote, suggest
 from mtf_bert.planner import this_machine
+from mtf_bert.planner.gpus import GPUS, gpu_of_kind, pool_share
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class Machine:
     """Between hosts, where links don't reach."""
     devices_a_host: int = MAX_PROCESSORS
     devices: int = 1
+    is_known: bool = True
+    """Whether the rates are this device's own, and not those of a stand-in."""
 
     @property
     def prefers_pjrt(self) -> bool:
@@ -34,6 +37,9 @@ class Machine:
         """What a job can't use. On a CPU, that is an idle process with TensorFlow loaded."""
         return {"cpu": 0.7e9, "gpu": 1.5e9, "tpu": 0.5e9}[self.kind]
 
+    def usable_bytes(self, platform: str | None) -> float:
+        return self.memory * pool_share() if platform == "gpu" else max(self.memory - self.reserved_bytes, 0)
+
 
 # A TPU rounds float32 to bfloat16 to multiply it, and a GPU to TF32. A v3 chip is two devices.
 _ACCELERATORS = {
@@ -42,13 +48,9 @@ _ACCELERATORS = {
     "v5e": Machine("TPU v5e chip", "tpu", 16e9, 197e12, 197e12, 819e9, 45e9),
     "v5p": Machine("TPU v5p chip", "tpu", 95e9, 459e12, 459e12, 2765e9, 90e9),
     "v6e": Machine("TPU v6e chip", "tpu", 32e9, 918e12, 918e12, 1638e9, 100e9),
-    "a100": Machine("A100 80 GB", "gpu", 80e9, 156e12, 312e12, 2039e9, 300e9, 25e9, 8),
-    "a100_40gb": Machine("A100 40 GB", "gpu", 40e9, 156e12, 312e12, 1555e9, 300e9, 25e9, 8),
-    "h100": Machine("H100", "gpu", 80e9, 495e12, 989e12, 3350e9, 450e9, 50e9, 8),
-    "h200": Machine("H200", "gpu", 141e9, 495e12, 989e12, 4800e9, 450e9, 50e9, 8),
-    "b200": Machine("B200", "gpu", 180e9, 1125e12, 2250e12, 7700e9, 900e9, 50e9, 8),
+    **{name: Machine(gpu.name, "gpu", *gpu[2:8], devices_a_host=8) for name, gpu in GPUS.items()},
 }
-_OTHER_NAMES = {"v5litepod": "v5e", "trillium": "v6e", "a100_80gb": "a100", "h100_80gb": "h100"}
+_OTHER_NAMES = {"v5litepod": "v5e", "trillium": "v6e", "a100_80gb": "a100", "h100_80gb": "h100", "h100_sxm": "h100"}
 _NAMED_BY_HALF_CHIPS = ("v4", "v5p")
 NAMES = ("cpu", *_ACCELERATORS)
 
@@ -107,10 +109,12 @@ def this_gpu() -> Machine | None:
 
 def accelerator_of_kind(platform: str, kind: str) -> Machine:
     """Takes PJRT's name for a device. An unknown GPU has an A100's rates, and an unknown TPU a v5p's."""
-    words = {"H100": "h100", "H200": "h200", "B200": "b200"}
-    words |= {"v2": "v3", "v3": "v3", "v4": "v4", "v5 lite": "v5e", "v6": "v6e"}
-    name = next((name for word, name in words.items() if word in kind), "a100" if platform == "gpu" else "v5p")
-    return replace(_ACCELERATORS[name], name=kind)
+    if platform == "gpu":
+        name, stand_in = gpu_of_kind(kind), "a100"
+    else:
+        words = {"v2": "v3", "v3": "v3", "v4": "v4", "v5 lite": "v5e", "v5": "v5p", "v6": "v6e"}
+        name, stand_in = next((name for word, name in words.items() if word in kind), None), "v5p"
+    return replace(_ACCELERATORS[name or stand_in], name=kind, is_known=name is not None)
 
 
 def tpu_topology(machine: Machine) -> tuple[str, tuple[int, ...]]:

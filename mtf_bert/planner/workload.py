@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from mtf_bert.config.bert_config import BertConfig
+from mtf_bert.config.target import Target
 from mtf_bert.config.training import is_frozen_by
 from mtf_bert.layout.plan import Plan
 
@@ -33,6 +34,7 @@ class Workload:
     """None leaves them whole, unless a search finds it better to split them."""
     platform: str | None = None
     """With one, PJRT runs a compiled program on each device. Without, TensorFlow runs the graph."""
+    deterministic: bool = False
     freeze: tuple[str, ...] = ()
     max_optimized_variable_size: int | None = None
     other_batch_sizes: tuple[int, ...] = ()
@@ -41,6 +43,10 @@ class Workload:
     """Of `max_seq_length` each, in a row that holds a whole document."""
     packs_rows: bool = False
     """Whether short examples would share rows, which they can't once the sequence is split."""
+
+    @property
+    def target(self) -> Target:
+        return Target.of(self.platform, self.precision, self.deterministic)
 
     @property
     def rows_at_once(self) -> int:

@@ -76,6 +76,6 @@ def write_step(workload: Workload, plan: Plan) -> str:
     """Returns the StableHLO that every processor would run on the workload's platform."""
     assert workload.platform
     with environment.defaults(), tf.Graph().as_default(), environment.no_collection():
-        program = program_of(workload, plan, OneProcessorMeshImpl(plan.mesh_shape, plan.layout, workload.platform))
+        program = program_of(workload, plan, OneProcessorMeshImpl(plan.mesh_shape, plan.layout, workload.target))
         graph = PortableGraph(placeholders(program.task, workload), plan, workload.num_accumulation_steps)
         return graph.write(*Step(program, graph.features, True, {}).lower_update()[:2]).program.text

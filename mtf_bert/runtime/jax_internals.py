@@ -1,6 +1,7 @@
 """Every call into JAX that is not public API. They are tested with JAX 0.10 and 0.11."""
 
 import contextlib
+import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -8,7 +9,7 @@ from unittest import mock
 
 import jax
 import numpy as np
-from jax._src import distributed
+from jax._src import distributed, xla_bridge
 from jax._src.clusters.cloud_tpu_cluster import GceTpuCluster
 from jax._src.interpreters import mlir
 from jax._src.lib import _jax, xla_client
@@ -59,6 +60,13 @@ def tpu_pod() -> tuple[int, int, str] | None:
         return None
     host = GceTpuCluster.get_coordinator_address(60, None).rpartition(":")[0]
     return GceTpuCluster.get_process_id(), GceTpuCluster.get_process_count(), host
+
+
+def register_plugins() -> None:
+    """Lets JAX compile for its plugins' platforms. On a machine without their devices, they log a traceback."""
+    logger = logging.getLogger(xla_bridge.__name__)
+    with mock.patch.object(logger, "disabled", True):
+        xla_bridge._discover_and_register_pjrt_plugins()  # noqa: SLF001
 
 
 class Compiler:

@@ -3,8 +3,10 @@
 import contextlib
 import ctypes
 import os
+import re
 import socket
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from mtf_bert.config.limits import BUCKET_BYTES
@@ -15,10 +17,21 @@ _A_DAY = 24 * 3600
 
 
 def xla_options(platform: str, deterministic: bool) -> dict[str, Any]:
+    """Returns our options, which would overrule `XLA_FLAGS`, less those that the user has set there."""
+    flags = os.environ.get("XLA_FLAGS", "")
+    flags = Path(flags).read_text() if os.path.isfile(flags) else flags
+    chosen = re.findall(r"--(\w+)", flags)
+    return {name: value for name, value in _our_options(platform, deterministic).items() if name not in chosen}
+
+
+def _our_options(platform: str, deterministic: bool) -> dict[str, Any]:
     if platform == "gpu":
         return {
             "xla_gpu_enable_latency_hiding_scheduler": True,
             "xla_gpu_all_reduce_combine_threshold_bytes": BUCKET_BYTES,  # or XLA would merge the buckets into one
+            # cuBLAS adds a bias or a residual as it writes, and leaves far fewer kernels to tune at each compilation.
+            "xla_gpu_enable_triton_gemm": False,
+            "xla_allow_excess_precision": False,  # or XLA skips our rounding to 16 bits, and stores 32
             "xla_gpu_deterministic_ops": deterministic,
         }
     if platform == "cpu":

@@ -7,6 +7,7 @@ from typing import Any
 
 from mtf_bert.compat import mtf, stablehlo, tf
 from mtf_bert.compat.internals import has_pending_allreduce
+from mtf_bert.config.target import Target
 from mtf_bert.ops.variables import master_shape
 from mtf_bert.runtime.portable import Slicing
 from mtf_bert.runtime.tuning import BUCKET_BYTES
@@ -45,9 +46,9 @@ class OneProcessorMeshImpl(mtf.MeshImpl):
     LaidOutTensor = mtf.simd_mesh_impl.SimdMeshImpl.LaidOutTensor
     compiles_whole_step = True
 
-    def __init__(self, shape: Any, layout: Any, platform: str) -> None:
+    def __init__(self, shape: Any, layout: Any, target: Target) -> None:
         super().__init__(shape, layout)
-        self.platform = platform
+        self.target, self.platform = target, target.platform
         self.processor = tf.placeholder(tf.int32, [], "processor")
         self.checks: list[str] = []
         self.fault = tf.constant([-1, 0])

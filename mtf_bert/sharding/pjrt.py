@@ -8,8 +8,10 @@ from typing import Any
 
 from mtf_bert.compat import mtf, tf, tf2
 from mtf_bert.config.mesh import LayoutSettings
+from mtf_bert.config.target import Target
 from mtf_bert.layout.plan import Plan
 from mtf_bert.messages import UserError, warn
+from mtf_bert.planner.gpus import pool_share
 from mtf_bert.planner.machines import Machine, accelerator_of_kind, shared_by, this_cpu
 from mtf_bert.runtime.group import Group
 from mtf_bert.runtime.processors import Processors
@@ -22,6 +24,7 @@ class PjrtBackend(Backend):
     """TensorFlow only writes its programs and reads its input, on the leader's CPU."""
 
     processors: Processors
+    written_for: Target
     deterministic: bool = False
 
     name = "pjrt"
@@ -32,7 +35,7 @@ class PjrtBackend(Backend):
         return config
 
     def mesh_impl(self, params: Mapping[str, Any]) -> mtf.MeshImpl:
-        return OneProcessorMeshImpl(self.plan.mesh_shape, self.plan.layout, self.processors.platform)
+        return OneProcessorMeshImpl(self.plan.mesh_shape, self.plan.layout, self.written_for)
 
     def arrange(self) -> None:
         """Lays the mesh over the devices. It comes after `--layout auto` has settled the plan."""
@@ -43,7 +46,8 @@ class PjrtBackend(Backend):
         processors, size = self.processors, self.plan.size
         if processors.platform != "cpu":
             found = accelerator_of_kind(processors.platform, processors.device_kind)
-            return replace(found, memory=processors.device_memory or math.inf, devices=size)
+            share = pool_share() if processors.platform == "gpu" else 1  # JAX reports its pool
+            return replace(found, memory=(processors.device_memory or math.inf) / share, devices=size)
         hosts = [each["host"] for each in processors.group.machines().values()]
         return replace(shared_by(this_cpu(), size // len(hosts) * hosts.count(hosts[0])), devices=size)
 
@@ -70,4 +74,7 @@ def open_pjrt(settings: LayoutSettings, group: Group, plan_for: Callable[[int], 
         )
     if plan.size < count:
         warn(f"the mesh {plan.mesh_shape} uses only {plan.size} of the {found}.")
-    return PjrtBackend(plan, [], processors=processors, deterministic=settings.deterministic)
+    # cuDNN's attention is turned on once it can be checked on the device.
+    return PjrtBackend(
+        plan, [], processors=processors, written_for=Target(platform), deterministic=settings.deterministic
+    )

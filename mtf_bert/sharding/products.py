@@ -89,5 +89,5 @@ def compiled_cpu_einsum(equation: str, *operands: tf.Tensor) -> tf.Tensor:
         return tf.einsum(f"{left},{right}->{output}", x, y)
     # This is a weight's gradient. Transposing the smaller operand and the result moves less.
     made = "".join(each for each in right + left if each in output)
-    product = stablehlo.barrier(tf.einsum(f"{right},{left}->{made}", y, x))
+    (product,) = stablehlo.barrier(tf.einsum(f"{right},{left}->{made}", y, x))
     return tf.transpose(product, [made.index(each) for each in output])

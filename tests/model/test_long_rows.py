@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 
 from mtf_bert import BertConfig, BertModel, pretrain
 from mtf_bert.compat import mtf, stablehlo, tf
+from mtf_bert.config.target import Target
 from mtf_bert.sharding.one_processor import OneProcessorMeshImpl
 from tests.support import meshes
 from tests.support.models import MODERN
@@ -136,7 +137,7 @@ def test_checkpoints_move_to_a_split_sequence_and_back(unsplit):
 def exchanges(layout):
     """Returns the kind and the result's size of each exchange of states in the forward pass."""
     with tf.Graph().as_default():
-        mesh, mesh_impl = mtf.Mesh(mtf.Graph(), "mesh"), OneProcessorMeshImpl("s:2", layout, "cpu")
+        mesh, mesh_impl = mtf.Mesh(mtf.Graph(), "mesh"), OneProcessorMeshImpl("s:2", layout, Target("cpu"))
         ids = meshes.tensor(mesh, np.ones((1, 48), int), "batch seq")
         config = BertConfig(11, **SIZES).replace(**MODELS["rotary"])
         states = BertModel(config, False, ids, mesh_shape="s:2", layout=layout).get_sequence_output()

@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 
 from mtf_bert import BertConfig, BertModel, Loss, Task, TaskOutput, UserError, finetune, load, pretrain
 from mtf_bert.compat import mtf, stablehlo, tf
+from mtf_bert.config.target import Target
 from mtf_bert.layout.plan import make_plan
 from mtf_bert.runtime.group import Group
 from mtf_bert.runtime.processors import Processors
@@ -195,7 +196,9 @@ def on_mesh(build, mesh_shape, layout):
     with tf.Graph().as_default():
         portable, mesh = PortableGraph({}, plan), mtf.Mesh(mtf.Graph(), "mesh")
         result = mtf.anonymize(build(mesh))
-        lowering = mtf.Lowering(mesh.graph, {mesh: one_processor.OneProcessorMeshImpl(mesh_shape, layout, "cpu")})
+        lowering = mtf.Lowering(
+            mesh.graph, {mesh: one_processor.OneProcessorMeshImpl(mesh_shape, layout, Target("cpu"))}
+        )
         written = portable.write(lowering, {"result": lowering.export_to_tf_tensor(result)})
     try:
         processors = Processors(group, "cpu", plan.size)
