@@ -11,8 +11,8 @@ from dataclasses import replace
 from benchmarks.planner import BYTES_TOLERANCE, MEMORY_TOLERANCE, PRE_NORM, described, job
 from mtf_bert.planner.estimate import estimate
 from mtf_bert.planner.machines import shared_by, this_cpu
-from mtf_bert.runs.dry_run import write_step
-from mtf_bert.runtime.ahead_of_time import compiled_memory, target_devices
+from mtf_bert.runs.dry_run import portable_step
+from mtf_bert.runtime.ahead_of_time import compile_ahead, target_devices
 from tests.support.lowered import bytes_sent_by
 
 FEW_WORDS = {"vocab_size": 4096}
@@ -97,9 +97,9 @@ def main():
     for name, each in jobs.items():
         workload, plan = described(*each)
         workload, machine = replace(workload, platform="cpu"), shared_by(this_cpu(), plan.size)
-        planned, text = estimate(workload, plan, machine), write_step(workload, plan)
+        planned, text = estimate(workload, plan, machine), portable_step(workload, plan).written.program.text
         sent = bytes_sent_by(text, workload.num_accumulation_steps)
-        held = sum(compiled_memory(text, target_devices(machine, plan.size), "cpu"))
+        held = sum(compile_ahead(text, target_devices(machine, plan.size), "cpu")[:2])
         errors = (planned.bytes_sent - sent) / max(sent, 1), planned.bytes_held / held - 1
         print(
             f"| {name} | {planned.bytes_sent / 1e6:.2f} / {sent / 1e6:.2f} | {errors[0]:+.1%} "

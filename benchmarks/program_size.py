@@ -14,13 +14,13 @@ from mtf_bert.runs.auto_layout import workload_of
 
 def write(preset, mesh_shape, layout, length):
     """The trainer's own step, on 4 rows for each share of the batch."""
-    from mtf_bert.runs.dry_run import write_step
+    from mtf_bert.runs.dry_run import portable_step
 
     plan = make_plan(mesh_shape, layout)
     rows = 4 * plan.parts("batch")
     settings = PlanSettings(max_seq_length=length, train_batch_size=rows, precision="bfloat16", platform="tpu")
     started = time.perf_counter()
-    text = write_step(workload_of(settings, BertConfig.preset(preset)), plan)
+    text = portable_step(workload_of(settings, BertConfig.preset(preset)), plan).written.program.text
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     figures = f"{time.perf_counter() - started:.0f} | {len(text.splitlines()):,} | {len(text) / 1e6:.1f} | {peak:.2f}"
     return f"| {preset} | {mesh_shape} | {figures} |"

@@ -12,7 +12,7 @@ from contextlib import chdir
 from pathlib import Path
 
 ENCODER, EMBEDDER = "google-bert/bert-base-uncased", "sentence-transformers/all-MiniLM-L6-v2"
-SENTENCES = [f"The {word} film was {verdict}." for word in ("new", "old", "long", "last") for verdict in ("bad", "good")]
+SENTENCES = [f"The {kind} film was {word}." for kind in ("new", "old", "long", "last") for word in ("bad", "good")]
 
 PYTORCH_STEP = f"""
 import torch, transformers

@@ -6,6 +6,8 @@ The names below are the public surface. Each loads on first use, so importing th
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from mtf_bert import process  # noqa: F401 - it notes the time
+
 __version__ = "0.4.0"
 
 _HOMES = {

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import threading
+import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
@@ -10,6 +11,8 @@ from mtf_bert.messages import UserError
 
 QUIET_LOG = {"TF_CPP_MIN_LOG_LEVEL": "3"}
 """TensorFlow, JAX and each of JAX's plugins read this as they load."""
+STARTED_NS = time.time_ns()
+"""When the package was first imported, which is before any of its other files was read."""
 
 _holders: Counter[str] = Counter()  # blocks on several threads may overlap, and the last to end unsets a variable
 _lock = threading.RLock()

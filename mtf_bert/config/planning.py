@@ -45,10 +45,11 @@ class PlanSettings:
         "Plan for PJRT, as training with this flag uses. Default: on GPUs, on TPUs after v4, and with --compile.",
         choices=("cpu", "gpu", "tpu"),
     )
+    deterministic: bool = _as_in_training("deterministic")
     accelerator: str = setting(
         "cpu",
-        "cpu (this machine's), v3, v4, v5e, v5p, v6e, a100, a100-40gb, h100, h200 or b200; perhaps with a size, as in "
-        "v6e-32 or h200-8.",
+        "cpu (this machine's), v3, v4, v5e, v5p, v6e, a100, a100-40gb, a100-pcie, a100-pcie-40gb, h100, h100-pcie, "
+        "h100-nvl, h200, b200, l40s, l4 or t4; perhaps with a size, as in v6e-32 or h200-8.",
         aliases=("tpu_topology",),
     )
     num_devices: int | None = setting(
@@ -63,6 +64,8 @@ class PlanSettings:
     layout: str = setting("auto", "The layout to describe; auto is the best that fits.")
     top: int = setting(5, "How many meshes and layouts to list.", at_least=1)
     compile: bool = setting(
-        False, "Also compile the step with XLA, and report the memory that it needs. This loads TensorFlow and JAX."
+        False,
+        "Also compile the step with XLA, and report its memory; for a GPU, also the bytes that it moves and whether "
+        "attention is fused. No such device need be here.",
     )
     json: bool = setting(False, "Print one JSON object, in bytes and seconds.")

@@ -96,7 +96,7 @@ def _in_hours(seconds: float) -> str:
 
 
 def _parts(sizes: Mapping[str, float]) -> str:
-    return ", ".join(f"{part} {in_bytes(size)}" for part, size in sizes.items())
+    return ", ".join(f"{part.replace('_', ' ')} {in_bytes(size)}" for part, size in sizes.items())
 
 
 def _as_json(result: Estimate, steps: int) -> dict[str, Any]:
@@ -115,7 +115,7 @@ def _as_json(result: Estimate, steps: int) -> dict[str, Any]:
 
 
 def _describe(
-    result: Estimate, workload: Workload, machine: Machine, steps: int, compiled: dict[str, int]
+    result: Estimate, workload: Workload, machine: Machine, steps: int, compiled: dict[str, Any]
 ) -> list[str]:
     plan, tokens = result.plan, workload.train_batch_size * workload.max_seq_length
     room = f", with room for {in_bytes(result.room)}" if math.isfinite(result.room) else ""
@@ -128,14 +128,26 @@ def _describe(
         "Plan": f"{f'--platform {workload.platform} ' if workload.platform else ''}{result.flags}",
         "Memory a device": f"{in_bytes(result.bytes_held)}{room}",
         "": _parts(result.memory._asdict()),
-        **({"By the compiler": f"{in_bytes(sum(compiled.values()))} ({_parts(compiled)})"} if compiled else {}),
         "Sent a step": sent,
         "Step time": f"about {_in_seconds(result.seconds)} ({result.sending_seconds / result.seconds:.0%} sending), "
         f"or {float(f'{tokens / result.seconds:.2g}'):,.0f} tokens a second",
         "Run time": f"about {_in_hours(steps * result.seconds)} hours for {steps:,} steps"
         + f" ({_in_hours(steps * result.seconds * machine.devices)} device-hours)" * (machine.kind != "cpu"),
     }
-    return [f"{name:<17}{text}" for name, text in rows.items()]
+    lines = [f"{name:<17}{text}" for name, text in rows.items()]
+    if compiled:
+        lines += ["", "By the compiler, for one device:", *(f"{a:<17}{b}" for a, b in _compiled_rows(compiled).items())]
+    return lines
+
+
+def _compiled_rows(compiled: dict[str, Any]) -> dict[str, str]:
+    rows = {"Memory": f"{in_bytes(compiled['compiled_memory_bytes'])} ({_parts(compiled['compiled_memory'])})"}
+    if "compiled_moved" in compiled:
+        rows["Moved a step"] = f"{in_bytes(compiled['compiled_moved_bytes'])} ({_parts(compiled['compiled_moved'])})"
+        rows["Attention"] = "fused, by cuDNN" if compiled["fused_attention"] else f"not fused, {compiled['unfused']}"
+        if (share := compiled["overlapped_share"]) is not None:
+            rows["Exchanges"] = f"{share:.0%} of their bytes travel beside matmuls"
+    return rows
 
 
 def _table(results: list[Estimate]) -> list[str]:
@@ -149,17 +161,33 @@ def _table(results: list[Estimate]) -> list[str]:
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
-def _compiled(workload: Workload, result: Estimate, machine: Machine) -> dict[str, int]:
-    """Returns the compiler's figures for a device's memory. The devices come first, since a step is slow to write."""
+def _why_unfused(workload: Workload) -> str:
+    if workload.precision == "float32":
+        return "since cuDNN needs --precision bfloat16 or float16"
+    return "because of --deterministic" if workload.deterministic else "since cuDNN does not take these shapes"
+
+
+def _compiled(workload: Workload, result: Estimate, machine: Machine) -> dict[str, Any]:
+    """Returns the compiler's figures for one device. The devices come first, since a step is slow to write."""
     require_jax(machine.kind, "--compile")
     with default_variables(QUIET_LOG):
-        from mtf_bert.runtime.ahead_of_time import compiled_memory, target_devices
+        from mtf_bert.runtime.ahead_of_time import compile_ahead, target_devices
+        from mtf_bert.runtime.traffic import ATTENTION
 
         devices = target_devices(machine, result.plan.size)
-    from mtf_bert.runs.dry_run import write_step
+    from mtf_bert.runs.dry_run import portable_step
 
-    text = write_step(replace(workload, split_weights=result.split_weights), result.plan)
-    return compiled_memory(text, devices, machine.kind)._asdict()
+    step = portable_step(replace(workload, split_weights=result.split_weights), result.plan)
+    compiled = compile_ahead(step.written.program.text, devices, machine.kind, workload.deterministic)
+    memory = {"arguments": compiled.arguments, "temporaries": compiled.temporaries}
+    report: dict[str, Any] = {"compiled_memory_bytes": sum(memory.values()), "compiled_memory": memory}
+    if compiled.traffic:
+        moved, report["overlapped_share"] = compiled.traffic
+        report |= {"compiled_moved_bytes": sum(moved.values()), "compiled_moved": moved}
+        report["fused_attention"] = ATTENTION in moved
+        if ATTENTION not in moved:
+            report["unfused"] = _why_unfused(workload)
+    return report
 
 
 def report_plan(**given: Any) -> None:
@@ -178,13 +206,14 @@ def report_plan(**given: Any) -> None:
     if settings.json:
         report: dict[str, Any] = {"parameters": result.parameters, "encoder_parameters": result.encoder_parameters}
         report |= {"device": machine.name, "devices": machine.devices, "platform": platform, **_as_json(result, steps)}
-        report |= {"compiled_memory_bytes": sum(compiled.values()), "compiled_memory": compiled} if compiled else {}
-        print(json.dumps(report | {"best": [_as_json(each, steps) for each in best]}))
+        print(json.dumps(report | compiled | {"best": [_as_json(each, steps) for each in best]}))
     else:
         say("\n".join(_describe(result, workload, machine, steps, compiled)))
         if len(best) > 1 or best[0].flags != result.flags:
             say("\n".join(["", "The best meshes and layouts:", *_table(best)]))
         if machine.kind != "cpu":
-            say("\nMemory and time on an accelerator are estimates on paper, never checked on real hardware.")
+            say("\nNo figure for an accelerator has been checked on real hardware.")
     if not result.fits:
         warn(shortfall(workload, result, machine))
+    elif compiled and compiled["compiled_memory_bytes"] > (room := machine.usable_bytes(platform)):
+        warn(f"by the compiler's count this does not fit in {in_bytes(room)}. Try --recompute or a smaller batch.")

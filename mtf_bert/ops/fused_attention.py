@@ -43,7 +43,8 @@ def _order(mask: tf.Tensor, numbers: tf.Tensor, *seeds_and_starts: tf.Tensor) ->
 def key_order(mask: mtf.Tensor, numbers: mtf.Tensor, splits: tuple[mtf.Dimension, ...], *seeds: mtf.Tensor) -> KeyOrder:
     """`numbers` tells the step's tokens apart, and the `splits` tell apart processors that hold the same keys."""
     outputs, starts = [(mask.shape, tf.int32)] * 2, splits if seeds else ()
-    return KeyOrder(*kernel(_order, [mask, numbers, *seeds], outputs, starts=starts), mask)
+    sources, places = kernel(_order, [mask, numbers, *seeds], outputs, starts=starts)
+    return KeyOrder(sources, places, mask)
 
 
 def _moved(x: tf.Tensor, source: int, destination: int) -> tf.Tensor:
@@ -171,11 +172,11 @@ def fused_attention(
     if heads in hiding.shape.dims:
         trained.append(hiding)
     options = _Options(bias is not None, len(trained) > 3, rate, seed)
-    results = kernel(
-        _forward, inputs, [like(inputs[0]), ([batch, *blocks, heads, length], tf.float32)], options=options
-    )
+    flops, statistics = 4 * queries.size * keys.shape.dims[-2].size, ([batch, *blocks, heads, length], tf.float32)
+    results = kernel(_forward, inputs, [like(inputs[0]), statistics], flops=flops, options=options)
 
     def gradient(dy: mtf.Tensor) -> list[mtf.Tensor]:
-        return kernel(_backward, [*inputs, *results, dy, *places], list(map(like, trained)), options=options)
+        outputs = list(map(like, trained))
+        return kernel(_backward, [*inputs, *results, dy, *places], outputs, flops=2 * flops, options=options)
 
     return with_gradient(mtf.transpose(results[0], queries.shape), trained, gradient)

@@ -1,5 +1,6 @@
 """Which operations of an mtf graph a result needs, and lowering some of them a second time."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 from mtf_bert.compat import mtf, tf
@@ -31,6 +32,18 @@ def downstream(operations: Sequence[mtf.Operation], source: mtf.Tensor) -> list[
             reached.update(operation.outputs)
             found.append(operation)
     return found
+
+
+def matmul_flops(operations: Iterable[mtf.Operation]) -> int:
+    """Counts over whole dimensions, with no recomputation. An operation that hides matmuls states its own `flops`."""
+    total = 0
+    for operation in operations:
+        total += getattr(operation, "flops", 0)
+        if isinstance(operation, mtf.EinsumOperation) and len(operation.inputs) == 2:
+            left, right = (set(x.shape.dims) for x in operation.inputs)
+            if (left & right) - set(operation.outputs[0].shape.dims):
+                total += 2 * math.prod(dim.size for dim in left | right)
+    return total
 
 
 def lower_all(operations: Sequence[mtf.Operation], lowering: mtf.Lowering) -> None:

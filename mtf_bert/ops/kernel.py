@@ -121,6 +121,7 @@ def kernel(
     on_gpu: SliceFunction | None = None,
     fuse: bool = True,
     linear_in: mtf.Tensor | None = None,
+    flops: int = 0,
     **constants: Any,
 ) -> list[mtf.Tensor]:
     """Run `function(*input slices, *slice starts, **constants)` on each processor. No gradient flows through it.
@@ -132,8 +133,11 @@ def kernel(
         starts: dimensions for which it is told where its slice starts.
         on_tpu, on_gpu: the same result, computed in a way that suits a TPU, or XLA's compiler for GPUs.
         linear_in: an input whose all-reduce may as well come after `function`.
+        flops: of the matmuls in `function`, on all processors together.
     """
-    return _Kernel(function, inputs, outputs, whole, starts, on_tpu, on_gpu, fuse, linear_in, constants).outputs
+    operation = _Kernel(function, inputs, outputs, whole, starts, on_tpu, on_gpu, fuse, linear_in, constants)
+    operation.flops = flops
+    return operation.outputs
 
 
 def like(tensor: mtf.Tensor) -> Output:

@@ -152,9 +152,11 @@ def long_attention(
     how: dict[str, Any] = {"whole": keys.shape.dims[2:], "starts": keys.shape.dims[1:2], "fuse": False}
     how["options"] = _Options(window, rate if seeds else 0.0, bool(tables), scores_a_chunk)
     trained = [queries, keys, values, *tables]
-    (y,) = kernel(_long_attention, inputs, [like(queries)], compute=_forward, **how)
-    return with_gradient(
-        y,
-        trained,
-        lambda dy: kernel(_long_attention, [dy, *inputs], list(map(like, trained)), compute=_backward, **how),
-    )
+    flops = 4 * queries.size * keys.shape.dims[2].size
+    (y,) = kernel(_long_attention, inputs, [like(queries)], compute=_forward, flops=flops, **how)
+
+    def gradient(dy: mtf.Tensor) -> list[mtf.Tensor]:
+        outputs = list(map(like, trained))
+        return kernel(_long_attention, [dy, *inputs], outputs, compute=_backward, flops=2 * flops, **how)
+
+    return with_gradient(y, trained, gradient)

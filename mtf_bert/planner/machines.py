@@ -37,6 +37,11 @@ class Machine:
         """What a job can't use. On a CPU, that is an idle process with TensorFlow loaded."""
         return {"cpu": 0.7e9, "gpu": 1.5e9, "tpu": 0.5e9}[self.kind]
 
+    def peak_flops(self, precision: str, processors: int) -> float | None:
+        """Returns the peak rate of the devices that so many processors use, unless these are a stand-in's rates."""
+        rate = self.flops_32 if precision == "float32" else max(self.flops_32, self.flops_16)
+        return rate * min(processors, self.devices) if self.is_known else None
+
     def usable_bytes(self, platform: str | None) -> float:
         return self.memory * pool_share() if platform == "gpu" else max(self.memory - self.reserved_bytes, 0)
 

@@ -50,7 +50,8 @@ def _real_tpu() -> Machine:
     try:
         return find_machine(os.environ.get(TPU_VARIABLE, ""))[0]
     except UserError:
-        return replace(find_machine("v3")[0], name=f"TPU core, taken to be a v3's since ${TPU_VARIABLE} names no other")
+        name = f"TPU core, taken to be a v3's since ${TPU_VARIABLE} names no other"
+        return replace(find_machine("v3")[0], name=name, is_known=False)
 
 
 def machine_of(settings: RunSettings, plan: Plan, devices: Sequence[str]) -> Machine:
@@ -61,15 +62,16 @@ def machine_of(settings: RunSettings, plan: Plan, devices: Sequence[str]) -> Mac
     if backend == "simulated_tpu":
         tpu = find_machine(simulated_topology(settings).name.replace("v2", "v3"))[0]
         memory = min(tpu.memory, this_machine.memory() / plan.size + tpu.reserved_bytes)
-        return replace(tpu, name="simulated TPU core", memory=memory, devices=plan.size)
+        return replace(tpu, name="simulated TPU core", memory=memory, devices=plan.size, is_known=False)
     if "GPU" in devices[0]:
-        machine = this_gpu() or replace(find_machine("a100")[0], memory=math.inf)
+        machine = this_gpu() or replace(find_machine("a100")[0], memory=math.inf, is_known=False)
     else:
         machine = this_cpu()
         if backend == "local":  # virtual devices share one memory
-            machine = replace(machine, memory=machine.memory / len(devices))
-    name = f"{machine.name}, if the workers are like this machine" if backend == "cluster" else machine.name
-    return replace(machine, name=name, devices=len(devices))
+            machine = replace(machine, memory=machine.memory / len(devices), is_known=len(devices) == 1)
+    if backend == "cluster":
+        machine = replace(machine, name=f"{machine.name}, if the workers are like this machine", is_known=False)
+    return replace(machine, devices=len(devices))
 
 
 def shortfall(workload: Workload, result: Estimate, machine: Machine) -> str:

@@ -1,10 +1,6 @@
 """A workload's training step, built with no data, no weights and no run folder."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
-
-from mtf_bert.compat import environment, mtf, tf
+from mtf_bert.compat import tf
 from mtf_bert.config.heads import Head
 from mtf_bert.config.training import OptimizerSettings
 from mtf_bert.data.stream import IS_REAL, Features
@@ -12,27 +8,17 @@ from mtf_bert.layout.plan import Plan
 from mtf_bert.optim.schedule import Recipe
 from mtf_bert.planner.workload import Workload
 from mtf_bert.sharding.backend import Backend
-from mtf_bert.sharding.one_processor import OneProcessorMeshImpl
 from mtf_bert.storage.run_folder import RunFolder
 from mtf_bert.tasks.registry import kind_of_head
 from mtf_bert.tasks.self_supervised.adversarial import Adversarial
 from mtf_bert.tasks.self_supervised.electra import Electra
 from mtf_bert.tasks.self_supervised.masked_lm import MaskedLM
-from mtf_bert.training.portable_graph import PortableGraph
+from mtf_bert.training.portable_step import PortableStep, write_step
 from mtf_bert.training.program import Program
-from mtf_bert.training.step import Step
 from mtf_bert.training.task import Task, all_features
 from mtf_bert.training.task_graph import Batching
 
 _OPTIMIZER_SETTINGS = ("optimizer", "split_optimizer_state", "split_weights", "freeze", "max_optimized_variable_size")
-
-
-@dataclass(kw_only=True)
-class _GivenMesh(Backend):
-    given: mtf.MeshImpl
-
-    def mesh_impl(self, params: Mapping[str, Any]) -> mtf.MeshImpl:
-        return self.given
 
 
 def _task(workload: Workload) -> Task:
@@ -47,14 +33,14 @@ def _task(workload: Workload) -> Task:
     return Adversarial(task, workload.teacher_hidden_size) if workload.teacher_hidden_size else task
 
 
-def program_of(workload: Workload, plan: Plan, mesh_impl: mtf.MeshImpl, folder: str = "") -> Program:
+def program_of(workload: Workload, backend: Backend, folder: str = "") -> Program:
     settings = OptimizerSettings(**{name: getattr(workload, name) for name in _OPTIMIZER_SETTINGS})
     return Program(
         _task(workload),
         workload.config,
-        _GivenMesh(plan, [Backend.host], given=mesh_impl),
+        backend,
         RunFolder(folder),
-        Recipe(1e-4, 10, 1, settings, scales_loss=workload.precision == "float16", plan=plan),
+        Recipe(1e-4, 10, 1, settings, scales_loss=workload.precision == "float16", plan=backend.plan),
         precision=workload.precision,
         batching=Batching(workload.num_accumulation_steps),
         recompute=workload.recompute,
@@ -72,10 +58,9 @@ def placeholders(task: Task, workload: Workload) -> Features:
     return features
 
 
-def write_step(workload: Workload, plan: Plan) -> str:
-    """Returns the StableHLO that every processor would run on the workload's platform."""
+def portable_step(workload: Workload, plan: Plan) -> PortableStep:
+    """Returns what every processor would run on the workload's platform."""
     assert workload.platform
-    with environment.defaults(), tf.Graph().as_default(), environment.no_collection():
-        program = program_of(workload, plan, OneProcessorMeshImpl(plan.mesh_shape, plan.layout, workload.target))
-        graph = PortableGraph(placeholders(program.task, workload), plan, workload.num_accumulation_steps)
-        return graph.write(*Step(program, graph.features, True, {}).lower_update()[:2]).program.text
+    program = program_of(workload, Backend(plan, []))
+    with tf.Graph().as_default():
+        return write_step(program.step(True), placeholders(program.task, workload), workload.target)

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any, TypeVar
 
 from mtf_bert.compat import environment, tf2
@@ -14,7 +13,8 @@ from mtf_bert.layout.hardware import backend_name, plan_for
 from mtf_bert.layout.plan import Plan
 from mtf_bert.messages import DeviceLost, warn
 from mtf_bert.optim.schedule import Recipe
-from mtf_bert.runs.auto_layout import settled_plan
+from mtf_bert.planner.machines import Machine
+from mtf_bert.runs.auto_layout import machine_of, settled_plan
 from mtf_bert.runs.request import Request
 from mtf_bert.runs.resolution import check_model
 from mtf_bert.runs.run_plan import RunPlan
@@ -47,19 +47,39 @@ _RUNNERS: dict[type, type[Runner]] = {TpuBackend: TpuRunner, PjrtBackend: PjrtRu
 _PAUSE_SECONDS = 2.0
 
 
-def _program(run: RunPlan[Any], task: Task, backend: Backend, monitor: Monitor) -> Program:
-    settings, config, plan = run.settings, run.model.config, backend.plan
-    rate = settings.learning_rate * (plan.parts("batch") if settings.scale_lr else 1)
-    own_rates = {adversarial.SCOPE: settings.teacher_learning_rate} if isinstance(settings, MaskingSettings) else {}
-    scales_loss, local_start = settings.precision == "float16", bool(getattr(settings, "local_start", False))
-    recipe = Recipe(rate, run.steps, run.warmup_steps, settings, {}, own_rates, config.num_blocks, scales_loss, plan)
-    keeping = (settings.keep_checkpoint_max, settings.keep_checkpoint_every_n_hours)
-    saving = Saving(settings.save_checkpoints_steps, *keeping, settings.save_checkpoints_secs)
-    program = Program(
-        task, config, backend, run.folder, recipe, settings.seed, settings.precision, saving, run.model.source
+def _recipe(run: RunPlan[Any], plan: Plan) -> Recipe:
+    settings = run.settings
+    return Recipe(
+        settings.learning_rate * (plan.parts("batch") if settings.scale_lr else 1),
+        run.steps,
+        run.warmup_steps,
+        settings,
+        own_rates={adversarial.SCOPE: settings.teacher_learning_rate} if isinstance(settings, MaskingSettings) else {},
+        num_blocks=run.model.config.num_blocks,
+        scales_loss=settings.precision == "float16",
+        plan=plan,
     )
-    batching = Batching(settings.num_accumulation_steps)
-    return replace(program, monitor=monitor, batching=batching, recompute=settings.recompute, local_start=local_start)
+
+
+def _program(run: RunPlan[Any], task: Task, backend: Backend, machine: Machine, monitor: Monitor) -> Program:
+    settings = run.settings
+    keeping = (settings.keep_checkpoint_max, settings.keep_checkpoint_every_n_hours)
+    return Program(
+        task,
+        run.model.config,
+        backend,
+        run.folder,
+        _recipe(run, backend.plan),
+        seed=settings.seed,
+        precision=settings.precision,
+        saving=Saving(settings.save_checkpoints_steps, *keeping, settings.save_checkpoints_secs),
+        source=run.model.source,
+        monitor=monitor,
+        batching=Batching(settings.num_accumulation_steps),
+        recompute=settings.recompute,
+        local_start=bool(getattr(settings, "local_start", False)),
+        peak_flops=machine.peak_flops(settings.precision, backend.plan.size),
+    )
 
 
 def _open_backend(run: Request[Any]) -> Backend:
@@ -89,16 +109,19 @@ def execute(
 
     def attempt() -> T:
         backend = _open_backend(run)
-        devices = backend.machine() if isinstance(backend, PjrtBackend) else backend.devices
+        if isinstance(backend, PjrtBackend):
+            machine = backend.machine()
+        else:
+            machine = machine_of(settings, backend.plan, backend.devices)
         has_steps = run.steps > run.saved_step
         backend.plan, split_weights = settled_plan(
-            settings, run.model.config, backend.plan, devices, has_steps, segments
+            settings, run.model.config, backend.plan, machine, has_steps, segments
         )
         check_model(run, run.model, backend.plan)  # again, now that the devices are known
         backend.plan.warn_of_idle_axes()
         if split_weights and backend.plan.parts("batch") == 1:
             warn("--split_weights has no effect, since the layout does not split the batch over several processors.")
-        program = _program(run.with_settings(split_weights=split_weights), task, backend, monitor)
+        program = _program(run.with_settings(split_weights=split_weights), task, backend, machine, monitor)
         runner = _RUNNERS.get(type(backend), Runner)(program)
         with backend.active(), contextlib.closing(runner):
             return work(runner)

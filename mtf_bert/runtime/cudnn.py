@@ -42,7 +42,8 @@ class Function(NamedTuple):
     def text(self, name: str, visibility: str) -> str:
         arguments = ", ".join(f"%x{n}: {each}" for n, each in enumerate(self.arguments))
         results, names = _listed(self.results), _listed([f"%y{n}" for n in range(len(self.results))])
-        return f"func.func {visibility} @{name}({arguments}) -> ({results}) {{\n{self.body}\nreturn {names} : {results}\n}}"
+        signature = f"func.func {visibility} @{name}({arguments}) -> ({results})"
+        return f"{signature} {{\n{self.body}\nreturn {names} : {results}\n}}"
 
 
 class Attention(NamedTuple):
@@ -102,7 +103,7 @@ class Attention(NamedTuple):
         states: Sequence[Array],
         more: Sequence[Array],
     ) -> Function:
-        """XLA wants the `states` among the results as [rows, heads, length, width], though they lie as the inputs do."""
+        """XLA wants the resulting `states` as [rows, heads, length, width], though they lie as the inputs do."""
         name = f"{TARGET}{'ScaleBias' if self.bias_heads else ''}Softmax{'Dropout' if self.dropout else ''}{direction}"
         operands, workspace = [arguments[n] for n in order], Array((0,), "uint8")
         turned = [Array(tuple(each.shape[axis] for axis in (0, 2, 1, 3)), each.dtype) for each in states]

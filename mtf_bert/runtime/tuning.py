@@ -70,15 +70,16 @@ class Heap:
     """
 
     def __init__(self) -> None:
-        self._end = 0
-
-    def trim_if_grown(self) -> None:
+        self._end, self._library = 0, None
         with contextlib.suppress(AttributeError, OSError, TypeError):  # only glibc has it
             library = ctypes.CDLL(None)
-            library.sbrk.restype = ctypes.c_size_t
-            if (end := library.sbrk(ctypes.c_ssize_t(0))) > self._end + BUCKET_BYTES:
-                self._end = end
-                library.malloc_trim(ctypes.c_size_t(0))
+            library.sbrk.restype, library.malloc_trim.argtypes = ctypes.c_size_t, [ctypes.c_size_t]
+            self._library = library
+
+    def trim_if_grown(self) -> None:
+        if self._library and (end := self._library.sbrk(ctypes.c_ssize_t(0))) > self._end + BUCKET_BYTES:
+            self._end = end
+            self._library.malloc_trim(0)
 
 
 def describe_machine() -> dict[str, Any]:

@@ -8,14 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from mtf_bert.compat import environment, tf
+from mtf_bert.compat import tf
 from mtf_bert.config.mesh import LayoutSettings
 from mtf_bert.layout.plan import make_plan
 from mtf_bert.runtime.group import Group
 from mtf_bert.sharding.local import open_local
 from mtf_bert.sharding.pjrt import open_pjrt
 from mtf_bert.training.context import GraphSettings
-from mtf_bert.training.portable_graph import STEP, PortableGraph
+from mtf_bert.training.portable_graph import STEP
+from mtf_bert.training.portable_step import step_for
+from mtf_bert.training.step_definition import StepDefinition
 from mtf_bert.training.task import Task
 from mtf_bert.training.task_graph import Batching, TaskGraph
 from mtf_bert.weights.source import Source
@@ -77,12 +79,9 @@ class PjrtPrograms:
 
     def make(self, task: Task, batch: Arrays) -> Predictor:
         processors = self._backend.processors
-        with tf.Graph().as_default(), environment.no_collection():
-            portable = PortableGraph(batch, self.plan)
-            graph = TaskGraph(task, portable.features, self._settings, self._backend.mesh_impl({}), Batching())
-            stored = graph.warm_start(self._source).loaded
-            written = portable.write(*graph.lower(graph.result.outputs))
         with self._using_devices:
+            step = step_for(self._backend, StepDefinition(task, self._settings, Batching()), batch)
+            stored, written = WarmStart.checked(self._source, *step.wanted).loaded, step.written
             compiled = processors.compile(written.program, written.inputs)
             for name, variable in written.variables.items():
                 if name not in self.loaded:

@@ -2,17 +2,18 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mtf_bert.compat import mtf, tf, tf2
 from mtf_bert.config.mesh import LayoutSettings
 from mtf_bert.config.target import Target
 from mtf_bert.layout.plan import Plan
-from mtf_bert.messages import UserError, warn
+from mtf_bert.messages import UserError, say, warn
 from mtf_bert.planner.gpus import pool_share
 from mtf_bert.planner.machines import Machine, accelerator_of_kind, shared_by, this_cpu
+from mtf_bert.runtime import attention_check, cudnn
 from mtf_bert.runtime.group import Group
 from mtf_bert.runtime.processors import Processors
 from mtf_bert.sharding.backend import Backend
@@ -26,6 +27,7 @@ class PjrtBackend(Backend):
     processors: Processors
     written_for: Target
     deterministic: bool = False
+    _checked: set[cudnn.Attention] = field(default_factory=set)
 
     name = "pjrt"
 
@@ -41,11 +43,28 @@ class PjrtBackend(Backend):
         """Lays the mesh over the devices. It comes after `--layout auto` has settled the plan."""
         self.devices = self.processors.arrange(list(self.plan.mesh.values()), self.deterministic)
 
+    def check_attention(self, calls: Iterable[cudnn.Attention]) -> bool:
+        """Tries each new form of cuDNN's attention on the devices. After one fault, no program is written with it."""
+        for call in calls:
+            if (form := attention_check.form_of(call)) in self._checked:
+                continue
+            if fault := attention_check.disagreement(self.processors, list(self.plan.mesh.values()), call):
+                warn(
+                    f"cuDNN's fused attention failed its check on this {self.processors.device_kind}: {fault}.\n"
+                    "Using mtf-bert's own attention, which is slower and needs more memory."
+                )
+                self.written_for = self.written_for._replace(fuses_attention=False)
+                return False
+            self._checked.add(form)
+        return True
+
     def machine(self) -> Machine:
         """Describes the devices to the planner."""
         processors, size = self.processors, self.plan.size
         if processors.platform != "cpu":
             found = accelerator_of_kind(processors.platform, processors.device_kind)
+            if not found.is_known:
+                say(f"The rates of a {found.name} are not known here: plans are rough, and the log has no `mfu`.")
             share = pool_share() if processors.platform == "gpu" else 1  # JAX reports its pool
             return replace(found, memory=(processors.device_memory or math.inf) / share, devices=size)
         hosts = [each["host"] for each in processors.group.machines().values()]
@@ -74,7 +93,5 @@ def open_pjrt(settings: LayoutSettings, group: Group, plan_for: Callable[[int], 
         )
     if plan.size < count:
         warn(f"the mesh {plan.mesh_shape} uses only {plan.size} of the {found}.")
-    # cuDNN's attention is turned on once it can be checked on the device.
-    return PjrtBackend(
-        plan, [], processors=processors, written_for=Target(platform), deterministic=settings.deterministic
-    )
+    target = Target.of(platform, settings.precision, settings.deterministic)
+    return PjrtBackend(plan, [], processors=processors, written_for=target, deterministic=settings.deterministic)

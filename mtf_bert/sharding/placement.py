@@ -7,8 +7,8 @@ from mtf_bert.ops.variables import master_shape
 from mtf_bert.sharding.backend import Backend
 
 
-def describe_placement(backend: Backend, lowering: mtf.Lowering) -> dict[str, Any]:
-    variables = {
+def describe_variables(lowering: mtf.Lowering) -> dict[str, Any]:
+    return {
         var.name: {
             "shape": master_shape(var),
             "slice_shape": lowering.variables[var].laid_out_tensor.slice_shape,
@@ -17,6 +17,9 @@ def describe_placement(backend: Backend, lowering: mtf.Lowering) -> dict[str, An
         }
         for var in lowering.graph.trainable_variables
     }
+
+
+def describe_placement(backend: Backend, variables: dict[str, Any]) -> dict[str, Any]:
     return {
         "backend": backend.name,
         "mesh_shape": backend.plan.mesh_shape,

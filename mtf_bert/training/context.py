@@ -71,7 +71,7 @@ class Context:
                 seed=self._settings.seed,
                 dtype=tf.as_dtype(self._settings.precision),
                 recompute=self._settings.recompute,
-                _setup=Setup(self._first_row(inputs["input_ids"]), packing, tables_of),
+                _setup=Setup(self._first_row(inputs["input_ids"]), packing, tables_of, self._setup.target),
             )
         return self.encoders[key]
 

@@ -47,6 +47,7 @@ class _Sums(mtf.Operation):
         self._body = scheduled(self._body)
         self._outputs = [mtf.Tensor(self, x.shape, x.dtype, index=index) for index, x in enumerate(tensors)]
         self._turn, self._count, self._tensors = turn, count, tensors
+        self.flops = count * graphs.matmul_flops(self._body)
 
     def _partial(self, mesh_impl: mtf.MeshImpl, slices: Any, batch_axis: int | None) -> Any:
         """Returns slices that are fully reduced, except for the all-reduce along `batch_axis`."""

@@ -7,7 +7,7 @@ from mtf_bert.compat import mtf, tf
 from mtf_bert.compat.internals import master_of
 from mtf_bert.data.stream import IS_REAL, Features
 from mtf_bert.messages import say
-from mtf_bert.sharding.placement import describe_placement
+from mtf_bert.sharding.placement import describe_variables
 from mtf_bert.sharding.tpu import TpuBackend
 from mtf_bert.training.program import Program
 from mtf_bert.training.reporters import LoopReporter, SaveReporter, StepReporter
@@ -30,7 +30,9 @@ class _Specs(Step):
     """Makes a step's `EstimatorSpec` for each mode, for the backends that run it in a session."""
 
     def __init__(self, program: Program, features: Features, mode: str, params: Mapping[str, Any]) -> None:
-        super().__init__(program, features, mode == Modes.TRAIN, params)
+        mesh_impl, placer = program.backend.mesh_impl(params), program.backend.variable_placer(params)
+        super().__init__(program.step(mode == Modes.TRAIN), features, mesh_impl, placer)
+        self._program = program
         self._features, self._mode, self._is_on_tpu = features, mode, isinstance(program.backend, TpuBackend)
 
     def _scaffold(self) -> tf.train.Scaffold:
@@ -38,7 +40,10 @@ class _Specs(Step):
         start = self.warm_start(program.source) if program.source and not program.folder.latest_checkpoint() else None
 
         def load(_: tf.train.Scaffold, session: tf.Session) -> None:
-            """Loads the initial weights. It runs only where there is no checkpoint."""
+            """Loads the initial weights, and draws only the others. It runs only where there is no checkpoint."""
+            loaded = {start.variables[name].op for name in start.loaded} if start else set()
+            variables = session.graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)
+            session.run([each.initializer for each in variables if each.op not in loaded])
             if start:
                 start.load(session)
                 (program.monitor.record_warm_start if program.monitor else say)(start.report())
@@ -48,7 +53,9 @@ class _Specs(Step):
         with mtf.utils.outside_all_rewrites():
             ready = tf.constant([], tf.string)  # the default asks every variable, in a graph as large as the model's
             saver = make_saver()
-            return tf.train.Scaffold(init_fn=load, saver=saver, ready_op=ready, ready_for_local_init_op=ready)
+            return tf.train.Scaffold(
+                tf.no_op(), init_fn=load, saver=saver, ready_op=ready, ready_for_local_init_op=ready
+            )
 
     def _restore_hooks(self, lowering: mtf.Lowering) -> list[Any]:
         releases = [] if self._is_on_tpu else [ReleaseMasters(self._mesh_impl.release_masters())]
@@ -66,8 +73,8 @@ class _Specs(Step):
         with mtf.utils.outside_all_rewrites():
             restore, *releases = self._restore_hooks(lowering)
             hooks, on_tpu = [restore, *releases], {}
+            program.record_training_step(describe_variables(lowering), self.flops())
             if program.monitor:
-                program.monitor.record_placement(describe_placement(program.backend, lowering))
                 if self._is_on_tpu:
                     hooks.append(reporter := LoopReporter(program.monitor, figures, program.backend.host))
                     on_tpu["host_call"] = reporter.host_call

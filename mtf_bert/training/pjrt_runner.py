@@ -12,23 +12,23 @@ from typing import Any
 
 import numpy as np
 
-from mtf_bert.compat import environment, tf
+from mtf_bert.compat import tf
 from mtf_bert.data.stream import IS_REAL
 from mtf_bert.families.stored import Stored
 from mtf_bert.messages import say
 from mtf_bert.runtime.group import Sent
 from mtf_bert.runtime.processors import Compiled, Processors
 from mtf_bert.sharding.pjrt import PjrtBackend
-from mtf_bert.sharding.placement import describe_placement
 from mtf_bert.storage import checkpoints
 from mtf_bert.storage.run_folder import step_of
 from mtf_bert.training.errors import not_in_checkpoint
 from mtf_bert.training.interruptions import held_signals
 from mtf_bert.training.monitor import Monitor
-from mtf_bert.training.portable_graph import STEP, PortableGraph, Variable
+from mtf_bert.training.portable_graph import STEP, Variable
+from mtf_bert.training.portable_step import step_for
 from mtf_bert.training.program import Program
 from mtf_bert.training.runner import Feed, Runner
-from mtf_bert.training.step import Step, count_batch
+from mtf_bert.training.step import count_batch
 from mtf_bert.training.task import Outputs
 from mtf_bert.weights.bundle import write_checkpoint
 from mtf_bert.weights.checkpoint import checkpoint_weights
@@ -82,18 +82,13 @@ class PjrtRunner(Runner):
     def _prepare(self, feed: Feed, is_training: bool, first_step: int = 0) -> _LiveProgram:
         program, backend = feed.program(self.program), self._backend
         source = _Input(feed, first_step, backend)
-        with tf.Graph().as_default(), environment.no_collection():
-            tf.set_random_seed(program.seed)
-            graph = PortableGraph(source.features, backend.plan, program.batching.micro_batches if is_training else 1)
-            step = Step(program, graph.features, is_training, {})
-            lowering, outputs = step.lower_update()[:2] if is_training else step.lower(step.result.outputs)
-            start = step.warm_start(program.source) if program.source and not program.folder.saved_step() else None
-            if is_training and program.monitor:
-                program.monitor.record_placement(describe_placement(backend, lowering))
-            with self._processors.group.busy():
-                written = graph.write(lowering, outputs)
-        compiled = self._processors.compile(written.program, written.inputs)
-        return _LiveProgram(source, compiled, written.variables, start, step.positions)
+        step, start = step_for(backend, program.step(is_training), source.features), None
+        if program.source and not program.folder.saved_step():
+            start = WarmStart.checked(program.source, *step.wanted)
+        if is_training:
+            program.record_training_step(step.placement, step.flops)
+        compiled = self._processors.compile(step.written.program, step.written.inputs)
+        return _LiveProgram(source, compiled, step.written.variables, start, step.positions)
 
     def _load(self, live: _LiveProgram, checkpoint: str | None) -> None:
         """Gives the devices those of the program's variables that they lack, one whole tensor at a time."""

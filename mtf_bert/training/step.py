@@ -9,8 +9,7 @@ from mtf_bert.data.stream import IS_REAL, Features
 from mtf_bert.model.bert_model import weighted_mean
 from mtf_bert.ops.exchange import reduced_together
 from mtf_bert.optim.update import Optimizer
-from mtf_bert.training.context import GraphSettings
-from mtf_bert.training.program import Program
+from mtf_bert.training.step_definition import StepDefinition
 from mtf_bert.training.task_graph import TaskGraph
 
 _DECAY = 0.9  # of a task's running means, each step
@@ -23,15 +22,9 @@ def count_batch(features: Features) -> Features:
 
 
 class Step(TaskGraph):
-    def __init__(self, program: Program, features: Features, is_training: bool, params: Mapping[str, Any]) -> None:
-        backend = program.backend
-        numerics = (program.seed, program.precision, program.recompute)
-        settings = GraphSettings(program.config, is_training, backend.plan, *numerics, program.recipe.num_train_steps)
-        settings = replace(settings, split_weights=bool(program.recipe.settings.split_weights))
-        batching = program.batching if is_training else replace(program.batching, micro_batches=1)
-        mesh_impl, placer = backend.mesh_impl(params), backend.variable_placer(params)
-        super().__init__(program.task, features, settings, mesh_impl, batching, placer)
-        self._program = program
+    def __init__(self, definition: StepDefinition, features: Features, mesh_impl: Any, placer: Any = None) -> None:
+        super().__init__(definition.task, features, definition.settings, mesh_impl, definition.batching, placer)
+        self._definition = definition
 
     def _means(self, totals: Mapping[str, mtf.Tensor], weights: Mapping[str, mtf.Tensor]) -> dict[str, mtf.Tensor]:
         """Returns each mean by its name, and the task's total `loss`."""
@@ -57,7 +50,9 @@ class Step(TaskGraph):
 
     def lower_update(self) -> tuple[mtf.Lowering, Features, list[tf.Operation]]:
         """Returns the lowering of a training step, the figures to log, and the operations that write variables."""
-        program, micro, pairs = self._program, self._micro, {**self.result.losses, **self.result.figures}
+        micro, pairs = self._micro, {**self.result.losses, **self.result.figures}
+        recipe, task = self._definition.recipe, self._definition.task
+        assert recipe
         # The whole batch's weights come first, so that the micro-batches' gradients have only to be added.
         weights = dict(
             zip(pairs, reduced_together(micro.summed([pair.weight for pair in pairs.values()])), strict=True)
@@ -65,7 +60,7 @@ class Step(TaskGraph):
         extras = [encoder.get_extra_loss() for encoder in self._context.encoders.values()]
         extra = mtf.add_n([mtf.constant(self._mesh, 0.0), *extras]) / micro.count
         share = self._means({name: pair.total for name, pair in pairs.items()}, weights)["loss"] + extra
-        optimizer = Optimizer(share, replace(program.recipe, groups=program.task.parameter_groups()))
+        optimizer = Optimizer(share, replace(recipe, groups=task.parameter_groups()))
         extra, *sums = micro.summed([extra, *(pair.total for pair in pairs.values()), *optimizer.gradients])
 
         extra, *summed = reduced_together([extra, *sums[: len(pairs)]])

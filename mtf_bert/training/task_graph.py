@@ -7,10 +7,11 @@ from typing import Any
 
 from mtf_bert.compat import environment, mtf, tf
 from mtf_bert.compat.internals import master_of
+from mtf_bert.config.target import Target
 from mtf_bert.data.stream import IS_REAL, Features
 from mtf_bert.layout.packing import pack
 from mtf_bert.model.bert_model import Setup, weighted_mean
-from mtf_bert.ops.graphs import upstream
+from mtf_bert.ops.graphs import matmul_flops, upstream
 from mtf_bert.ops.variables import SplitWeightsMesh
 from mtf_bert.ops.weight_schedule import scheduled
 from mtf_bert.sharding.shared_mesh import SharedMeshImpl
@@ -18,7 +19,7 @@ from mtf_bert.training.context import Context, GraphSettings
 from mtf_bert.training.micro_batches import MicroBatches
 from mtf_bert.training.task import PACKED_FEATURES, Task, all_features
 from mtf_bert.weights.source import Source
-from mtf_bert.weights.warm_start import WarmStart
+from mtf_bert.weights.warm_start import Wanted, WarmStart
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class TaskGraph:
             if batching.slot_lengths and can_pack
             else None
         )
-        setup = Setup(self._micro.first_row(batch_size), packing)
+        setup = Setup(self._micro.first_row(batch_size), packing, target=getattr(mesh_impl, "target", Target()))
         self._context = Context(settings, setup, inputs["input_mask"], self._micro)
         self.positions = shares * len(packing.rows) * packing.length if packing else batch_size * length
         self.result = task.build(inputs, self._context)
@@ -82,10 +83,19 @@ class TaskGraph:
             lowering = mtf.Lowering(graph, {self._mesh: self._mesh_impl}, autostack=False)
         return lowering, {name: lowering.export_to_tf_tensor(x) for name, x in whole.items()}
 
-    def warm_start(self, source: Source) -> WarmStart:
-        """Returns the warm start from `source`. Outside training, it must supply every weight that an output needs."""
+    def flops(self) -> int:
+        """Counts the matmuls that were lowered, on all processors together."""
+        return matmul_flops(self._mesh.graph.operations)
+
+    def wanted_weights(self) -> Wanted:
+        """Outside training, a source must supply every weight that an output needs."""
         graph, outputs = self._mesh.graph, [] if self._is_training else self.result.outputs.values()
         needed = set(upstream(graph.operations, [x.operation for x in outputs]))
-        required = {var.name for var in graph.trainable_variables if var in needed}
-        state = [master_of(var) for var in graph.all_variables if not var.trainable and source.has_training_state]
-        return WarmStart.checked(source, [master_of(var) for var in graph.trainable_variables], required, state)
+        return Wanted(
+            {var.name: master_of(var) for var in graph.trainable_variables},
+            {var.name for var in graph.trainable_variables if var in needed},
+            {var.name: master_of(var) for var in graph.all_variables if not var.trainable},
+        )
+
+    def warm_start(self, source: Source) -> WarmStart:
+        return WarmStart.checked(source, *self.wanted_weights())

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 from mtf_bert.compat import tf
 from mtf_bert.config.shapes import POOLER
@@ -12,6 +12,21 @@ from mtf_bert.messages import UserError
 from mtf_bert.weights.source import Source, summarise
 
 _VALUES_A_PORTION = 1 << 23
+
+
+class Wanted(NamedTuple):
+    """A model's master variables, each under its name in a source."""
+
+    variables: Mapping[str, tf.Variable]
+    required: Collection[str]
+    state: Mapping[str, tf.Variable]
+
+    def without_graph(self) -> "Wanted":
+        """Keeps only the variables' shapes, which is enough for all but `WarmStart.load`."""
+        variables, state = (
+            {name: tf.TensorSpec(var.shape) for name, var in each.items()} for each in (self.variables, self.state)
+        )
+        return Wanted(variables, self.required, state)
 
 
 @dataclass(frozen=True)
@@ -24,16 +39,12 @@ class WarmStart:
     def checked(
         cls,
         source: Source,
-        variables: Iterable[tf.Variable] | Mapping[str, tf.Variable],
+        variables: Mapping[str, tf.Variable],
         required: Collection[str],
-        state: Iterable[tf.Variable] = (),
+        state: Mapping[str, tf.Variable] | None = None,
     ) -> "WarmStart":
-        """The source must have the `required` master variables, and the whole encoder. It may have the `state`.
-
-        A mapping gives each variable under its name in the source.
-        """
-        given: Any = variables
-        by_name = dict(given) if isinstance(variables, Mapping) else {var.op.name: var for var in given}
+        """The source must have the `required` master variables, and the whole encoder. It may have the `state`."""
+        by_name = dict(variables)
         stored = source.tensors()
         if not any("/encoder/" in name for name in stored.keys() & by_name):
             raise UserError(f"nothing in {source.name} matches this model's encoder. It holds {summarise(stored)}.")
@@ -41,7 +52,8 @@ class WarmStart:
         if missing := [name for name in new if name in required or re.match(f"(?!{POOLER})bert/", name)]:
             hint = " Pass --nonext_sentence." if "seq_relationship" in missing[-1] else ""
             raise UserError(f"{source.name} has no weights for {summarise(missing)}, which would be random.{hint}")
-        by_name |= {var.op.name: var for var in state}
+        if state and source.has_training_state:
+            by_name |= state
         for name in stored.keys() & by_name:
             if list(stored[name].shape) != by_name[name].shape.as_list():
                 scope = name.partition("/")[0]

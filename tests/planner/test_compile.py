@@ -1,8 +1,8 @@
-"""`mtf-bert plan --compile`. JAX's TPU and GPU lookups are replaced, so that nothing asks a cloud what it runs on."""
+"""`mtf-bert plan --compile`. JAX's TPU lookup is replaced, so that nothing asks a cloud what it runs on."""
 
+import importlib.util
 import json
 import os
-from types import SimpleNamespace
 
 import pytest
 
@@ -33,7 +33,7 @@ def test_a_result_counts_unless_it_is_written_over_an_argument():
         vector = "tensor<1000xf32>"
         body = f"%y = stablehlo.negate %x : {vector}\n return %y : {vector}"
         text = f"module {{ func.func public @main(%x: {vector} {donation}) -> {vector} {{ {body} }} }}"
-        return ahead_of_time.compiled_memory(text, ahead_of_time.target_devices(this_cpu(), 2), "cpu").arguments
+        return ahead_of_time.compile_ahead(text, ahead_of_time.target_devices(this_cpu(), 2), "cpu").arguments
 
     assert (arguments(""), arguments("{tf.aliasing_output = 0 : i32}")) == (8000, 4000)
 
@@ -66,8 +66,26 @@ def test_a_tpu_needs_libtpu_which_is_told_to_ask_no_server(monkeypatch, capsys):
     assert seen == [("v6e:4x4", "tpu", "1")]
 
 
-@pytest.mark.parametrize(("count", "kind"), [(2, "NVIDIA H200"), (8, "NVIDIA H100 80GB HBM3")])
-def test_gpus_must_be_in_this_machine(count, kind, monkeypatch, capsys):
-    backend = SimpleNamespace(devices=lambda: [SimpleNamespace(device_kind=kind)] * count)
-    monkeypatch.setattr(ahead_of_time, "get_backend", lambda platform: backend)
-    assert f"8 x H200 in this machine, which has {count} x {kind}" in error_of("--accelerator h200-8", capsys)
+def test_a_gpu_needs_the_plugin_and_a_description(monkeypatch, capsys):
+    seen = []
+
+    def without_plugin(name, platform, target_config, topology):
+        seen.append((platform, topology, "major: 9" in target_config))
+        raise RuntimeError("no such backend")
+
+    monkeypatch.setattr(ahead_of_time.topologies, "get_topology_desc", without_plugin)
+    monkeypatch.setattr(ahead_of_time.jax_internals, "register_plugins", lambda: None)
+    assert "pip install '.[gpu]'" in error_of("--accelerator h200-16", capsys)
+    assert "no description of the L4" in error_of("--accelerator l4", capsys)
+    assert seen == [("cuda", "1x2x8", True)]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not importlib.util.find_spec("jax_cuda12_plugin"), reason="needs JAX's CUDA 12 plugin")
+@pytest.mark.parametrize(("flags", "is_fused"), [("", True), ("--deterministic", False)])
+def test_a_step_compiles_for_gpus_that_are_not_here(flags, is_fused, capsys):
+    flags += " --model tiny --accelerator h100-2 --precision bfloat16"
+    assert command(["plan", "--compile", "--json", *flags.split()]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["fused_attention"] == is_fused
+    assert report["compiled_moved"]["exchanges"] > 2 * report["parameters"]

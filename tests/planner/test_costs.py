@@ -78,11 +78,11 @@ def test_parameters_and_bytes_are_those_of_the_lowered_graph(mesh, layout, model
     ],
 )
 def test_bytes_are_those_of_the_pjrt_program(mesh, layout, model, settings):
-    from mtf_bert.runs.dry_run import write_step
+    from mtf_bert.runs.dry_run import portable_step
     from tests.support.lowered import bytes_sent_by
 
     workload, plan = small_job(model, settings | {"platform": "gpu"}), make_plan(mesh, layout)
-    counted = bytes_sent_by(write_step(workload, plan), workload.num_accumulation_steps)
+    counted = bytes_sent_by(portable_step(workload, plan).written.program.text, workload.num_accumulation_steps)
     assert estimate(workload, plan, GPU).bytes_sent == pytest.approx(counted, rel=0.02)
 
 

@@ -8,17 +8,15 @@ from unittest.mock import Mock
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal, assert_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 from mtf_bert import BertConfig, BertModel, Loss, Task, TaskOutput, UserError, finetune, load, pretrain
 from mtf_bert.compat import mtf, stablehlo, tf
 from mtf_bert.config.target import Target
-from mtf_bert.layout.plan import make_plan
 from mtf_bert.runtime.group import Group
 from mtf_bert.runtime.processors import Processors
 from mtf_bert.sharding import one_processor
-from mtf_bert.training.portable_graph import PortableGraph
-from tests.support.meshes import tensor
+from tests.support.meshes import on_pjrt, tensor
 from tests.support.processes import needs_jax
 from tests.support.recipes import ALONE, DROPOUT, TOGETHER, assert_same, settings_for
 from tests.support.samples import CONFIG, copy_as_of_step_3, logged, placement, saved, write_config
@@ -106,6 +104,7 @@ def test_every_head_from_a_warm_start(all_tasks, finetuned):
 @slow
 @pytest.mark.parametrize("broken", ["all_reduce", "reduce_scatter", "collective"])
 def test_a_broken_collective_is_noticed(inputs, one_device, broken, monkeypatch):
+    monkeypatch.setenv("MTF_BERT_CACHE", "")
     working = getattr(stablehlo, broken)
     faults = {
         "all_reduce": lambda x, groups, reduction: x,
@@ -118,15 +117,8 @@ def test_a_broken_collective_is_noticed(inputs, one_device, broken, monkeypatch)
 
 
 @slow
-def test_a_second_start_compiles_nothing_and_repeats_bit_for_bit(inputs, compiled, monkeypatch):
-    monkeypatch.setenv("MTF_BERT_CACHE", "cache")
-    first, second = (pretrain(**inputs, **SPLIT, mode="train") for _ in range(2))
-    assert [each.was_cached for each in compiled] == [False, True]
-    assert_equal(saved(first), saved(second))
-
-
-@slow
 def test_gradients_travel_in_a_few_buckets(inputs, one_device, compiled, monkeypatch):
+    monkeypatch.setenv("MTF_BERT_CACHE", "")
     settings = inputs | {"platform": "cpu", "mesh_shape": "all:2", "mode": "train"}
     pretrain(**settings)
     monkeypatch.setattr(one_processor, "BUCKET_BYTES", 1 << 14)
@@ -192,22 +184,7 @@ def test_an_id_past_its_table_is_an_error_and_not_zeros():
 
 
 def on_mesh(build, mesh_shape, layout):
-    plan, group = make_plan(mesh_shape, layout), Group()
-    with tf.Graph().as_default():
-        portable, mesh = PortableGraph({}, plan), mtf.Mesh(mtf.Graph(), "mesh")
-        result = mtf.anonymize(build(mesh))
-        lowering = mtf.Lowering(
-            mesh.graph, {mesh: one_processor.OneProcessorMeshImpl(mesh_shape, layout, Target("cpu"))}
-        )
-        written = portable.write(lowering, {"result": lowering.export_to_tf_tensor(result)})
-    try:
-        processors = Processors(group, "cpu", plan.size)
-        processors.arrange(list(plan.mesh.values()))
-        for name, variable in written.variables.items():
-            processors.put(name, variable.slicing, variable.initial_value())
-        return processors.run(processors.compile(written.program, written.inputs), {"global_step": 0})["result"]
-    finally:
-        group.close()
+    return on_pjrt(lambda mesh: {"result": build(mesh)}, mesh_shape, layout, Target("cpu"))[0]["result"]
 
 
 def test_all_to_all_shifts_and_integer_sums_are_exact():

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from mtf_bert.compat import tf
 from mtf_bert.runs.dry_run import placeholders, program_of
+from mtf_bert.sharding.backend import Backend
 from mtf_bert.sharding.shared_mesh import SharedMeshImpl
 from mtf_bert.sharding.simulator import SimulatedTPU
 from mtf_bert.sharding.tpu import ExactSimdMeshImpl
@@ -65,7 +66,8 @@ def _needed_by(operation):
 def _operations_of_a_step(workload, plan, mesh_impl):
     tf.train.get_or_create_global_step()
     with tempfile.TemporaryDirectory() as folder:
-        program = program_of(workload, plan, mesh_impl, folder)
+        program = program_of(workload, backend := Backend(plan, [Backend.host]), folder)
+        backend.mesh_impl = lambda params: mesh_impl
         return _needed_by(make_model_fn(program)(placeholders(program.task, workload), None, Modes.TRAIN, {}).train_op)
 
 

@@ -1,10 +1,17 @@
 """Runs a small mtf graph on a mesh."""
 
+import contextlib
+
 import numpy as np
 
 from mtf_bert.compat import mtf, tf
+from mtf_bert.layout.plan import make_plan
+from mtf_bert.runtime.group import Group
+from mtf_bert.runtime.processors import Processors
 from mtf_bert.sharding.backend import session_config
+from mtf_bert.sharding.one_processor import OneProcessorMeshImpl
 from mtf_bert.sharding.shared_mesh import SharedMeshImpl
+from mtf_bert.training.portable_graph import PortableGraph
 
 
 def shared_mesh(shape="all:1", layout="", devices=1):
@@ -43,3 +50,20 @@ def run(build, mesh_impl=None, steps=1):
             session.run(lowering.copy_slices_to_masters())
             weights = session.run({var.op.name: var for var in tf.global_variables()})
     return history[-1] | {"weights": weights, "history": history}
+
+
+def on_pjrt(build, mesh_shape, layout, target, steps=(0,)):
+    """`build(mesh)` gives a dict of tensors. Returns their values at each of the `steps`, on CPU devices."""
+    plan = make_plan(mesh_shape, layout)
+    with tf.Graph().as_default():
+        portable, mesh = PortableGraph({}, plan), mtf.Mesh(mtf.Graph(), "mesh")
+        results = {name: mtf.anonymize(x) for name, x in build(mesh).items()}
+        lowering = mtf.Lowering(mesh.graph, {mesh: OneProcessorMeshImpl(mesh_shape, layout, target)})
+        written = portable.write(lowering, {name: lowering.export_to_tf_tensor(x) for name, x in results.items()})
+    with contextlib.closing(Group()) as group:
+        processors = Processors(group, "cpu", plan.size)
+        processors.arrange(list(plan.mesh.values()))
+        for name, variable in written.variables.items():
+            processors.put(name, variable.slicing, variable.initial_value())
+        compiled = processors.compile(written.program, written.inputs)
+        return [processors.run(compiled, {"global_step": step}) for step in steps]
