@@ -82,7 +82,7 @@ class _PartWriter:
     def keep_digests(self, digests: IO[bytes]) -> str:
         """Returns the file's name. It ends with a checksum, so that a run keeps one copy of the same text's."""
         digests.seek(0)
-        name = f"{self._stem}-{hashlib.file_digest(digests, 'sha256').hexdigest()[:10]}.digests"  # type: ignore[arg-type]
+        name = f"{self._stem}-{hashlib.file_digest(digests, 'sha256').hexdigest()[:10]}.digests"  # type: ignore[call-overload]
         self._written.add(name)
         digests.seek(0)
         with files.writing(files.join(self._folder, name)) as file:

@@ -10,7 +10,7 @@ from mtf_bert.config.run import RunSettings
 from mtf_bert.layout.addresses import join_address, split_address
 from mtf_bert.layout.hardware import plan_for
 from mtf_bert.layout.launchers import POD_PORT, Rank, find_rank
-from mtf_bert.messages import COMMAND_LINE, RESUME_FIX, DeviceLost, say
+from mtf_bert.messages import COMMAND_LINE, RESUME_FIX, DeviceLost, UserError, say
 from mtf_bert.process import QUIET_LOG, default_variables
 from mtf_bert.runs.claim import FolderClaim
 from mtf_bert.runs.request import Request, RunResult, make_request

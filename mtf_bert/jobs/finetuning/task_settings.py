@@ -90,13 +90,21 @@ def check_problems(run: Run, problems: Sequence[Problem], steps: range | None = 
         facts = Facts(run.settings, backend_name(run.settings), has_own_task=True)
         if not problem.own_task:
             facts = _facts(run, problem.settings, len(problems))
-        stages = {"trains": problem.train, "evaluates": problem.evaluations, "predicts": problem.tests}
-        facts = replace(facts, head=problem.head, steps=steps, **{key: bool(data) for key, data in stages.items()})
+        facts = replace(
+            facts,
+            head=problem.head,
+            steps=steps,
+            trains=bool(problem.train),
+            evaluates=bool(problem.evaluations),
+            predicts=bool(problem.tests),
+        )
         all_facts.append(facts)
         if run.settings.tasks and not problem.own_task:
             _check_task_file(run, problem.settings, facts, warns)
     # A launch trains or evaluates if any of its tasks does.
-    stages = {key: any(getattr(each, key) for each in all_facts) for key in ("trains", "evaluates", "predicts")}
+    stages: dict[str, Any] = {
+        key: any(getattr(each, key) for each in all_facts) for key in ("trains", "evaluates", "predicts")
+    }
     check_needs(run, *(replace(each, **stages) for each in all_facts), needs_of=needs_of, warns=warns)
 
 

@@ -71,7 +71,8 @@ def _is_impossible(record: dict[str, Any], place: str) -> bool:
 def _question(record: Any, context: str, is_version_2: bool, place: str) -> Question:
     identifier = str(_field(record, "id", str | int, place))
     place = f"{place}, question {quote(identifier)},"
-    answers, start = None, 0
+    answers: tuple[str, ...] | None = None
+    start = 0
     if _is_impossible(record, place):
         answers = ()
     elif record.get("answers") is not None:

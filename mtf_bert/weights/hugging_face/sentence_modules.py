@@ -58,7 +58,7 @@ class Module(NamedTuple):
 
 def list_modules(path: str) -> list[Module]:
     """Returns the modules, the encoder first. Dropout does nothing to a trained model, and is left out."""
-    listed, modules = parse_json(read_text(path, _MOST_CHARACTERS), path, 1), []
+    listed, modules = parse_json(read_text(path, _MOST_CHARACTERS), path, 1), list[Module]()
     if not (listed and isinstance(listed, list) and all(isinstance(each, dict) for each in listed)):
         raise UserError(f"{path} must be a list of modules, each with a type and a path. Fetch it again.")
     for keys in listed:
