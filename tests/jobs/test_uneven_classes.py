@@ -4,6 +4,7 @@ import csv
 import json
 import random
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,8 +16,10 @@ from mtf_bert import UserError, finetune, load
 from mtf_bert.cli.main import mtf_bert
 from mtf_bert.config.heads import Head
 from mtf_bert.config.using import SourceSettings
+from mtf_bert.jobs.finetuning.class_report import fix_for_ignored
 from mtf_bert.jobs.inference import find_source
 from tests.support.models import change_json, write_model
+from tests.support.reading import problem_of
 from tests.support.samples import logged, saved
 
 HEADS = {
@@ -214,3 +217,10 @@ def test_a_stored_threshold_is_checked():
     )
     with pytest.raises(UserError, match="between 0 and 1"):
         load("model")
+
+
+@pytest.mark.parametrize(("rare", "advice"), [(10, "training for longer"), (2, "--class_weights balanced")])
+def test_class_weights_are_advised_only_for_a_rare_class(rare, advice):
+    problem = problem_of([{"text": f"t{n}", "label": "a" if n < rare else "b"} for n in range(20)])
+    fix = fix_for_ignored(problem, SimpleNamespace(names=["a", "b"]), [0])
+    assert advice in fix and ("class_weights" in fix) == (rare == 2)

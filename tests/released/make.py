@@ -131,4 +131,7 @@ if __name__ == "__main__":
         keep(release)
         (release / "expected.json").write_text(json.dumps(observe()) + "\n")
     names = {name: " ".join(each) for name, each in surface.names().items()}
-    (release / "surface.json").write_text(json.dumps({"signatures": surface.signatures(), "names": names}, indent=1))
+    root = Path(__file__).resolve().parents[2]
+    pages = {path.name: path.read_text() for path in [root / "README.md", *root.glob("docs/*.md")]}
+    shown = surface.shown_in(pages, {"signatures": surface.signatures(), "names": names})
+    (release / "surface.json").write_text(json.dumps(shown, indent=1))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import re
 
 import mtf_bert
 from mtf_bert.cli.commands import SCRIPTS, SUBCOMMANDS
@@ -53,3 +54,24 @@ def names():
         "presets": sorted(PRESETS),
         "layouts": sorted(named_layouts()),
     }
+
+
+def shown_in(pages, surface):
+    """Returns the part of a surface that users' docs show. `pages` has the text of each, by its file's name."""
+    words = set(re.findall(r"\w+", " ".join(text for name, text in pages.items() if name != "architecture.md")))
+
+    def is_shown(name):
+        return words.issuperset(re.findall(r"\w+", name))
+
+    return {
+        "signatures": {name: each for name, each in surface["signatures"].items() if is_shown(name)},
+        "names": {group: " ".join(filter(is_shown, each.split())) for group, each in surface["names"].items()},
+    }
+
+
+def listed_breaks(changelog):
+    """Returns the names that begin an item under "Removed or renamed". A flag counts for every command."""
+    sections = re.findall(r"^### Removed or renamed\n(.*?)(?=^#|\Z)", changelog, re.M | re.S)
+    items = re.findall(r"^- ((?:`[^`]+`(?:, | and )?)+)", "".join(sections), re.M)
+    names = re.findall(r"`([^`]+)`", " ".join(items))
+    return {name.removeprefix("--").removeprefix("mtf_bert.") for name in names}

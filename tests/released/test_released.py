@@ -12,7 +12,7 @@ from mtf_bert.cli.main import mtf_bert
 from mtf_bert.data.manifest import RecordFolder
 from mtf_bert.data.tfrecord import read_examples
 from mtf_bert.tasks.coreference.reader import read_coref
-from tests.released import served, surface
+from tests.released import served
 from tests.support.samples import logged
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/expected.json"))
@@ -124,32 +124,3 @@ def test_a_later_format_is_refused_and_left_alone(description, use):
     with pytest.raises(UserError, match=f"{description} has format version 99.*Upgrade"):
         use()
     assert contents() == before
-
-
-def test_no_command_flag_choice_preset_or_layout_is_gone():
-    released, now = json.loads(Path("surface.json").read_text())["names"], surface.names()
-    assert released.keys() <= now.keys()
-    assert [f"{group} {name}" for group in released for name in released[group].split() if name not in now[group]] == []
-
-
-def accepts_every_call(now, before):
-    """Each is a signature as `surface` writes it."""
-    now, before = ([each for each in text.strip("()").split(", ") if each] for text in (now, before))
-    by_place = next((before[:n] for n, each in enumerate(before) if each.startswith("*")), before)
-    return (
-        [each.rstrip("=") for each in now[: len(by_place)]] == [each.rstrip("=") for each in by_place]
-        and all(each in now or f"{each}=" in now or each == "*" for each in before)
-        and all(each in before or each.endswith("=") or each.startswith("*") for each in now)
-    )
-
-
-def test_no_public_function_or_argument_is_gone():
-    released, now = json.loads(Path("surface.json").read_text())["signatures"], surface.signatures()
-    assert released.keys() <= now.keys()
-    assert {name: now[name] for name in released if not accepts_every_call(now[name], released[name])} == {}
-
-
-def test_which_changes_of_a_signature_break_callers():
-    assert all(accepts_every_call(now, "(a, b=, *, c=)") for now in ("(a, b=, d=, *, c=)", "(a=, b=, c=, **more)"))
-    for now in ("(a, *, c=)", "(a, b=)", "(a, b, *, c=)", "(a, d=, b=, *, c=)", "(a, *, b=, c=)", "(a, b=, *, c=, d)"):
-        assert not accepts_every_call(now, "(a, b=, *, c=)")

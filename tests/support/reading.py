@@ -4,12 +4,17 @@ from dataclasses import replace
 
 from mtf_bert.config.declare import make_settings
 from mtf_bert.jobs.finetuning.reading import Stages, read_problem
+from mtf_bert.jobs.finetuning.splitting import Splitter
+from mtf_bert.runs.lineage import Lineage
 from mtf_bert.text.memory import InMemory
 from tests.support.settings import TaskSettings
 
 
-def problem_of(train, stages=(True, True, True), **flags):
+def problem_of(train, stages=(True, True, True), splitter=None, **flags):
     """`train` is a path, or rows in memory."""
     path = train if isinstance(train, str) else InMemory.of(train, "rows", "text")
     settings = replace(make_settings(TaskSettings, flags), train_file=path)
-    return read_problem(settings, Stages(*stages), None, None, False)
+    splitter = splitter or Splitter(Lineage())
+    problem = read_problem(settings, Stages(*stages), None, None, False, splitter)
+    splitter.warn_of_overlap()
+    return problem
