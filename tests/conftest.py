@@ -77,3 +77,11 @@ def finetuned(all_tasks, tmp_path_factory):
     import mtf_bert
 
     return mtf_bert.finetune(**all_tasks, output_dir=tmp_path_factory.mktemp("finetuned"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _without_gpus():
+    """A GPU in sight would be taken unasked, and rounds its matmuls otherwise."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        yield

@@ -28,7 +28,8 @@ class LayoutSettings:
     )
     platform: str | None = setting(
         None,
-        "Compile one program for all processors, and run it on these devices with PJRT. Default: TensorFlow runs it.",
+        "Compile one program for all processors, and run it on these devices with PJRT. "
+        "Default: gpu, with the extra `gpu` and a GPU in sight; else TensorFlow runs it.",
         choices=("cpu", "gpu", "tpu"),
         change=Change.LAUNCH,
     )

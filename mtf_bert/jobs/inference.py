@@ -16,6 +16,7 @@ from mtf_bert.layout.plan import make_plan
 from mtf_bert.messages import UserError, each_warning_once
 from mtf_bert.process import claim_mesh_threads
 from mtf_bert.runs.user_code import load_task
+from mtf_bert.runtime.default_platform import default_platform
 from mtf_bert.runtime.extras import require_jax, require_onnx
 from mtf_bert.serving.encoder import Encoder, Engine, StagedEncoder, served_length
 from mtf_bert.serving.forks import OneProcessEngine
@@ -70,6 +71,7 @@ def _with_engine(source: Source, settings: LoadSettings) -> tuple[Source, Engine
 
         return source, OnnxEngine(source.name)
     claim_mesh_threads()
+    settings = replace(settings, platform=settings.platform or default_platform(settings))
     from mtf_bert.serving.engine import MeshEngine
 
     tensors = source.tensors()

@@ -1,19 +1,17 @@
 """Which backend the settings choose, and the plan for it, as far as is known without TensorFlow."""
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from mtf_bert.config.mesh import MeshSettings
-from mtf_bert.config.run import RunSettings
 from mtf_bert.layout.addresses import split_address
 from mtf_bert.layout.launchers import find_rank, tf_config
 from mtf_bert.layout.notation import parse_mesh, processor_count
 from mtf_bert.layout.plan import Plan, make_plan
 from mtf_bert.layout.topology import Topology, check_fits, refuse_later_tpu, topology_named, topology_of_size
-from mtf_bert.messages import UserError, warn
+from mtf_bert.messages import UserError
 
 _DEFAULT_SIMULATED_CORES = 8
-_TPU_FLAGS = ("tpu_name", "tpu_zone", "gcp_project", "master", "iterations_per_loop")
 _PROCESS_FLAGS = ("process_count", "process_index", "coordinator")
 TPU_VARIABLE = "TPU_ACCELERATOR_TYPE"
 
@@ -45,23 +43,13 @@ def backend_name(settings: MeshSettings) -> str:
     return name
 
 
-def check_backend_flags(settings: RunSettings, chosen: Collection[str]) -> None:
-    """Refuses what the backend can't do, and warns of the `chosen` flags that it ignores."""
+def check_backend_flags(settings: MeshSettings) -> None:
+    """Refuses what the backend can't do."""
     backend = backend_name(settings)
     if settings.precision == "float16" and (backend.endswith("tpu") or settings.platform == "tpu"):
         raise UserError("a TPU does not compute in float16. Use --precision bfloat16.")
     if backend == "tpu" and not (settings.tpu_name or settings.master):
         refuse_later_tpu(os.environ.get(TPU_VARIABLE, ""))
-    if settings.deterministic and backend != "pjrt":
-        warn("--deterministic has no effect without --platform.")
-    if backend.endswith("tpu"):
-        if settings.profile_step:
-            warn("--profile_step has no effect on a TPU. Use the TPU's own profiler.")
-    elif unused := [name for name in _TPU_FLAGS if name in chosen]:
-        where = "" if settings.platform == "tpu" else " This run is not on a TPU."
-        warn(f"--{', --'.join(unused)}: no effect without --use_tpu.{where}")
-    if settings.tpu_topology and backend != "simulated_tpu":
-        warn("--tpu_topology has no effect without --simulate_tpu.")
 
 
 def simulated_topology(settings: MeshSettings) -> Topology:

@@ -72,3 +72,17 @@ def visible_gpus() -> list[str]:
     if chosen is None:
         return list(known.values())
     return [known.get(int(each), each) if each.isdecimal() else each for each in chosen.replace(",", " ").split()]
+
+
+def gpu_names() -> list[str]:
+    """Returns the name of each GPU that the driver has and this process may use."""
+    if not (visible := visible_gpus()):
+        return []
+    names = {uuid: name.strip() for uuid, _, name in (line.partition(",") for line in _ask_driver("uuid,name"))}
+    found = []
+    for each in visible:
+        matching = [name for uuid, name in names.items() if uuid.startswith(each) or each.startswith("MIG-")]
+        if not matching:  # CUDA ignores all that follows an entry such as -1
+            break
+        found.append(matching[0])
+    return found

@@ -16,6 +16,7 @@ from mtf_bert.runs.claim import FolderClaim
 from mtf_bert.runs.request import Request, RunResult, make_request
 from mtf_bert.runs.terms import terms_of
 from mtf_bert.runtime import joining, tuning
+from mtf_bert.runtime.default_platform import default_platform
 from mtf_bert.runtime.extras import require_jax
 from mtf_bert.runtime.follower import follow
 from mtf_bert.runtime.group import Group
@@ -67,6 +68,8 @@ def run_job(
     """Calls `job` with the run, unless this process is a follower. `examples` are the data given in memory."""
     from_file, flags = parsed_apart(cls, given)
     chosen = from_file | flags
+    if platform := default_platform(cls(**chosen)):
+        chosen["platform"] = platform
     settings = cls(**chosen)
     plan_for(settings)  # every process refuses wrong flags by itself, without waiting for the others
     if settings.platform:

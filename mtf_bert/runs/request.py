@@ -162,7 +162,7 @@ def make_request(
         del chosen["init_checkpoint"]
     settings = cls(**remembered | chosen)
     plan_for(settings)  # refuses a wrong layout
-    check_backend_flags(settings, ())
+    check_backend_flags(settings)
     if backend_name(settings) == "cluster" or files.is_remote(folder.path):
         require_literal(folder.path, "TensorFlow" if files.is_remote(folder.path) else "the workers")
     returns = description.get("went_back", [])

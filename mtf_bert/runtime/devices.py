@@ -168,7 +168,8 @@ class Devices:
         program, executable, handlers = self._programs[key]
         arguments = [self._numbers, *(self._slices[name] for name in program.variables)]
         arguments += [self._on_devices(inputs[name]) for name in program.inputs]
-        self._heap.trim_if_grown()
+        if self._platform == "cpu":
+            self._heap.trim_if_grown()
         is_connecting = key in self._unconnected
         with _without_stdout() if is_connecting else contextlib.nullcontext():
             *results, faults = jax_internals.execute(executable, arguments, handlers)

@@ -4,6 +4,8 @@ import importlib.util
 
 from mtf_bert.messages import UserError
 
+INSTALL_GPU = "Run pip install '.[gpu]' in the clone for CUDA 12, or '.[gpu-cuda13]' for CUDA 13."
+
 
 def require_jax(platform: str, flag: str = "") -> None:
     if importlib.util.find_spec("jax") is None:

@@ -7,6 +7,7 @@ from mtf_bert.compat import environment, internals, tf2
 from mtf_bert.config.mesh import LayoutSettings
 from mtf_bert.layout.plan import make_plan
 from mtf_bert.messages import warn
+from mtf_bert.planner.this_machine import gpu_names
 from mtf_bert.sharding.backend import Backend, session_config
 
 
@@ -20,8 +21,8 @@ def local_devices() -> list[str]:
 
 def _unused_accelerator() -> str | None:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible not in ("", "-1") and (visible or glob.glob("/dev/nvidia[0-9]*")):
-        return "a GPU was expected, but TensorFlow sees none (check the driver, and use --platform gpu)"
+    if visible not in ("", "-1") and (visible or glob.glob("/dev/nvidia[0-9]*")) and not gpu_names():
+        return "a GPU was expected, but nvidia-smi lists none (check the driver, or use --platform gpu)"
     if os.environ.get("TPU_NAME") or glob.glob("/dev/accel[0-9]*"):
         return "this machine seems to have a TPU, but neither --platform tpu nor --use_tpu was given"
     return None

@@ -101,7 +101,8 @@ class PortableGraph:
         except (tf.errors.OpError, ValueError) as error:
             raise UserError(
                 f"XLA can't compile this task ({str(error).strip().splitlines()[0][:400]}).\n"
-                "Use only operations that it knows, with static shapes, or leave out --platform."
+                "Use only operations that it knows, with static shapes. Or leave out --platform, and hide any GPU with "
+                "CUDA_VISIBLE_DEVICES."
             ) from None
         places = {name: place for place, name in enumerate(read, 1)}
         program = PortableProgram(

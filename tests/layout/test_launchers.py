@@ -109,7 +109,7 @@ def test_mistakes(monkeypatch, environment, flags, message):
     monkeypatch.setattr(os, "environ", environment)
     with pytest.raises(UserError, match=message):
         settings = RunSettings(**{"platform": "cpu"} | flags)
-        check_backend_flags(settings, flags)
+        check_backend_flags(settings)
         plan_for(settings)
 
 

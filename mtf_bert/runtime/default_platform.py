@@ -1,0 +1,46 @@
+"""Chooses --platform gpu for a command that names no backend, where that can run."""
+
+import importlib.util
+from dataclasses import replace
+
+from mtf_bert.config.mesh import LayoutSettings, MeshSettings
+from mtf_bert.layout.hardware import worker_addresses
+from mtf_bert.layout.launchers import find_rank
+from mtf_bert.layout.notation import parse_mesh, processor_count
+from mtf_bert.messages import note, warn
+from mtf_bert.planner.this_machine import gpu_names
+from mtf_bert.runtime.extras import INSTALL_GPU
+
+_PLUGINS = ("jax_cuda12_plugin", "jax_cuda13_plugin")
+
+
+def has_gpu_plugin() -> bool:
+    return any(map(importlib.util.find_spec, _PLUGINS))
+
+
+def _names_a_backend(settings: LayoutSettings) -> bool:
+    if settings.platform or not isinstance(settings, MeshSettings):
+        return bool(settings.platform)
+    return bool(settings.use_tpu or settings.simulate_tpu or worker_addresses(settings.workers))
+
+
+def default_platform(settings: LayoutSettings) -> str | None:
+    """Returns "gpu" if the command should take it unasked. A GPU that it can't take is named, with the reason."""
+    if _names_a_backend(settings) or not (names := gpu_names()):
+        return None
+    found = f"{len(names)} x {names[0]}"
+    if not has_gpu_plugin():
+        warn(
+            f"this machine has {found}, and lacks JAX's CUDA plugin, which runs it at full speed.\n{INSTALL_GPU}"
+        )
+        return None
+    rank = find_rank(replace(settings, platform="gpu")) if isinstance(settings, MeshSettings) else None
+    spans_machines = rank and rank.coordinator
+    if not spans_machines and processor_count(parse_mesh(settings.mesh_shape or "")) > len(names):
+        warn(
+            f"the mesh {settings.mesh_shape} has more processors than this machine has GPUs ({found}). So TensorFlow "
+            "runs it, which is slower, and may use only the CPU.\nLeave out --mesh_shape to use --platform gpu."
+        )
+        return None
+    note(f"using {found}, with --platform gpu. To stay on the CPU, set CUDA_VISIBLE_DEVICES to an empty text.")
+    return "gpu"
