@@ -8,5 +8,6 @@ learning_rate: 1.0e-4
 weight_decay_rate: 0.01
 num_train_steps: 900000
 num_warmup_steps: 10000
+precision: bfloat16
 steps_per_eval: 10000
 save_checkpoints_steps: 5000

@@ -11,5 +11,6 @@ train_batch_size: 128
 learning_rate: 5.0e-4
 num_train_steps: 1000000
 num_warmup_steps: 10000
+precision: bfloat16
 steps_per_eval: 10000
 save_checkpoints_steps: 5000

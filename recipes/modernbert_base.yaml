@@ -10,10 +10,12 @@ max_seq_length: 1024
 initial_mask_prob: 0.3
 final_mask_prob: 0.3
 train_batch_size: 4608
+num_accumulation_steps: 12
 learning_rate: 8.0e-4
 weight_decay_rate: 0.0125
 lr_hold_proportion: 0.972
 num_train_steps: 375000
 num_warmup_steps: 640
+precision: bfloat16
 steps_per_eval: 5000
 save_checkpoints_steps: 1000

@@ -107,6 +107,7 @@ def _as_json(result: Estimate, steps: int) -> dict[str, Any]:
         "fits": result.fits,
         "memory_bytes": round(result.bytes_held),
         "memory": {part: round(size) for part, size in result.memory._asdict().items()},
+        "bytes_moved": round(result.bytes_moved),
         "bytes_sent": result.bytes_sent,
         "step_seconds": result.seconds,
         "sending_seconds": result.sending_seconds,

@@ -36,6 +36,8 @@ class Estimate:
     memory: Memory
     room: float
     """Bytes that a job may take on a device."""
+    bytes_moved: float
+    """Through a device's memory, in a step."""
     bytes_sent: int
     """By each processor, in a step."""
     computing_seconds: float
@@ -92,6 +94,7 @@ def estimate(workload: Workload, plan: Plan, machine: Machine) -> Estimate:
         count_parameters(tally, "bert/"),
         peak_memory(tally, machine),
         machine.usable_bytes(workload.platform) * _USABLE_SHARE,
+        tally.bytes_moved,
         sum(tally.bytes_sent.values()),
         computing + tally.kernels * rates.seconds_a_kernel,
         sum(_sending_seconds(tally, machine, axes) for axes in tally.bytes_sent),

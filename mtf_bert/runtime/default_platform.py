@@ -30,9 +30,7 @@ def default_platform(settings: LayoutSettings) -> str | None:
         return None
     found = f"{len(names)} x {names[0]}"
     if not has_gpu_plugin():
-        warn(
-            f"this machine has {found}, and lacks JAX's CUDA plugin, which runs it at full speed.\n{INSTALL_GPU}"
-        )
+        warn(f"this machine has {found}, and lacks JAX's CUDA plugin, which runs it at full speed.\n{INSTALL_GPU}")
         return None
     rank = find_rank(replace(settings, platform="gpu")) if isinstance(settings, MeshSettings) else None
     spans_machines = rank and rank.coordinator

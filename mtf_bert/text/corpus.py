@@ -26,7 +26,7 @@ from mtf_bert.text.wiki import article_parts, is_wiki_output
 PASSAGE_CHARACTERS = 1 << 20
 MANIFEST = "manifest.json"
 _BUILDERS_FILES = re.compile(
-    r"manifest\.json|(train|held_out|vocab|tokenizer)-[0-9a-f]{10}(-\d+\.tfrecord|\.(index|digests|txt|json))"
+    r"manifest\.json|(train|held_out|vocab|tokenizer)-[0-9a-f]{10}(-\d+\.tfrecord|-\w+\.digests|\.(index|txt|json))"
 )
 _JSON_START = r'(\[\s*)?\{\s*"[^"\n]*"\s*:'
 _SAMPLE_CHARACTERS = 1 << 17

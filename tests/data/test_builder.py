@@ -60,9 +60,10 @@ def test_every_token_once_however_many_processes():
 def test_whole_documents_are_held_out(capsys):
     folder = build("".join(f"w{n} " * 50 + "\n\n" for n in range(100, 200)), held_out_fraction=0.1)
     held, trained = set(tokens(folder, "held_out")), set(tokens(folder))
-    assert len(held) == 10 and len(trained) == 90 and max(held) - min(held) > 70
+    assert 5 <= len(held) <= 15 and held | trained == set(range(100, 200)) and held.isdisjoint(trained)
+    assert max(held) - min(held) > 70
     single = build("w1 " * 900 + "w2 " * 100, "single", held_out_fraction=0.1)
-    assert set(tokens(single, "held_out")) == {2} and "too few documents" in capsys.readouterr().err
+    assert set(tokens(single, "held_out")) == {2} and "too few documents" in capsys.readouterr().out
 
 
 def test_only_its_own_files_are_replaced(capsys):

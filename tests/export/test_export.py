@@ -103,7 +103,7 @@ def test_experts(inputs):
     run = pretrain(**inputs | {"bert_config_file": config, "num_train_steps": 2}, mode="train")
     texts = [*TEXTS, "w7 " * 40]  # its tokens crowd into the same experts, which turn some away
     found = export(run, "model")("encode", texts)
-    with load(run.output_dir) as model:
+    with load(run.output_dir, max_seq_length=64) as model:
         expected = model.encode(texts)
     assert_allclose(found["sequence_output"] * expected.input_mask[..., None], expected.sequence_output, atol=1e-4)
     assert_allclose(found["pooled_output"], expected.pooled_output, atol=1e-4)

@@ -125,11 +125,12 @@ def test_a_stop_without_an_output_dir_prints_the_command_that_resumes(inputs, ca
 
     def record_and_interrupt(self, *arguments, **options):
         record(self, *arguments, **options)
-        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGTERM)
 
     with monkeypatch.context() as patch:
         patch.setattr(Monitor, "record_steps", record_and_interrupt)
-        assert mtf_bert(["run_pretraining", "--mode=train", *(f"--{k}={v}" for k, v in inputs.items())]) == 130
+        with pytest.raises(SystemExit, match="143"):
+            mtf_bert(["run_pretraining", "--mode=train", *(f"--{k}={v}" for k, v in inputs.items())])
     screen = capsys.readouterr().out
     assert "same command" not in screen
     program, *command = shlex.split(screen.rpartition("To resume, run: ")[2])

@@ -27,7 +27,12 @@ def test_the_best_is_kept_exported_and_used_and_a_stalled_run_stops(capsys):
     Path("mine.py").write_text(SCORER)
     data = {"train_file": write_table("t.jsonl", 40), "eval_file": write_table("d.jsonl", 13, seed=1)}
     settings = from_nothing(".") | data | {"predict_file": "d.jsonl", "num_train_epochs": 20, "output_dir": "run"}
-    settings |= {"scorer": "mine.py:score", "best_metric": "peaks_second", "early_stopping_patience": 2}
+    settings |= {
+        "scorer": "mine.py:score",
+        "best_metric": "peaks_second",
+        "best_is": "highest",
+        "early_stopping_patience": 2,
+    }
     run = finetune(**settings, export_after_eval="best", save_eval_predictions=True, keep_checkpoint_max=1)
 
     history = lines("run/evaluations.jsonl")

@@ -37,7 +37,7 @@ def written_by_jax(call):
 
     forward = call.forward()
     shapes = [jax.ShapeDtypeStruct(*each) for each in (*forward.arguments, forward.results[0])]
-    return jax.jit(both_ways).trace(*shapes).lower(lowering_platforms=["cuda"]).as_text()
+    return jax.jit(both_ways).trace(*shapes).lower(lowering_platforms=("cuda",)).as_text()
 
 
 def without_defaults(value):
@@ -45,7 +45,7 @@ def without_defaults(value):
     if not isinstance(value, dict):
         return value
     fields = {name: without_defaults(each) for name, each in value.items()}
-    return {name: each for name, each in fields.items() if each not in (0, "0", [], {}, "", "INVALID")}
+    return {name: each for name, each in fields.items() if each not in (0, "0", [], {}, "", "PRIMITIVE_TYPE_INVALID")}
 
 
 @pytest.mark.parametrize("call", FORMS.values(), ids=FORMS)

@@ -67,7 +67,9 @@ def assert_same_weights(run, expected):
         pytest.param(RELATIVE, {"mesh_shape": "b:2,m:3", "num_accumulation_steps": 2}, marks=slow),
         pytest.param({}, {"mesh_shape": "all:2", "split_weights": True, "recompute": True}, marks=slow),
         pytest.param({"use_bias": False}, {"mesh_shape": "s:2", "layout": "seq:s,num_heads:s"}, marks=slow),
-        pytest.param(MODERN | {"attention_pattern": "local,global"}, {"mesh_shape": "all:2"}, marks=slow),
+        pytest.param(
+            MODERN | {"attention_pattern": "local,global", "attention_window": 8}, {"mesh_shape": "all:2"}, marks=slow
+        ),
     ],
 )
 def test_packed_rows_give_one_devices_losses(inputs, gpu, config, options):

@@ -70,6 +70,6 @@ def test_bfloat16_is_widened_where_it_may_meet_a_slow_loop(
 def test_any_equation_that_is_ordered_for_xla_gives_what_numpy_does(equation):
     random = np.random.default_rng(0)
     operands = [random.integers(-2, 3, [SIZES[k] for k in each]) for each in equation.split("->")[0].split(",")]
-    with mock.patch.object(products.stablehlo, "barrier", tf.identity):  # it has no kernel outside XLA
+    with mock.patch.object(products.stablehlo, "barrier", lambda *tensors: tensors):  # it has no kernel outside XLA
         found = products.compiled_cpu_einsum(equation, *(tf.constant(x, tf.float32) for x in operands))
     np.testing.assert_array_equal(found, np.einsum(equation, *operands))

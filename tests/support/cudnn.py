@@ -12,7 +12,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-_CALL = re.compile(r'stablehlo\.custom_call @"?(__cudnn\$\w+)"?\((.*?)\) \{(.*)\} : (\(.*\)) -> (\(.*\))')
+_CALL = re.compile(r'stablehlo\.custom_call @"?(__cudnn\$\w+)"?\((.*?)\) \{(.*)\} : (\(.*\)) -> (\(.*\)|tuple<.*>)')
 _DTYPES = {"f32": "float32", "bf16": "bfloat16", "f16": "float16", "i32": "int32", "ui8": "uint8"}
 
 
@@ -89,6 +89,18 @@ def _plain(call, fault):
     return jax.jit(kernel, keep_unused=True).lower(*call.operand_types).as_text()
 
 
+def _as_tuple(name, given, made):
+    """Returns a function that calls the one named, and returns its results as one tuple."""
+    arguments, results = (re.findall(r"tensor<[^>]*>", each) for each in (given, made))
+    passed, got = (", ".join(f"%{x}{n}" for n in range(len(each))) for x, each in (("x", arguments), ("y", results)))
+    declared = ", ".join(f"%x{n}: {each}" for n, each in enumerate(arguments))
+    return f"""func.func private {name}_tuple({declared}) -> {made} {{
+        {got} = func.call {name}({passed}) : {given} -> ({", ".join(results)})
+        %all = stablehlo.tuple {got} : {made}
+        return %all : {made}
+    }}"""
+
+
 def without_cudnn(text, fault=None):
     """`fault` plants one in the kernel: "scale", "lengths", or a backward "mask" that is not the forward one."""
     functions, numbers = [], itertools.count()
@@ -97,7 +109,11 @@ def without_cudnn(text, fault=None):
         prefix, module = f"@plain{next(numbers)}_", _plain(_call(found), fault)
         body = module[module.index("func.func") : module.rindex("}")].replace("func.func public", "func.func private")
         functions.append(re.sub(r"(call |func\.func private )@", rf"\1{prefix}", body))
-        return f"func.call {prefix}main({found[2]}) : {found[4]} -> {found[5]}"
+        name = f"{prefix}main"
+        if found[5].startswith("tuple"):  # as TensorFlow writes several results
+            functions.append(_as_tuple(name, found[4], found[5]))
+            name += "_tuple"
+        return f"func.call {name}({found[2]}) : {found[4]} -> {found[5]}"
 
     text = _CALL.sub(replaced, text).rstrip()
     return "\n".join([text[:-1], *functions, "}"])

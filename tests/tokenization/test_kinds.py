@@ -116,6 +116,7 @@ def test_a_modern_model_goes_from_text_to_transformers_format(vocabulary):
     run = pretrain(corpus=write_corpus("c.txt"), init_checkpoint="start", output_dir="run", **recipe)
     before, after = map(json.loads, Path("run/evaluations.jsonl").read_text().splitlines())
     untrained = pretrain(input_eval_files="run/records", init_checkpoint="start", mode="eval", train_batch_size=8)
+    del before["evaluated_on"]
     assert before == pytest.approx({"step": 0, **untrained.metrics}) and "next_sentence_loss" not in before
     assert after["masked_lm_loss"] < before["masked_lm_loss"] and logged(run)
 

@@ -60,6 +60,7 @@ def test_a_run_and_its_records_keep_the_sources_tokenizer():
     change_json(f"{write_model('model')}/tokenizer_config.json", extra_special_tokens=["[unused1]"])
     Path("text.txt").write_text(f"{MARKED} [MASK]\n\n" * 20)
     settings = {"corpus": "text.txt", "output_dir": "run", "train_batch_size": 2, "pack": False, "mode": "train"}
+    settings["held_out_fraction"] = 0
     pretrain(init_checkpoint="model", vocab_file="model/vocab.txt", num_train_steps=1, next_sentence=False, **settings)
     shutil.rmtree("model")
     assert ids_of("run") == IDS and json.loads(Path("run/run.json").read_text())["format_version"] == 4

@@ -21,6 +21,7 @@ from mtf_bert.tasks.classification.task import Classification
 from mtf_bert.tasks.tagging.breakdown import EntityBreakdown
 from mtf_bert.tasks.tagging.reader import Sentence
 from mtf_bert.text.labelled import LabelledText
+from tests.support.reading import problem_of
 from tests.support.settings import TaskSettings
 
 
@@ -104,9 +105,10 @@ def test_entity_types():
 
 
 def test_names_and_texts_stay_text_and_others_files_stay(capsys):
+    problem = problem_of([{"text": "a", "label": 0}, {"text": "b", "label": 1}])
     names = ("$\\frac{$ \x1b[2J", "=SUM(A1)", "紧急")
     breakdown = evaluated("classification", [0, 1, 1, 2], np.eye(3)[[0, 0, 0, 0]], names, '=HYPERLINK("x{}")\r\n\ud800')
-    report(breakdown, RunFolder("."), "", 3, "Try this.")
+    report(breakdown, problem, RunFolder("."), "", 3)
     screen = capsys.readouterr()
     assert "\x1b" not in screen.out + screen.err and "never predicts '=SUM(A1)', '紧急'" in screen.err
     assert Path("eval_confusion.png").read_bytes().startswith(b"\x89PNG")
@@ -120,7 +122,7 @@ def test_names_and_texts_stay_text_and_others_files_stay(capsys):
         path.write_text("mine")
         with pytest.raises(UserError, match="did not write"):
             RunFolder(".").check_is_ours([each.name for each in theirs if each != path])
-    report(breakdown, RunFolder("."), "", 3, "")
+    report(breakdown, problem, RunFolder("."), "", 3)
     assert [path.read_text() for path in theirs] == ["mine"] * 3 and capsys.readouterr().err.count("stays as") == 3
 
 

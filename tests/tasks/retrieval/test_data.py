@@ -68,7 +68,7 @@ def test_the_screen_counts_rows_and_not_their_texts(capsys):
     path = write_rows("rows.jsonl", triplets(7))
     settings = TaskSettings(task_name=("embedding",), train_file=path, eval_file=path)
     read_problem(settings, Stages(True, True, False), None, None, False)
-    assert "7 to train on, 7 to evaluate" in capsys.readouterr().out
+    assert "7 to train on, 7 queries over 10 passages to evaluate" in capsys.readouterr().out
 
 
 def test_a_beir_folder(capsys):

@@ -70,7 +70,7 @@ def test_the_run_embeds_as_its_evaluation_did(trained):
     passages = sorted({text for row in rows for text in (row["positive"], *row["negatives"])})
     answers = {row["anchor"]: passages.index(row["positive"]) for row in rows}
     with load(trained.output_dir) as model:
-        queries, documents = model.embed(answers, prompt_name="query"), model.embed(passages, prompt_name="document")
+        queries, documents = model.embed([*answers], prompt_name="query"), model.embed(passages, prompt_name="document")
         assert_allclose(model.embed(["w1 " + each for each in answers]), queries, atol=1e-6)
     assert_allclose(np.linalg.norm(queries, axis=1), 1, atol=1e-6)
     for width, ending in ((32, ""), (8, "_width_8")):

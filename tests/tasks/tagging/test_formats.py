@@ -65,7 +65,7 @@ def test_numbers_without_names_draw_a_warning(capsys):
 def test_flags_name_other_columns(capsys):
     rows = [{"Parts": ["a", 7], "Kind": ["X", "Y"], "ner_tags": ["O", "O"]}]
     assert tagged(rows, text_column="parts", label_column="kind") == [[("a", "X"), ("7", "Y")]]
-    assert not capsys.readouterr().err
+    assert capsys.readouterr().err == "note: rows has a column that is not used: 'ner_tags'.\n"
 
 
 def test_a_table_of_labelled_texts_stays_one_though_it_lists_tokens():
