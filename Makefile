@@ -3,7 +3,7 @@ VENV ?= .venv
 EXTRAS ?= dev,cluster,onnx
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-slow test-tf215 test-tf220 lint bench bench-finetuning docs
+.PHONY: demo test test-slow test-gpu-compiler test-tf215 test-tf220 lint bench bench-finetuning docs
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -22,6 +22,14 @@ $(VENV)/peers: $(VENV)/installed
 
 test-slow: $(VENV)/peers
 	$(BIN)/pytest -m slow
+
+# JAX's CUDA plugin and NVIDIA's assembler compile with no GPU, and with none of CUDA's other libraries.
+$(VENV)/cuda: | $(VENV)/installed
+	version=$$($(BIN)/python -c 'import jax; print(jax.__version__)') && $(BIN)/pip install --quiet --no-deps --target $@ \
+		jax-cuda12-pjrt==$$version jax-cuda12-plugin==$$version 'nvidia-cuda-nvcc-cu12>=12.9,<13'
+
+test-gpu-compiler: $(VENV)/cuda
+	PYTHONPATH=$(abspath $<) JAX_PLATFORMS=cpu $(BIN)/pytest -m slow --numprocesses 2 tests/planner/test_for_gpus.py
 
 # The oldest supported versions. TensorFlow 2.15 needs PYTHON to be 3.11.
 test-tf215:

@@ -1,7 +1,9 @@
-"""Sharing the user's process: environment variables that hold only for a while, and threads that a fork lacks."""
+"""Sharing the user's process: variables and redirections that hold only for a while, and threads that a fork lacks."""
 
 import contextlib
 import os
+import sys
+import tempfile
 import threading
 import time
 from collections import Counter
@@ -16,6 +18,7 @@ STARTED_NS = time.time_ns()
 
 _holders: Counter[str] = Counter()  # blocks on several threads may overlap, and the last to end unsets a variable
 _lock = threading.RLock()
+_redirecting = threading.RLock()  # two threads at once would each put back the other's stand-in
 _mesh_process: int | None = None  # the first to start the threads of TensorFlow or PJRT
 
 
@@ -46,3 +49,29 @@ def default_variables(defaults: Mapping[str, str]) -> Iterator[None]:
             for name in ours:
                 if not _holders[name] and os.environ.get(name) == defaults[name]:
                     del os.environ[name]
+
+
+def wants_quiet() -> bool:
+    return os.environ.get("TF_CPP_MIN_LOG_LEVEL", "3") == "3"
+
+
+@contextlib.contextmanager
+def held_stderr() -> Iterator[None]:
+    """Hold back what native code prints before its log level applies. A failure lets it through."""
+    if not wants_quiet():
+        yield
+        return
+    sys.stderr.flush()
+    with _redirecting, tempfile.TemporaryFile() as held:
+        original = os.dup(2)
+        os.dup2(held.fileno(), 2)
+        try:
+            yield
+        except Exception:
+            held.seek(0)
+            os.write(original, held.read())
+            raise
+        finally:
+            sys.stderr.flush()
+            os.dup2(original, 2)
+            os.close(original)

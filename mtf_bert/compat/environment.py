@@ -5,8 +5,6 @@ import functools
 import gc
 import os
 import sys
-import tempfile
-import threading
 from collections.abc import Iterator
 
 from mtf_bert.messages import warn
@@ -24,7 +22,6 @@ _DEFAULTS = {
     "TF_FORCE_GPU_ALLOW_GROWTH": "true",
 }
 _missed_read_ahead = "tensorflow" in sys.modules and _READ_AHEAD not in os.environ  # it is read only at import
-_redirecting = threading.RLock()  # two threads at once would each put back the other's stand-in
 
 
 def defaults() -> contextlib.AbstractContextManager[None]:
@@ -42,10 +39,6 @@ def warn_of_read_ahead() -> None:
         )
 
 
-def wants_quiet() -> bool:
-    return os.environ.get("TF_CPP_MIN_LOG_LEVEL", "3") == "3"
-
-
 @contextlib.contextmanager
 def no_collection() -> Iterator[None]:
     """For work that makes many objects and frees none, which the collector would walk again and again."""
@@ -56,25 +49,3 @@ def no_collection() -> Iterator[None]:
     finally:
         if was_on:
             gc.enable()
-
-
-@contextlib.contextmanager
-def held_stderr() -> Iterator[None]:
-    """Hold back what native code prints before its log level applies. A failure lets it through."""
-    if not wants_quiet():
-        yield
-        return
-    sys.stderr.flush()
-    with _redirecting, tempfile.TemporaryFile() as held:
-        original = os.dup(2)
-        os.dup2(held.fileno(), 2)
-        try:
-            yield
-        except Exception:
-            held.seek(0)
-            os.write(original, held.read())
-            raise
-        finally:
-            sys.stderr.flush()
-            os.dup2(original, 2)
-            os.close(original)

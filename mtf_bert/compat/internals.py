@@ -9,6 +9,7 @@ from unittest import mock
 
 from mtf_bert.compat import environment, mtf, tf, tf2
 from mtf_bert.compat.repairs import repairing
+from mtf_bert.process import held_stderr
 
 with repairing("importing its TPU modules", tf2.__version__):
     from tensorflow.core.protobuf import tensor_bundle_pb2
@@ -94,7 +95,7 @@ def logical_to_physical(mesh_sizes: Sequence[int], assignment: Any) -> list[int]
 @functools.cache
 def start_xla() -> None:
     """Its first compilation registers its kernels and, before TensorFlow 2.22, prints a notice at any log level."""
-    with eager_mode(), environment.held_stderr():
+    with eager_mode(), held_stderr():
         tf2.function(lambda x: x + 1, jit_compile=True, autograph=False)(tf.ones([1]))
 
 
@@ -103,7 +104,7 @@ def start_devices(config: tf.ConfigProto) -> None:
     # Older versions print a line at their first compilation and their first session, whatever the log level.
     if not tf2.__version__.startswith("2.22."):
         start_xla()
-    with environment.defaults(), environment.held_stderr(), tf.Session(graph=tf.Graph(), config=config) as session:
+    with environment.defaults(), held_stderr(), tf.Session(graph=tf.Graph(), config=config) as session:
         session.run(tf.constant(0))
 
 

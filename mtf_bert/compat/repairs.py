@@ -12,6 +12,7 @@ from typing import Any
 
 from mtf_bert.compat import environment, views
 from mtf_bert.messages import UserError
+from mtf_bert.process import held_stderr, wants_quiet
 
 _EMBEDDING_OPTIMIZERS = (
     "Adagrad",
@@ -31,13 +32,13 @@ class UnsupportedTensorFlow(UserError, ImportError):
 def load() -> tuple[Any, Any, Any]:
     """Import and return `tensorflow.compat.v1`, `tensorflow` and `mesh_tensorflow`."""
     has_keras_3 = _has_keras_3()
-    with environment.defaults(), environment.held_stderr(), environment.no_collection():
+    with environment.defaults(), held_stderr(), environment.no_collection():
         # TensorFlow tries to import this, and Keras 3 would cost seconds. It still loads when `tf.keras` is first used.
         lazy_keras = views.imported_as("keras.src.optimizers", None) if has_keras_3 else contextlib.nullcontext()
         with repairing("importing it", "as installed"), lazy_keras:
             import tensorflow as tf2
             import tensorflow.compat.v1 as tf
-        if environment.wants_quiet():
+        if wants_quiet():
             tf2.get_logger().setLevel("ERROR")
         with repairing("restoring register_tensor_conversion_function", tf2.__version__):
             from tensorflow.python.framework import ops

@@ -7,6 +7,7 @@ from typing import Any
 
 from mtf_bert.compat import environment, tf, tf2
 from mtf_bert.compat.repairs import repairing
+from mtf_bert.process import held_stderr
 
 with repairing("importing its XLA modules", tf2.__version__):
     from tensorflow.compiler.tf2xla.ops import gen_xla_ops
@@ -95,7 +96,7 @@ def write_module(operations: Sequence[tf.Operation], arguments: Sequence[tf.Tens
     with results[0].graph._c_graph.get() as graph:
         made = pywrap_tf_session.TF_GraphToFunction_wrapper(graph, name, False, body, *ends, [], [], [], None, "")
     specs = [tf.TensorSpec(x.shape, x.dtype) for x in arguments]
-    with c_api_util.ScopedTFFunction(made, name).get() as function, environment.defaults(), environment.held_stderr():
+    with c_api_util.ScopedTFFunction(made, name).get() as function, environment.defaults(), held_stderr():
         context.add_c_function(function)
         try:
             text = context.context().get_compiler_ir(_CPU, None, name, specs, [], "stablehlo").decode()

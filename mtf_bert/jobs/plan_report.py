@@ -18,7 +18,7 @@ from mtf_bert.planner.estimate import Estimate, estimate
 from mtf_bert.planner.machines import Machine, find_machine, shared_by
 from mtf_bert.planner.search import ranked
 from mtf_bert.planner.workload import Workload
-from mtf_bert.process import QUIET_LOG, default_variables
+from mtf_bert.process import QUIET_LOG, default_variables, held_stderr
 from mtf_bert.runs.auto_layout import in_bytes, shortfall, workload_of
 from mtf_bert.runtime.extras import require_jax
 from mtf_bert.storage.structured import read_yaml
@@ -171,7 +171,7 @@ def _why_unfused(workload: Workload) -> str:
 def _compiled(workload: Workload, result: Estimate, machine: Machine) -> dict[str, Any]:
     """Returns the compiler's figures for one device. The devices come first, since a step is slow to write."""
     require_jax(machine.kind, "--compile")
-    with default_variables(QUIET_LOG):
+    with default_variables(QUIET_LOG), held_stderr():  # CUDA's plugin tells of the missing driver at any log level
         from mtf_bert.runtime.ahead_of_time import compile_ahead, target_devices
         from mtf_bert.runtime.traffic import ATTENTION
 
@@ -179,7 +179,8 @@ def _compiled(workload: Workload, result: Estimate, machine: Machine) -> dict[st
     from mtf_bert.runs.dry_run import portable_step
 
     step = portable_step(replace(workload, split_weights=result.split_weights), result.plan)
-    compiled = compile_ahead(step.written.program.text, devices, machine.kind, workload.deterministic)
+    with held_stderr():
+        compiled = compile_ahead(step.written.program.text, devices, machine.kind, workload.deterministic)
     memory = {"arguments": compiled.arguments, "temporaries": compiled.temporaries}
     report: dict[str, Any] = {"compiled_memory_bytes": sum(memory.values()), "compiled_memory": memory}
     if compiled.traffic:

@@ -1,4 +1,4 @@
-"""Follows the three ways in which `model/attention.py` weighs the values, on shapes alone."""
+"""Follows the four ways in which `model/attention.py` weighs the values, on shapes alone."""
 
 import math
 
@@ -45,12 +45,19 @@ class AttentionCosts:
         self._rotate(rows + self._heads)
         if size := self._block(spec, length):
             self._in_blocks(size)
+        elif self._can_fuse(rows, self.memory_seq):
+            self._tally.fused_attention(rows + self._heads, self._keys, self.memory_seq)
         elif length[1] * self._seq[1] <= MOST_STORED_SCORES:
             self._with_stored_scores(rows, self._keys, self.memory_seq)
         else:
             self._in_chunks(rows)
         tally.keep(rows + self._heads)  # the queries
         tally.keep(rows + self._heads)  # and what they attend to
+
+    def _can_fuse(self, rows: Shape, memory: Dim) -> bool:
+        tally, width = self._tally, self._heads[1]
+        is_whole = not tally.axes((memory, width))
+        return is_whole and tally.workload.target.can_fuse(tally.sliced(rows[-1:]), memory[1], width[1], 0)
 
     def _rotate(self, shape: Shape) -> None:
         if self._config.position_signal == "rotary":
@@ -66,7 +73,7 @@ class AttentionCosts:
         tally.gather(scores, memory, forward=1, backward=2)
         tally.keep(scores)
         if self._config.attention_probs_dropout_prob:
-            tally.pointwise(scores)
+            tally.epilogue(scores)
             tally.keep(scores)
 
     def _in_blocks(self, size: int) -> None:
@@ -78,7 +85,11 @@ class AttentionCosts:
             tally.shift((self._batch, block, *self._heads), blocks, 2)
             tally.pointwise(keys)
             tally.keep(keys)
-        self._with_stored_scores((self._batch, blocks, block), keys, memory)
+        rows = (self._batch, blocks, block)
+        if self._can_fuse(rows, memory):
+            tally.fused_attention(rows + self._heads, keys, memory)
+        else:
+            self._with_stored_scores(rows, keys, memory)
 
     def _in_chunks(self, rows: Shape) -> None:
         """No scores are kept, so the backward pass computes them again. Each processor sees whole keys and heads."""

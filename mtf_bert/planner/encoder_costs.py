@@ -44,7 +44,7 @@ class EncoderCosts:
         tally.product(source + inputs, kernel.shape, result, gradients=gradients + kernel.may_train)
         if has_bias or self._config.use_bias:
             tally.weight(f"{name}/bias", outputs, result)
-            tally.pointwise(result)
+            tally.epilogue(result)
 
     def _gather_sequence(self, rows: Shape, beside: Shape, has_gradient: bool, *, is_kept: bool = False) -> None:
         """Gathers a branch's input, if its axis also splits `beside`. Unless it is kept, its gradient does so again."""
@@ -68,7 +68,7 @@ class EncoderCosts:
 
     def _drop_out(self, shape: Shape, rate: float) -> None:
         if rate:
-            self._tally.pointwise(shape)
+            self._tally.epilogue(shape)
 
     def _embed(self, tables: str) -> None:
         tally, config, rows = self._tally, self._config, (self.batch, self.seq)

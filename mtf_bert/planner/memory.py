@@ -58,6 +58,10 @@ def peak_memory(tally: Tally, machine: Machine) -> Memory:
     largest = max(largest, _gathered_together(trained)[1])  # a block's gradients are scattered together
     gradients_in_flight = largest * (_COMPILED_GRADIENTS_IN_FLIGHT if tally.is_compiled else _RESULTS_IN_FLIGHT)
     working = max(_RESULTS_IN_FLIGHT * tally.largest_result * FLOAT32, gradients_in_flight)
+    if workload.target.is_gpu:  # values are widened only in registers, and gradients replace freed activations
+        working = gradients_in_flight
+        if workload.num_accumulation_steps == 1:
+            gradients = max(gradients - activations, min(gradients, gradients_in_flight))
     working += unsummed + sum(_gathered_together(read))
     if is_compiled_for_cpu and workload.num_accumulation_steps > 1:
         working += gradients  # as measured: XLA's loop holds about one more copy

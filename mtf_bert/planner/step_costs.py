@@ -85,7 +85,10 @@ def _task(tally: Tally, workload: Workload) -> None:
         sampled = (generator.batch, ("predictions", workload.max_predictions_per_seq))
         tally.pointwise((*sampled, generator.vocab), 2, FLOAT32)
         tally.all_reduce(sampled, (generator.vocab,), forward=2, width=FLOAT32)
+        generators = tally.bytes_kept
         model = _encoder(tally, config, "bert", [seq])
+        if workload.target.is_gpu:  # its compiler finishes with the generator before it starts the discriminator
+            tally.bytes_kept = max(generators, tally.bytes_kept - generators)
         _transform(tally, model, "discriminator/dense", (model.batch, seq), model.hidden)
         model.dense("discriminator/prediction", (model.batch, seq), (model.hidden,), (("replaced", 1),))
     else:

@@ -146,9 +146,16 @@ class Tally:
         """Kernels that read about two tensors of `shape` and write one."""
         self._run(count * self._passes(), self.axes(shape), 2.5 * self.sliced(shape), self.sliced(shape), width)
 
+    def epilogue(self, shape: Shape) -> None:
+        """A pointwise kernel that a GPU runs inside the one before it, such as a bias or dropout."""
+        if not self.workload.target.is_gpu:
+            self.pointwise(shape)
+
     def send(self, axes: Axes, amount: float, times: int, *, in_buckets: bool = False) -> None:
         if axes and times:
             self.bytes_sent[axes] += round(amount * times)
+            if self.workload.target.is_gpu:  # the other machines' rates were fitted without it
+                self.bytes_moved += 2 * amount * times
             self.exchanges[axes] += times * (min(amount / BUCKET_BYTES, 1) if in_buckets else 1)
 
     def group_size(self, axes: Axes) -> int:
@@ -202,6 +209,12 @@ class Tally:
         self.flops += 2 * self.held(whole) * passes * self._copies * self._turns
         self._run(passes, self.axes(whole), sum(sizes), max(sizes[0], sizes[2]), width)
         self._sum(result, whole, width)
+
+    def fused_attention(self, queries: Shape, keys: Shape, memory: Dim) -> None:
+        """Its scores never reach memory. The backward kernel computes them again, and moves twice as much."""
+        whole, times = (*queries, memory), self._copies * self._turns
+        self.flops += 4 * self.held(whole) * (self.forward_passes + 2.5 * self.has_gradient) * times
+        self._run(self._passes(2), self.axes(whole), 2 * (self.sliced(queries) + self.sliced(keys)), self.sliced(keys))
 
     def lookup(self, table: Shape, dim: Dim, result: Shape, width: int = 0) -> None:
         """Rows of `table` along `dim`. A TPU multiplies by a one-hot instead."""

@@ -9,6 +9,7 @@ from mtf_bert.compat import environment, internals, mtf, tf
 from mtf_bert.config.mesh import MeshSettings
 from mtf_bert.layout.hardware import plan_for, worker_addresses
 from mtf_bert.messages import UserError, warn
+from mtf_bert.process import held_stderr
 from mtf_bert.sharding.backend import Backend, session_config
 from mtf_bert.sharding.lease import leased
 from mtf_bert.sharding.liveness import Watch
@@ -71,7 +72,7 @@ def open_cluster(settings: MeshSettings) -> ClusterBackend:
 
 def start_server(addresses: Sequence[str], index: int) -> Any:
     try:
-        with environment.defaults(), environment.held_stderr():
+        with environment.defaults(), held_stderr():
             return tf.distribute.Server({"worker": list(addresses)}, "worker", index, "grpc", session_config())
     except tf.errors.OpError as error:
         raise UserError(f"can't listen on {addresses[index]}: {error.message}. Is the port in use?") from None

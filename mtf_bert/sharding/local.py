@@ -3,17 +3,18 @@
 import glob
 import os
 
-from mtf_bert.compat import environment, internals, tf2
+from mtf_bert.compat import internals, tf2
 from mtf_bert.config.mesh import LayoutSettings
 from mtf_bert.layout.plan import make_plan
 from mtf_bert.messages import warn
 from mtf_bert.planner.this_machine import gpu_names
+from mtf_bert.process import held_stderr
 from mtf_bert.sharding.backend import Backend, session_config
 
 
 def local_devices() -> list[str]:
     """All visible GPUs, or else the CPU. One that was split into virtual devices counts as those."""
-    with environment.held_stderr():  # looking for a GPU is noisy where there is none
+    with held_stderr():  # looking for a GPU is noisy where there is none
         physical = tf2.config.get_visible_devices("GPU") or tf2.config.get_visible_devices("CPU")
     count = sum(len(tf2.config.get_logical_device_configuration(each) or [each]) for each in physical)
     return [f"/device:{physical[0].device_type}:{number}" for number in range(count)]

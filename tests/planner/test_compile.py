@@ -1,6 +1,5 @@
 """`mtf-bert plan --compile`. JAX's TPU lookup is replaced, so that nothing asks a cloud what it runs on."""
 
-import importlib.util
 import json
 import os
 
@@ -8,6 +7,7 @@ import pytest
 
 from mtf_bert.cli.main import mtf_bert as command
 from mtf_bert.planner.machines import find_machine, this_cpu, tpu_topology
+from mtf_bert.runtime.default_platform import has_gpu_plugin
 
 ahead_of_time = pytest.importorskip("mtf_bert.runtime.ahead_of_time")
 
@@ -81,7 +81,7 @@ def test_a_gpu_needs_the_plugin_and_a_description(monkeypatch, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not importlib.util.find_spec("jax_cuda12_plugin"), reason="needs JAX's CUDA 12 plugin")
+@pytest.mark.skipif(not has_gpu_plugin(), reason="needs JAX's CUDA plugin")
 @pytest.mark.parametrize(("flags", "is_fused"), [("", True), ("--deterministic", False)])
 def test_a_step_compiles_for_gpus_that_are_not_here(flags, is_fused, capsys):
     flags += " --model tiny --accelerator h100-2 --precision bfloat16"
