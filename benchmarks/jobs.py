@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+WINDOW = 64
+
 
 class Job(NamedTuple):
     layers: int
@@ -13,6 +15,8 @@ class Job(NamedTuple):
     length: int
     predictions: int
     vocabulary: int = 30522
+    is_modern: bool = False
+    """ModernBERT's block, with no dropout and no next-sentence task."""
 
     def batches(self):
         """Yields the same random batches to every contestant."""
@@ -22,7 +26,7 @@ class Job(NamedTuple):
 
     def _random_batch(self, random):
         tokens, picks = (self.batch, self.length), (self.batch, self.predictions)
-        return {
+        batch = {
             "ids": random.integers(0, self.vocabulary, tokens, np.int32),
             "mask": np.ones(tokens, np.int32),
             "types": random.integers(0, 2, tokens, np.int32),
@@ -31,11 +35,17 @@ class Job(NamedTuple):
             "weights": np.ones(picks, np.float32),
             "is_next": random.integers(0, 2, self.batch, np.int32),
         }
+        if self.is_modern:
+            del batch["types"], batch["is_next"]
+        return batch
 
     def operations(self, prunes_last_block):
         """Of the matrix products, forward and back. Ours computes the last block only where the loss reads it."""
         width = self.hidden
         memory, rest = 2 * width * width, 10 * width * width + 2 * self.length * width
+        if self.is_modern:  # a gated layer of 1.5 times the width, and a window in two blocks of three
+            keys = [self.length if n % 3 == 0 else min(2 * WINDOW + 1, self.length) for n in range(self.layers)]
+            rest = round(6.5 * width * width + 2 * width * sum(keys) / self.layers)
         last = self.predictions + 1 if prunes_last_block else self.length
         encoder = self.layers * self.length * memory + ((self.layers - 1) * self.length + last) * rest
         return 6 * self.batch * (encoder + self.predictions * width * (width + self.vocabulary))

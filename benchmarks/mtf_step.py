@@ -27,6 +27,15 @@ from tests.support.processes import free_addresses
 from tests.support.upstream import import_upstream
 
 
+def _config(job, bert):
+    sizes = {"d_model": job.hidden, "num_blocks": job.layers, "attention_num_heads": job.heads}
+    sizes["vocab_size"] = job.vocabulary
+    if job.is_modern:
+        return bert.BertConfig.preset("modern_base").replace(**sizes, feedforward_intermediate_size=3 * job.hidden // 2)
+    dropout = {"layer_output_dropout_prob": 0.1, "attention_probs_dropout_prob": 0.1}
+    return bert.BertConfig(**sizes, **dropout, feedforward_intermediate_size=4 * job.hidden, type_vocab_size=2)
+
+
 def lower(job, features, mesh_impl, bert=mtf_bert, optimization=mtf_bert, placer=None, split_by=None, **options):
     """Returns the lowering of a step, its loss, and the operations that write variables.
 
@@ -37,20 +46,11 @@ def lower(job, features, mesh_impl, bert=mtf_bert, optimization=mtf_bert, placer
     for name, value in features.items():
         rest = (mtf.Dimension(second[size], size) for size in value.shape.as_list()[1:])
         x[name] = mtf.import_tf_tensor(mesh, value, [mtf.Dimension("batch", job.batch), *rest])
-    config = bert.BertConfig(
-        vocab_size=job.vocabulary,
-        d_model=job.hidden,
-        num_blocks=job.layers,
-        attention_num_heads=job.heads,
-        feedforward_intermediate_size=4 * job.hidden,
-        type_vocab_size=2,
-        layer_output_dropout_prob=0.1,
-        attention_probs_dropout_prob=0.1,
-    )
     options |= {"dtype": tf.as_dtype(options["dtype"])} if "dtype" in options else {}
-    model = bert.BertModel(config, True, x["ids"], x["mask"], x["types"], **options)
+    model = bert.BertModel(_config(job, bert), True, x["ids"], x["mask"], x.get("types"), **options)
     loss = model.get_masked_lm_output(x["positions"], x["labels"], x["weights"])[0]
-    loss += model.get_next_sentence_output(x["is_next"])[0]
+    if not job.is_modern:
+        loss += model.get_next_sentence_output(x["is_next"])[0]
     _, updates = optimization.create_optimizer(loss, 1e-4, 10_000, 100)
     if bert is mtf_bert:  # as the trainer does: a session would skip the others, but lowering them takes time
         roots = [*mesh.graph.all_variables, loss.operation, *updates]

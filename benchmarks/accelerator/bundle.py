@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.jobs import Job
+from mtf_bert.runtime.cudnn import Attention
 from mtf_bert.runtime.portable import PortableProgram, Slicing
 
 CHECK = "check"
@@ -19,6 +20,7 @@ class Entry(NamedTuple):
     step: PortableProgram
     inputs: dict[str, Slicing]
     variables: dict[str, Slicing]
+    attention_calls: list[Attention]
     initialize: PortableProgram | None = None
     """It draws a timed job's weights on the device, since they are too large to travel."""
     losses: list[float] | None = None
@@ -30,12 +32,14 @@ def save(folder, name, entry):
 
 
 def load(folder, name):
-    job, devices, step, *slicings, initialize, losses = json.loads(
+    job, devices, step, *slicings, calls, initialize, losses = json.loads(
         gzip.decompress(Path(folder, f"{name}.json.gz").read_bytes())
     )
     slicings = ({name: Slicing(**fields) for name, fields in each.items()} for each in slicings)
     initialize = initialize and PortableProgram(**initialize)
-    return Entry(Job(*job), devices, PortableProgram(**step), *slicings, initialize, losses)
+    return Entry(
+        Job(*job), devices, PortableProgram(**step), *slicings, [Attention(*x) for x in calls], initialize, losses
+    )
 
 
 def timed_names(folder):

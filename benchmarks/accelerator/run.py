@@ -1,4 +1,4 @@
-"""Runs written programs through mtf-bert's own runtime: checks the losses, and times steps beside `torch.compile`."""
+"""Runs written programs through mtf-bert's own runtime: checks them, and times steps beside `torch.compile`."""
 
 import argparse
 import contextlib
@@ -16,7 +16,7 @@ import numpy as np
 
 from benchmarks.accelerator import bundle
 from mtf_bert.planner.machines import accelerator_of_kind, this_cpu
-from mtf_bert.runtime import tuning
+from mtf_bert.runtime import attention_check, tuning
 from mtf_bert.runtime.group import Group
 from mtf_bert.runtime.processors import Processors
 
@@ -47,17 +47,24 @@ def _ours(folder, entry, given):
 
 
 def _check(given):
-    """Accelerators round float32 to fewer bits to multiply it, unless a program asks for all."""
+    """Returns what is wrong, if anything is."""
     entry = bundle.load(given.folder, bundle.CHECK)
+    # Accelerators round float32 to fewer bits to multiply it, unless a program asks for all.
     text = entry.step.text.replace("precision = [DEFAULT, DEFAULT]", "precision = [HIGHEST, HIGHEST]")
     entry = entry._replace(step=replace(entry.step, text=text))
     with _ours(given.folder, entry, given) as (processors, steps):
         difference = np.abs(steps(len(entry.losses)) - entry.losses).max()
-        where = f"{entry.devices} x {processors.device_kind}"
-    print(
-        f"{where}: {len(entry.losses)} float32 losses differ from TensorFlow's on one CPU by {difference:.1e} at most."
-    )
-    return difference <= _TOLERANCE
+        print(f"{entry.devices} x {processors.device_kind}")
+        print(f"{len(entry.losses)} float32 losses differ from TensorFlow's on one CPU by {difference:.1e} at most.")
+        if not difference <= _TOLERANCE:
+            return f"the losses should agree to {_TOLERANCE:g}"
+        calls = (call for name in given.jobs for call in bundle.load(given.folder, name).attention_calls)
+        for form, call in {attention_check.form_of(call): call for call in calls}.items():
+            if fault := attention_check.disagreement(processors, [entry.devices], call):
+                return f"cuDNN's attention failed its check: {fault}"
+            hiding = "a bias" if form.bias_heads else "lengths"
+            print(f"cuDNN's attention with {hiding} and dropout {form.dropout} agrees with NumPy's, forward and back.")
+    return None
 
 
 def _time(given, name):
@@ -107,11 +114,13 @@ def main():
     parser.add_argument("--peak_tflops", type=float, help="one device's, in 16 bits; default: the planner's figure")
     given = parser.parse_args()
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs its share
-    if not _apart(_check, given):
-        sys.exit(f"error: the losses should agree to {_TOLERANCE:g}.")
+    if given.jobs is None:
+        given.jobs = bundle.timed_names(given.folder)
+    if fault := _apart(_check, given):
+        sys.exit(f"error: {fault}.")
     print("\n| Job x batch | Code | Step (ms) | Tokens/s | Share of peak TFLOP/s | Start (s) | Last loss |")
     print("| --- " * 7 + "|", flush=True)
-    for name in bundle.timed_names(given.folder) if given.jobs is None else given.jobs:
+    for name in given.jobs:
         _apart(_time, given, name)
 
 

@@ -1,4 +1,4 @@
-"""Writes the programs of BERT-base and BERT-large in bfloat16, and of a small float32 job with its CPU losses."""
+"""Writes the timed programs in bfloat16, and that of a small float32 job with its CPU losses."""
 
 import argparse
 import time
@@ -11,11 +11,18 @@ from benchmarks.accelerator import bundle
 from benchmarks.jobs import Job
 from mtf_bert.compat import stablehlo, tf
 from mtf_bert.layout.plan import make_plan
+from mtf_bert.ops.fused_attention import CALLS
 from mtf_bert.runtime.portable import PortableProgram
 
-_SIZES = {"base": (12, 768, 12), "large": (24, 1024, 16)}
-_PREDICTIONS = {128: 20, 512: 80}
-_TIMED = [f"{size}-{length}" for size in _SIZES for length in _PREDICTIONS]
+_TIMED = {  # the batch follows from --tokens
+    "base-128": Job(12, 768, 12, 0, 128, 20),
+    "base-512": Job(12, 768, 12, 0, 512, 80),
+    "large-128": Job(24, 1024, 16, 0, 128, 20),
+    "large-512": Job(24, 1024, 16, 0, 512, 80),
+    "modern-1024": Job(22, 768, 12, 0, 1024, 304, 50368, is_modern=True),
+    "modern-8192": Job(22, 768, 12, 0, 8192, 2456, 50368, is_modern=True),
+}
+_USUAL = ("base-512", "large-512", "modern-1024")
 _CHECK_STEPS = 20
 
 
@@ -36,6 +43,7 @@ def write(folder, name, job, devices, platform):
     with tf.Graph().as_default():
         plan, dtype = make_plan(f"all:{devices}", "data_parallel"), "float32" if is_check else "bfloat16"
         lowering, written = mtf_step.lower_for_one_processor(job, plan, platform, dtype=dtype)
+        more["attention_calls"] = tf.get_collection(CALLS)
         if not is_check:
             more["initialize"] = _initializing(lowering, written.program)
     if is_check:
@@ -50,16 +58,15 @@ def write(folder, name, job, devices, platform):
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--platform", choices=("cpu", "gpu", "tpu"), default="gpu", help="a TPU has its own lookups")
+    parser.add_argument("--platform", choices=("cpu", "gpu", "tpu"), default="gpu", help="each has kernels of its own")
     parser.add_argument("--devices", type=int, default=1, help="over which the batch is split")
     parser.add_argument("--tokens", type=int, default=16384, help="on each device, in each step")
-    parser.add_argument("--jobs", nargs="*", choices=_TIMED, default=_TIMED)
+    parser.add_argument("--jobs", nargs="*", choices=_TIMED, default=_USUAL)
     given = parser.parse_args(arguments)
     given.folder.mkdir(parents=True, exist_ok=True)
     jobs = {bundle.CHECK: Job(2, 64, 4, 8 * given.devices, 32, 5, 1000)}
     for name in given.jobs:
-        size, length = name.split("-")[0], int(name.split("-")[1])
-        jobs[name] = Job(*_SIZES[size], max(given.tokens // length, 1) * given.devices, length, _PREDICTIONS[length])
+        jobs[name] = _TIMED[name]._replace(batch=max(given.tokens // _TIMED[name].length, 1) * given.devices)
     for name, job in jobs.items():
         started = time.perf_counter()
         write(given.folder, name, job, given.devices, given.platform)

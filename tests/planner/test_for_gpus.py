@@ -101,7 +101,8 @@ def test_each_task(compiled, task, stage):
     settings |= {"train_file": TASKS[task](), "max_seq_length": 32, "pack": False, "eval_batch_size": None}
     settings["task_name"] = "classification" if task in ("regression", "multilabel") else task
     if stage == "eval":
-        settings |= {"eval_file": settings["train_file"], "num_train_steps": 0}
+        run = finetune(**settings, num_train_steps=1)  # in a session, which compiles no program
+        settings = {"output_dir": run.output_dir, "do_eval": True, "eval_file": settings["train_file"]}
     assert compiled(finetune, **settings)["matmuls"]
 
 
