@@ -1,17 +1,20 @@
 """Entry points."""
 
+import atexit
 import errno
+import gc
 import os
 import sys
 from collections.abc import Callable, Sequence
 
-from mtf_bert import __version__
+from mtf_bert import __version__, process
 from mtf_bert.cli.commands import SCRIPTS, SUBCOMMANDS, Command
 from mtf_bert.cli.flags import parse_flags
 from mtf_bert.cli.help import help_text
 from mtf_bert.cli.streams import checked_output, outliving_its_reader
 from mtf_bert.messages import COMMAND_LINE, DeviceLost, Stopped, UserError, quote, suggest
 
+_ALLOCATIONS_A_COLLECTION = 1_000_000  # at Python's 700, a tenth of a short run goes into walking modules and graphs
 _INTERRUPTED = 130
 
 
@@ -87,12 +90,22 @@ def _exit_code(action: Callable[[], None]) -> int:
     return code
 
 
+def _as_whole_process(action: Callable[[], None]) -> int:
+    """Takes shortcuts that a program which calls the library might mind."""
+    gc.set_threshold(_ALLOCATIONS_A_COLLECTION)
+    atexit.register(gc.freeze)  # or the interpreter would take a graph apart, object by object, as it exits
+    process.UNNEEDED_IMPORTS.extend(["jax", "pandas", "scipy"])
+    return _exit_code(action)
+
+
 def mtf_bert(arguments: Sequence[str] | None = None) -> int:
-    return _exit_code(lambda: _dispatch(sys.argv[1:] if arguments is None else arguments))
+    if arguments is None:
+        return _as_whole_process(lambda: _dispatch(sys.argv[1:]))
+    return _exit_code(lambda: _dispatch(arguments))
 
 
 def _script(name: str) -> Callable[[], int]:
-    return lambda: _exit_code(lambda: _invoke(name, SCRIPTS[name], sys.argv[1:]))
+    return lambda: _as_whole_process(lambda: _invoke(name, SCRIPTS[name], sys.argv[1:]))
 
 
 run_classifier = _script("run_classifier")

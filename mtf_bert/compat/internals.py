@@ -16,6 +16,7 @@ with repairing("importing its TPU modules", tf2.__version__):
     from tensorflow.python.client.timeline import Timeline
     from tensorflow.python.eager import context
     from tensorflow.python.framework import kernels
+    from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
     from tensorflow.python.tpu import tpu_system_metadata
     from tensorflow.python.training import session_manager
     from tensorflow_estimator.python.estimator.tpu import error_handling, tpu_estimator
@@ -130,6 +131,18 @@ def repeat(count: int, body: Callable[[Any, list[Any]], list[Any]], start: list[
 def xla_kernels(op_type: str) -> list[Any]:
     """Kernel definitions by which XLA compiles an operation. Call `start_xla` first."""
     return [each for each in kernels.get_registered_kernels_for_op(op_type).kernel if each.device_type == "XLA_CPU_JIT"]
+
+
+def unset_variable(shape: tf.TensorShape, dtype: tf.DType, name: str) -> tf.Variable:
+    """Returns a variable that is one node of the graph, where `tf.Variable` makes five. It has no initializer."""
+    name = tf.get_default_graph().unique_name(name)
+    handle = tf.raw_ops.VarHandleOp(dtype=dtype, shape=shape, shared_name=name, name=f"{name}/")
+    return BaseResourceVariable(trainable=False, shape=shape, dtype=dtype, handle=handle, handle_name=name)
+
+
+def call_traced(function: Any, arguments: Sequence[tf.Tensor]) -> Any:
+    """Calls a concrete function on tensors of its own types, without the check that takes half of a call's time."""
+    return function._call_flat(list(arguments), function.captured_inputs)
 
 
 def master_of(variable: Any) -> tf.Variable:

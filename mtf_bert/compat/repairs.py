@@ -12,7 +12,7 @@ from typing import Any
 
 from mtf_bert.compat import environment, views
 from mtf_bert.messages import UserError
-from mtf_bert.process import held_stderr, wants_quiet
+from mtf_bert.process import UNNEEDED_IMPORTS, held_stderr, wants_quiet
 
 _EMBEDDING_OPTIMIZERS = (
     "Adagrad",
@@ -32,7 +32,9 @@ class UnsupportedTensorFlow(UserError, ImportError):
 def load() -> tuple[Any, Any, Any]:
     """Import and return `tensorflow.compat.v1`, `tensorflow` and `mesh_tensorflow`."""
     has_keras_3 = _has_keras_3()
-    with environment.defaults(), held_stderr(), environment.no_collection():
+    with environment.defaults(), held_stderr(), environment.no_collection(), contextlib.ExitStack() as hidden:
+        for name in set(UNNEEDED_IMPORTS) - sys.modules.keys():
+            hidden.enter_context(views.imported_as(name, None))
         # TensorFlow tries to import this, and Keras 3 would cost seconds. It still loads when `tf.keras` is first used.
         lazy_keras = views.imported_as("keras.src.optimizers", None) if has_keras_3 else contextlib.nullcontext()
         with repairing("importing it", "as installed"), lazy_keras:

@@ -173,10 +173,12 @@ def fused_attention(
         trained.append(hiding)
     options = _Options(bias is not None, len(trained) > 3, rate, seed)
     flops, statistics = 4 * queries.size * keys.shape.dims[-2].size, ([batch, *blocks, heads, length], tf.float32)
-    results = kernel(_forward, inputs, [like(inputs[0]), statistics], flops=flops, options=options)
+    results = kernel(_forward, inputs, [like(inputs[0]), statistics], flops=flops, fuse=False, options=options)
 
     def gradient(dy: mtf.Tensor) -> list[mtf.Tensor]:
         outputs = list(map(like, trained))
-        return kernel(_backward, [*inputs, *results, dy, *places], outputs, flops=2 * flops, options=options)
+        return kernel(
+            _backward, [*inputs, *results, dy, *places], outputs, flops=2 * flops, fuse=False, options=options
+        )
 
     return with_gradient(mtf.transpose(results[0], queries.shape), trained, gradient)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from mtf_bert.compat import mtf, tf, tf2
-from mtf_bert.compat.internals import has_pending_allreduce
+from mtf_bert.compat.internals import call_traced, has_pending_allreduce
 
 SliceFunction = Callable[..., Any]
 Output = tuple[Any, Any]  # shape and dtype
@@ -29,13 +29,16 @@ def _trace(function: SliceFunction, inputs: tuple[Any, ...], constants: tuple[tu
         return tf2.function(bound, jit_compile=xla, autograph=False).get_concrete_function(*inputs)
 
 
+def _called(function: SliceFunction, slices: Sequence[tf.Tensor], constants: dict[str, Any], xla: bool) -> Any:
+    """Calls `function` as one node of the graph. It is traced once for its shapes, however many blocks call it."""
+    inputs = tuple(tf.TensorSpec(x.shape, x.dtype) for x in slices)
+    return call_traced(_trace(function, inputs, tuple(constants.items()), xla), slices)
+
+
 def fused(function: SliceFunction, *slices: tf.Tensor, **constants: Any) -> Any:
     """Call `function` as one XLA kernel: a pass or two over memory, and one graph node, whatever its length."""
     is_worth_compiling = max(x.shape.num_elements() for x in slices) >= FEWEST_COMPILED
-    inputs = tuple(tf.TensorSpec(x.shape, x.dtype) for x in slices)
-    return _trace(function, inputs, tuple(constants.items()), is_worth_compiling and tf.test.is_built_with_xla())(
-        *slices
-    )
+    return _called(function, slices, constants, is_worth_compiling and tf.test.is_built_with_xla())
 
 
 def slice_start(mesh_impl: mtf.MeshImpl, dim: mtf.Dimension) -> Any:
@@ -101,13 +104,16 @@ class _Kernel(mtf.Operation):
 
     def _call(self, mesh_impl: mtf.MeshImpl, *arguments: Any) -> Any:
         slices = [tf.convert_to_tensor(argument) for argument in arguments]
-        if is_tpu(mesh_impl):  # XLA compiles the whole step there
-            return self._on_tpu(*slices, **self._constants)
-        if getattr(mesh_impl, "platform", None) == "gpu":
-            return self._on_gpu(*slices, **self._constants)
-        if self._fuse and not getattr(mesh_impl, "compiles_whole_step", False):
-            return fused(self._function, *slices, **self._constants)
-        return self._function(*slices, **self._constants)
+        platform, function = getattr(mesh_impl, "platform", None), self._function
+        if is_tpu(mesh_impl):
+            function = self._on_tpu
+        elif platform == "gpu":
+            function = self._on_gpu
+        if self._fuse and platform:  # XLA inlines the calls
+            return _called(function, slices, self._constants, xla=False)
+        if self._fuse and not (is_tpu(mesh_impl) or getattr(mesh_impl, "compiles_whole_step", False)):
+            return fused(function, *slices, **self._constants)
+        return function(*slices, **self._constants)
 
 
 def kernel(

@@ -111,11 +111,16 @@ class Devices:
 
     def put(self, name: str, slices: list[Any]) -> None:
         self._slices.pop(name, None)
-        if self._platform == "cpu":
-            # Whatever it is told, JAX borrows an aligned array. A slice would keep its whole tensor alive, and could
-            # not be donated. It does copy an array of its own.
-            slices = [jax.device_put(x, to) for x, to in zip(slices, self._local.values(), strict=True)]
-        self._slices[name] = self._on_devices(slices).block_until_ready()
+        copies = [self._own_copy(x, to) for x, to in zip(slices, self._local.values(), strict=True)]
+        held = jax.make_array_from_single_device_arrays(slices[0].shape, self._sharding, copies)
+        self._slices[name] = held.block_until_ready()
+
+    def _own_copy(self, values: np.ndarray, device: Any) -> Any:
+        """On a CPU, JAX borrows an aligned array whatever it is told. That could not be donated."""
+        held = jax.device_put(values, device, may_alias=False)
+        if self._platform == "cpu" and held.unsafe_buffer_pointer() == values.ctypes.data:
+            return jax.device_put(held, device, may_alias=False)
+        return held
 
     def get(self, name: str, processor: int) -> np.ndarray:
         # Not `addressable_data`, which takes the devices for replicas and gives the first one's slice.

@@ -1,6 +1,7 @@
 """A digest of some values, and of all the code that could read them."""
 
 import contextlib
+import dataclasses
 import hashlib
 import io
 import pickle
@@ -10,6 +11,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from mtf_bert.config.declare import declared
 from mtf_bert.process import STARTED_NS
 
 _SOURCE = Path(__file__).parents[1]
@@ -23,6 +25,10 @@ class _KnownCodeOnly(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type | types.FunctionType) and value.__module__.partition(".")[0] not in _KNOWN_CODE:
             raise pickle.PicklingError(value)
+        if dataclasses.is_dataclass(value) and type(value).__module__ == "types":  # settings that were `combined`
+            # A graph reads no file, so a path must not tell equal steps apart.
+            values = {name: getattr(value, name) for name, each in declared(type(value)).items() if not each.is_path}
+            return tuple, ([type(value).__bases__, values],)
         return NotImplemented
 
 

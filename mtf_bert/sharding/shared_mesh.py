@@ -4,10 +4,12 @@ The stock mesh repeats each unsplit operation on every processor. Here processor
 the same slice hold the same tensor, so trying a layout on one machine costs about what one device does.
 """
 
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
 from mtf_bert.compat import mtf, tf, tf2
+from mtf_bert.compat.internals import unset_variable
 from mtf_bert.sharding import collectives
 from mtf_bert.sharding.products import cpu_einsum
 
@@ -39,15 +41,16 @@ class _SharedVariable:
         self.spare_master: Any = None
         if self._master_will_do(master, mesh_impl):
             self.laid_out_tensor = mesh_impl.LaidOutTensor([master] * mesh_impl.size)
-            self.copy_master_to_slices = self.copy_slices_to_master = tf.no_op()
+            self.copy_master_to_slices = self.copy_slices_to_master = mesh_impl.nothing
             return
 
         self.spare_master = getattr(variable, "_master", None)
 
         def make_slice(part: tf.Tensor) -> tf.Variable:
-            # Restoring sets it. As an initial value, `part` would have TensorFlow walk the whole chain below.
-            unset = tf.placeholder(variable.slice_dtype, part.shape)
-            return tf.Variable(unset, trainable=False, collections=[], name="slice", use_resource=True)
+            return unset_variable(part.shape, variable.slice_dtype, "slice")  # restoring sets it
+
+        def read(each: tf.Variable) -> tf.Tensor:
+            return tf.cast(tf.raw_ops.ReadVariableOp(resource=each.handle, dtype=each.dtype), variable.master_dtype)
 
         # Copies wait for one another, so that only one variable at a time is in flight between devices.
         earlier = mesh_impl.last_restore if mesh_impl.restores_all_at_once else []
@@ -57,7 +60,7 @@ class _SharedVariable:
         self.laid_out_tensor = mesh_impl.LaidOutTensor(slices)
         self.copy_master_to_slices = self.assign_to_slices(mtf.assign_slice, parts)
         with tf.control_dependencies(mesh_impl.last_gather):
-            values = _once_each(self._devices, lambda each: tf.cast(each.read_value(), variable.master_dtype), slices)
+            values = _once_each(self._devices, read, slices)
         whole = mesh_impl.combine_slices(values, shape, device=variable.master_device)
         self.copy_slices_to_master = variable.assign_to_master(whole)
         mesh_impl.last_restore, mesh_impl.last_gather = [self.copy_master_to_slices], [self.copy_slices_to_master]
@@ -80,8 +83,12 @@ class _SharedVariable:
         for device, target, value in zip(self._devices, self.laid_out_tensor.tensor_list, values, strict=True):
             if id(target) not in assignments:
                 with tf.device(device):
-                    assignments[id(target)] = assign_fn(self._variable, target, value)
-        return tf.group(list(assignments.values()))
+                    if assign_fn is mtf.assign_slice:  # which would also read the new value back
+                        assignments[id(target)] = target.assign(tf.cast(value, target.dtype), read_value=False)
+                    else:
+                        assignments[id(target)] = assign_fn(self._variable, target, value)
+        first, *others = assignments.values()
+        return first if isinstance(first, tf.Operation) and not others else tf.group(first, *others)
 
 
 class SharedMeshImpl(_Stock):  # type: ignore[misc, valid-type]
@@ -92,6 +99,11 @@ class SharedMeshImpl(_Stock):  # type: ignore[misc, valid-type]
         self._variables: dict[str, _SharedVariable] = {}
         self.last_restore: list[tf.Operation] = []
         self.last_gather: list[tf.Operation] = []
+
+    @functools.cached_property
+    def nothing(self) -> tf.Operation:
+        """One for all variables, since each operation takes a third of a millisecond to make."""
+        return tf.no_op()
 
     def LaidOutVariable(self, variable: mtf.Variable, _: Any) -> _SharedVariable:
         """Graphs that are lowered on one mesh, as for several lengths, use the same slices."""
@@ -136,11 +148,14 @@ class SharedMeshImpl(_Stock):  # type: ignore[misc, valid-type]
         return [made[begin] for begin in begins]
 
     def make_slices(self, tf_tensor: tf.Tensor, tensor_shape: mtf.Shape) -> list[tf.Tensor]:
-        slice_shape = self.slice_shape(tensor_shape)
-        if slice_shape == tensor_shape.to_integer_list:
-            return [tf_tensor] * self.size
+        slices = [tf_tensor] * self.size
         with tf.device(tf_tensor.device):
-            return self._for_each_distinct_slice(tensor_shape, lambda begin: tf.slice(tf_tensor, begin, slice_shape))
+            for axis, mesh_axis in enumerate(self.tensor_layout(tensor_shape)):
+                if mesh_axis is not None and (count := self.shape[mesh_axis].size) > 1:
+                    parts = {id(x): tf.split(x, count, axis) for x in {id(x): x for x in slices}.values()}
+                    places = self.laid_out_pcoord(mesh_axis).tensor_list
+                    slices = [parts[id(x)][place] for x, place in zip(slices, places, strict=True)]
+        return slices
 
     def random(self, shape: mtf.Shape, tf_fn: Callable[..., tf.Tensor], kwargs: dict[str, Any]) -> Any:
         return self.LaidOutTensor(

@@ -82,6 +82,12 @@ def partial_file(path: str) -> Iterator[BinaryIO]:
             on_failure.pop_all()  # the name may already be another writer's
 
 
+def start_writing_back(file: BinaryIO) -> None:
+    """Sends what a large file has so far to the disk, so that its end waits for little, and frees the cached pages."""
+    with contextlib.suppress(AttributeError, OSError):  # only a local file on Linux takes the advice
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 @contextlib.contextmanager
 def partial_folder(path: str) -> Iterator[str]:
     """Yields an empty folder beside `path`, and removes it afterwards."""

@@ -41,7 +41,7 @@ def _later(x: tf.Tensor) -> Callable[[], np.ndarray]:
     """Returns a function that computes `x`, without holding on to its graph."""
     is_constant = x.op.type in ("Fill", "Const")
     if is_constant and not tf.get_static_value(x.op.inputs[1] if x.op.type == "Fill" else x).any():
-        return functools.partial(np.zeros, x.shape.as_list(), x.dtype.name)
+        return functools.partial(np.broadcast_to, np.zeros((), x.dtype.name), x.shape.as_list())
     nodes = tf.GraphDef(node=[each.node_def for each in stablehlo.ancestors([x])], versions=x.graph.graph_def_versions)
     for node in nodes.node:
         node.attr.pop("_class", None)  # it would have to lie beside its variable, which is left out

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from mtf_bert.compat import tf
+from mtf_bert.compat import environment, tf
 from mtf_bert.data.stream import IS_REAL
 from mtf_bert.storage.literal import literal_prefix
 from mtf_bert.training.interruptions import held_signals
@@ -42,7 +42,7 @@ class Feed:
 class _LiveGraph:
     def __init__(self, program: Program, feed: Feed, mode: str, checkpoint: str | None, first_step: int = 0) -> None:
         backend = program.backend
-        with tf.Graph().as_default() as graph:
+        with tf.Graph().as_default() as graph, environment.no_collection():
             tf.set_random_seed(program.seed)
             with tf.device(backend.host):
                 tf.get_variable(

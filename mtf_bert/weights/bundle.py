@@ -14,6 +14,7 @@ from mtf_bert.compat import internals, tf
 from mtf_bert.data.tfrecord import masked
 from mtf_bert.families.stored import Stored
 from mtf_bert.storage import files
+from mtf_bert.storage.partial import start_writing_back
 
 _CHUNK_BYTES = 1 << 22
 _TABLE_MAGIC, _HANDLES_BYTES = 0xDB4775248B80FB57, 40
@@ -69,4 +70,5 @@ def write_checkpoint(prefix: str, tensors: Mapping[str, Stored]) -> None:
     with files.writing(f"{prefix}.data-00000-of-00001") as file:
         for name in sorted(tensors):
             entries[name.encode()], offset = _write_tensor(file, offset, tensors[name].read())
+            start_writing_back(file)
     files.write(f"{prefix}.index", _table(entries))
