@@ -170,7 +170,7 @@ def test_a_plan_that_could_not_be_run_says_so(flags, message, capsys):
 
 def test_a_recipe_and_a_run_can_be_planned(plan, one_device, capsys):
     recipe = plan(f"--config {ROOT}/recipes/bert_base.yaml --accelerator v3-8")
-    assert recipe == plan("--train_batch_size 256 --accelerator v3-8 --num_train_steps 900000")
+    assert recipe == plan("--train_batch_size 256 --accelerator v3-8 --num_train_steps 900000 --precision bfloat16")
     assert (
         plan(f"--model {one_device.output_dir} --max_seq_length 24")["parameters"]
         == placement(one_device)["parameters"]

@@ -51,6 +51,7 @@ def without_defaults(value):
 @pytest.mark.parametrize("call", FORMS.values(), ids=FORMS)
 def test_each_field_is_as_jax_writes_it(call, monkeypatch):
     monkeypatch.setattr(theirs, "check_cudnn_version", lambda: 91100)
+    monkeypatch.setattr(theirs, "should_export_dbias", lambda *_: call.trains_bias)  # JAX asks even for a mask's
     for name in ("check_compute_capability", "is_cuda_compute_capability_equal"):
         monkeypatch.setattr(theirs, name, lambda _: True, raising=False)
     expected = calls_in(written_by_jax(call))

@@ -25,6 +25,7 @@ from mtf_bert.training.task_graph import Batching
 from tests.support.processes import needs_jax
 from tests.support.programs import make_program
 from tests.support.samples import ROOT, saved
+from tests.support.settings import TaskSettings
 
 
 @pytest.fixture(autouse=True)
@@ -75,6 +76,14 @@ def test_any_change_of_a_setting_or_a_shape_writes_a_new_program(monkeypatch):
         pass
 
     assert is_written(task=UsersOwn()) and is_written(task=UsersOwn())
+
+
+def test_a_tasks_settings_count_and_its_paths_do_not():
+    def of(**settings):
+        return fingerprint.fingerprint(TaskSettings(**settings))
+
+    assert of() == of(train_file="elsewhere.csv") is not None
+    assert len({of(), of(similarity_scale=3), of(class_weights=("1", "2"))}) == 3
 
 
 def test_a_users_own_code_has_no_fingerprint():
