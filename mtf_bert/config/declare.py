@@ -216,4 +216,6 @@ def make_settings(cls: type[T], given: Mapping[str, Any]) -> T:
 def combined(*classes: Any) -> Any:
     """Returns a dataclass with the settings of all these. Those of the last come first."""
     bases = tuple(each for each in dict.fromkeys(classes) if not any(each in other.__mro__[1:] for other in classes))
-    return dataclasses.make_dataclass("Settings", [], bases=bases, frozen=True, kw_only=True)
+    return dataclasses.make_dataclass(
+        "Settings", [], bases=bases, namespace={"is_combined": True}, frozen=True, kw_only=True
+    )

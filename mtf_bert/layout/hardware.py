@@ -30,7 +30,8 @@ def backend_name(settings: MeshSettings) -> str:
         if others := [name for name in ("workers", "use_tpu", "simulate_tpu") if getattr(settings, name)]:
             raise UserError(f"--platform and --{others[0]} choose different backends. Give only one.")
         return "pjrt"
-    if given := [name for name in _PROCESS_FLAGS if getattr(settings, name) is not None]:
+    given = [name for name in _PROCESS_FLAGS if getattr(settings, name) is not None]
+    if given and (given, settings.process_count) != (["process_count"], 1):
         raise UserError(f"--{given[0]} needs --platform cpu, gpu or tpu.")
     if settings.simulate_tpu:  # so that adding one flag tries out a command meant for a pod
         name = "simulated_tpu"

@@ -8,7 +8,7 @@ import numpy as np
 
 from mtf_bert.runtime import cudnn
 from mtf_bert.runtime.portable import PortableProgram, Slicing
-from mtf_bert.runtime.processors import Processors
+from mtf_bert.runtime.processors import Processors, Refused
 
 _LONGEST, _ROWS, _HEADS = 512, 2, 2
 _TOLERANCE = 0.03  # as a share of a tensor's norm. bfloat16 rounds by 0.004, and one wrong key in a row is far above
@@ -52,7 +52,7 @@ def _on_device(
         name: Slicing(x.shape, x.shape, mesh_sizes, [None] * len(x.shape), "int32" if x.dtype == "int32" else "float32")
         for name, x in zip(program.inputs, function.arguments, strict=True)
     }
-    compiled = processors.compile(program, inputs)
+    compiled = processors.compile(program, inputs, is_trial=True)
 
     def run(*arguments: np.ndarray) -> list[np.ndarray]:
         outputs = processors.run(compiled, dict(zip(program.inputs, arguments, strict=True)))
@@ -138,6 +138,6 @@ def disagreement(processors: Processors, mesh_sizes: Sequence[int], call: cudnn.
             for seed in range(2):  # the two directions count their calls apart, and must stay in step
                 if fault := _trial(case, forward, backward, seed):
                     return fault
-        except RuntimeError as error:  # an older GPU or cuDNN has no such kernel
-            return f"XLA refused it: {str(error).strip().splitlines()[0][:200]}"
+        except Refused as reason:  # an older GPU or cuDNN has no such kernel
+            return f"XLA refused it: {reason}"
     return None

@@ -151,7 +151,7 @@ class Devices:
             program.text,
             self._options,
             [jax.__version__, self._client.platform_version, sorted(cpu_features())],
-            [os.environ.get(name) for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")],
+            [tuning.users_flags("XLA_FLAGS"), os.environ.get("LIBTPU_INIT_ARGS")],
             [(each.id, each.device_kind, each.process_index, getattr(each, "coords", None)) for each in self._all],
             len(tuning.describe_machine()["cores"]),  # XLA cuts loops into one part for each
         )
@@ -167,6 +167,13 @@ class Devices:
         self._unconnected |= {key} if self._uses_gloo else set()
         self._heap.trim_if_grown()
         return executable.get_compiled_memory_stats().temp_size_in_bytes
+
+    def try_loading(self, key: int, is_cached: bool) -> int | str:
+        """As `load`, but returns the compiler's refusal. An error would end all the processes."""
+        try:
+            return self.load(key, is_cached)
+        except jax.errors.JaxRuntimeError as error:
+            return str(error).strip().partition("\n")[0][:200]
 
     def run(self, key: int, inputs: Mapping[str, list[np.ndarray]]) -> Callable[[], dict[str, np.ndarray]]:
         """Starts a program, and returns what waits for it. Only the leader reads its outputs."""

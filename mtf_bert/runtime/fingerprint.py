@@ -1,7 +1,6 @@
 """A digest of some values, and of all the code that could read them."""
 
 import contextlib
-import dataclasses
 import hashlib
 import io
 import pickle
@@ -25,7 +24,7 @@ class _KnownCodeOnly(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type | types.FunctionType) and value.__module__.partition(".")[0] not in _KNOWN_CODE:
             raise pickle.PicklingError(value)
-        if dataclasses.is_dataclass(value) and type(value).__module__ == "types":  # settings that were `combined`
+        if vars(type(value)).get("is_combined"):  # such a class of settings has no name by which pickle could find it
             # A graph reads no file, so a path must not tell equal steps apart.
             values = {name: getattr(value, name) for name, each in declared(type(value)).items() if not each.is_path}
             return tuple, ([type(value).__bases__, values],)

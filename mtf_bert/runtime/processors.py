@@ -14,6 +14,10 @@ from mtf_bert.runtime.group import Group, Sent
 from mtf_bert.runtime.portable import PortableProgram, Slicing
 
 
+class Refused(Exception):
+    """The compiler does not take a program."""
+
+
 class Compiled(NamedTuple):
     key: int
     inputs: Mapping[str, Slicing]
@@ -70,13 +74,17 @@ class Processors:
     def forget_variables(self) -> None:
         self.group.call("forget_slices")
 
-    def compile(self, program: PortableProgram, inputs: Mapping[str, Slicing]) -> Compiled:
+    def compile(self, program: PortableProgram, inputs: Mapping[str, Slicing], is_trial: bool = False) -> Compiled:
+        """A trial that the compiler refuses raises `Refused`, and the processes can go on."""
         key = next(self._keys)
         self._fresh.add(key)
         was_cached = all(self.group.call("look_up", key=key, described=asdict(program), unused=self._unused))
         self._unused = []
         # All compile or none: GPUs share out the tuning of kernels, and would wait for one that had the program.
-        return Compiled(key, inputs, was_cached, self.group.call("load", key=key, is_cached=was_cached)[0])
+        replies = self.group.call("try_loading" if is_trial else "load", key=key, is_cached=was_cached)
+        if reasons := [each for each in replies if isinstance(each, str)]:
+            raise Refused(reasons[0])
+        return Compiled(key, inputs, was_cached, replies[0])
 
     def forget_program(self, compiled: Compiled) -> None:
         """It goes when the next is compiled. This waits for nothing, so that it is safe after a failure."""

@@ -16,11 +16,15 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -3, -4, -8
 _A_DAY = 24 * 3600
 
 
+def users_flags(variable: str) -> str:
+    """Returns the flags in a variable such as `XLA_FLAGS`, which may also name a file of them."""
+    flags = os.environ.get(variable, "")
+    return Path(flags).read_text() if os.path.isfile(flags) else flags
+
+
 def xla_options(platform: str, deterministic: bool) -> dict[str, Any]:
     """Returns our options, which would overrule `XLA_FLAGS`, less those that the user has set there."""
-    flags = os.environ.get("XLA_FLAGS", "")
-    flags = Path(flags).read_text() if os.path.isfile(flags) else flags
-    chosen = re.findall(r"--(\w+)", flags)
+    chosen = re.findall(r"--(\w+)", users_flags("XLA_FLAGS"))
     return {name: value for name, value in _our_options(platform, deterministic).items() if name not in chosen}
 
 

@@ -1,6 +1,5 @@
 """Writes a step for PJRT, or finds it where an earlier launch wrote it."""
 
-import os
 import pickle
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ from mtf_bert.ops.fused_attention import CALLS
 from mtf_bert.runtime import cudnn
 from mtf_bert.runtime.cache import CacheEntry
 from mtf_bert.runtime.fingerprint import fingerprint
+from mtf_bert.runtime.tuning import users_flags
 from mtf_bert.sharding.one_processor import OneProcessorMeshImpl
 from mtf_bert.sharding.pjrt import PjrtBackend
 from mtf_bert.sharding.placement import describe_variables
@@ -52,7 +52,7 @@ def write_step(definition: StepDefinition, batch: Mapping[str, Any], target: Tar
 
 def _cached_step(definition: StepDefinition, batch: Mapping[str, Any], target: Target) -> PortableStep:
     shapes = [(name, [*map(int, x.shape)], tf.as_dtype(x.dtype).name) for name, x in sorted(batch.items())]
-    key = fingerprint(definition, shapes, target, [*map(os.environ.get, _COMPILER_FLAGS)])
+    key = fingerprint(definition, shapes, target, [*map(users_flags, _COMPILER_FLAGS)])
     if key is None:
         return write_step(definition, batch, target)
     entry = CacheEntry("step", key)

@@ -78,7 +78,7 @@ def test_each_field_is_as_jax_writes_it(call, monkeypatch):
         ("bias", "scale", "its output is off"),
         ("lengths", "lengths", "its output is off"),
         ("lengths, dropout", "mask", "gradient is off"),
-        ("lengths", "absent", "XLA refused it"),
+        ("lengths", "absent", "XLA refused it: NOT_FOUND"),
     ],
 )
 def test_the_check_passes_only_a_kernel_that_is_right(form, fault, finding, monkeypatch):
@@ -91,3 +91,12 @@ def test_the_check_passes_only_a_kernel_that_is_right(form, fault, finding, monk
         processors.arrange([1])
         found = attention_check.disagreement(processors, [1], FORMS[form])
     assert finding in found if finding else found is None
+
+
+@pytest.mark.slow
+def test_several_processes_go_on_after_a_kernel_is_refused():
+    with contextlib.closing(Group(2)) as group:
+        processors = Processors(group, "cpu")
+        processors.arrange([2])
+        assert "XLA refused it" in attention_check.disagreement(processors, [2], PLAIN)
+        assert len(processors.arrange([2])) == 2

@@ -7,11 +7,13 @@ import pytest
 
 from mtf_bert import UserError, load, pretrain
 from mtf_bert.config.mesh import LayoutSettings, MeshSettings
+from mtf_bert.layout.hardware import backend_name
 from mtf_bert.planner import this_machine
 from mtf_bert.runtime import processors
 from mtf_bert.runtime.default_platform import default_platform
 from tests.support.processes import needs_jax
 
+pytestmark = needs_jax
 DRIVER = """#!/bin/sh
 case "$1" in
   *name) printf 'GPU-aa, NVIDIA H100 80GB HBM3\\nGPU-bb, NVIDIA H100 80GB HBM3\\n';;
@@ -26,6 +28,7 @@ def _two_gpus(tmp_path, monkeypatch):
     driver.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.delenv("JAX_PLATFORMS", raising=False)
     this_machine.visible_gpus.cache_clear()
     yield
     this_machine.visible_gpus.cache_clear()
@@ -57,8 +60,14 @@ def test_a_named_backend_wins(plugin, flags, capsys):
     assert not capsys.readouterr().err
 
 
-def test_a_gpu_that_cannot_be_used_is_named_with_the_fix(monkeypatch, capsys):
-    monkeypatch.setattr("mtf_bert.runtime.default_platform._PLUGINS", ["no_such_plugin"])
+def test_jax_platforms_can_rule_it_out_and_one_process_needs_no_platform(plugin, monkeypatch):
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    assert default_platform(MeshSettings()) is None and backend_name(MeshSettings(process_count=1)) == "local"
+
+
+@pytest.mark.parametrize(("name", "value"), [("_PLUGINS", ["no_such_plugin"]), ("_OLDEST", {"tensorflow": (9, 0)})])
+def test_a_gpu_that_cannot_be_used_is_named_with_the_fix(plugin, monkeypatch, capsys, name, value):
+    monkeypatch.setattr(f"mtf_bert.runtime.default_platform.{name}", value)
     assert default_platform(MeshSettings()) is None
     assert "pip install '.[gpu]'" in capsys.readouterr().err
 
@@ -70,7 +79,6 @@ def test_a_mesh_may_outnumber_the_gpus_only_across_machines(plugin, capsys):
     assert default_platform(MeshSettings(mesh_shape="all:4", **joined)) == "gpu"
 
 
-@needs_jax
 def test_training_and_loading_both_open_it(one_device, inputs, plugin, monkeypatch):
     def refuse(self, group, platform, cpu_devices):
         raise UserError(f"opened {platform}")

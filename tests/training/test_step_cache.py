@@ -71,6 +71,10 @@ def test_any_change_of_a_setting_or_a_shape_writes_a_new_program(monkeypatch):
     assert [each for each in changes if not is_written(**each)] == []
     monkeypatch.setenv("TF_XLA_FLAGS", "--another")
     assert is_written()
+    monkeypatch.setenv("XLA_FLAGS", "flags.txt")
+    for flag in ("--one", "--other"):
+        Path("flags.txt").write_text(flag)
+        assert is_written()
 
     class UsersOwn(MaskedLM):
         pass
