@@ -31,6 +31,7 @@ TITLE = "title"
 _SAMPLE_ROWS, _MOST_NAMED = 1000, 40
 _WEIGHT = re.compile(r"(\w+_)?weights?|wt")
 _LABEL = re.compile(r"(\w+_)?(labels?|scores?|ratings?|grades?|sim|similarity|relevance|relatedness|rel|target|gold|y)")
+_SCALES = ({"true", "false"}, {"yes", "no"}, {"y", "n"}, {"-1", "0", "1", "2", "3", "4", "5"})
 _OF_ONE_PASSAGE = re.compile(r"(hard_?)?(pos|neg)")
 _PASSAGES = re.compile(
     r"(.*_)?(pos|neg|positive|negative|passage|doc|document|candidate|distractor|ctx|context)s?[_\d]*"
@@ -121,10 +122,12 @@ def _looks_like_scores(column: str, cells: Sequence[Any], holds: Holds) -> bool:
         return False
     if _LABEL.fullmatch(column):
         return True
-    if holds is not Holds.NUMBER or is_about_rows(column):
+    if is_about_rows(column):
         return False
     values = {re.sub(r"[.,]0*$", "", str(cell).strip().lower()) for cell in cells}
-    return values in ({"0", "1"}, {"true", "false"}) or any(re.search("[.,]", each) for each in values)
+    if len(values) > 1 and any(values <= scale for scale in _SCALES):
+        return True
+    return holds is Holds.NUMBER and any(re.search("[.,]", each) for each in values)
 
 
 def _looks_like_passages(column: str, cells: Sequence[Any]) -> bool:

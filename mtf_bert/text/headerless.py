@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from mtf_bert.text.cells import is_id, is_number, is_prose, mostly
+from mtf_bert.text.cells import are_words, is_id, is_number, is_prose, mostly
 from mtf_bert.text.rows import looks_like_data
 
 Sample = Sequence[Sequence[str]]
@@ -47,6 +47,10 @@ def pair_columns(rows: Sample) -> Sequence[str] | None:
         return first
     if width == 3 and _has_numbers(rows, 2) and not _has_numbers(rows, 1):
         return ["query", "passage", "score"]
+    if width > 2 and _has_ids(rows, 0) and not _has_ids(rows, 1):
+        return (rest := pair_columns([row[1:] for row in rows])) and ["id", *rest]
+    if width == 3 and are_words([row[2] for row in rows]) and mostly(is_prose(row[1]) for row in rows):
+        return ["query", "passage", "label"]  # a word beside passages is no negative
     if is_of_ids or not any(mostly(is_number(row[place]) for row in rows) for place in range(width)):
         return ["anchor", "positive", *(f"negative_{number}" for number in range(1, width - 1))]
     return None

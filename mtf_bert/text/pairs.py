@@ -52,7 +52,9 @@ _SCORES = (
 _POSITIVE = re.compile(r"pos(itive)?_?\d+")
 _NEGATIVE = re.compile(r"negative.*|(.*_)?(hard)?neg(ative)?s?(_.*|\d+)?")
 _ONLY_NEGATIVE = re.compile(r"(hard_?)?neg(ative)?s?_?\d*")
-_ABOUT_A_PASSAGE = re.compile(r".*(ids?|idx|index|indices|scores?|ranks?|titles?|urls?|sources?|types?|labels?)[_\d]*")
+_ABOUT_A_PASSAGE = re.compile(
+    r".*(ids?|idx|index|indices|scores?|ranks?|titles?|urls?|sources?|types?|labels?|reasons?|notes?)[_\d]*"
+)
 _SAMPLE_ROWS = 1000
 QUERY_AND_PASSAGE = InputColumns(
     tuple(dict.fromkeys(("text", *QUERIES, *_FIRSTS))), (*_SECONDS, *POSITIVES, *ANSWERS), True, joins_title=True
@@ -115,9 +117,15 @@ def _holds_ids(table: Table, key: str, beside: str | None = None) -> bool:
     return bool(items and beside) and all(map(is_id, items)) and not are_words(_items(table, beside or key))
 
 
+def _is_list_of_texts(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, str) for item in value)
+
+
 def _take(table: Table, column: str, flag: str, role: str, missing: frozenset[str] = MISSING) -> _Column:
     key = table.take(column, flag, role)
     has_lists = column_holds(table.cells_of(key)) is Holds.LIST
+    if _NEGATIVE.fullmatch(key):  # one row may have several negatives where the others have one
+        has_lists |= any(map(_is_list_of_texts, map(container_in, table.cells_of(key))))
     title = (
         None
         if has_lists
@@ -145,9 +153,10 @@ def _two_columns(table: Table, settings: TableSettings) -> tuple[_Column, _Colum
             names = [quote(table.name_of(key)) for key in (first, second)]
             note(f"{table.path}: {names[0]} is read as the anchor, and {names[1]} as its passage.")
     columns = _take(table, first or QUERIES[0], TEXT, TEXT), _take(table, second or POSITIVES[0], PAIR, PASSAGES)
-    for column, flag, is_named in zip(columns, (TEXT, PAIR), named, strict=True):
-        if _holds_ids(table, column.key):
-            cause = f"{table.path} has numbers in {quote(table.name_of(column.key))}, which look like ids or scores"
+    for column, other, flag, is_named in zip(columns, columns[::-1], (TEXT, PAIR), named, strict=True):
+        if _holds_ids(table, column.key, other.key):
+            what = "numbers" if _holds_ids(table, column.key) else "single words"
+            cause = f"{table.path} has {what} in {quote(table.name_of(column.key))}, which look like ids or scores"
             if not is_named:
                 raise UserError(
                     f"{cause}, and not texts. Put the texts in their place, or give a file of qrels beside its "

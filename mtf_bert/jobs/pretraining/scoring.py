@@ -44,6 +44,7 @@ def scoring_of(run: Request[PretrainSettings], evaluation: Input, records: Recor
     size = f"{rows:,} rows" if rows == records.count else f"{rows:,} of its {records.count:,} rows"
     if rows == records.count and evaluation.folder:
         size += f", {evaluation.folder.parts[evaluation.part]['tokens']:,} tokens"
+    size += f", at length {evaluation.length:,}"
     settings: dict[str, Any] = {
         name: getattr(run.settings, name)
         for name, each in declared(PretrainSettings).items()

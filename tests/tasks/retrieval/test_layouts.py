@@ -207,3 +207,32 @@ def test_a_copy_of_the_positive_is_no_negative(task):
     assert list(filter(None, problem.train[0].passages)) == ["b c", "d"]
     found = problem.evaluations[""]
     assert (list(found[0].passages) if task == "reranking" else [each.text for each in found[1:]]) == ["b c", "d"]
+
+
+QUESTION, ANSWER, OTHER = "When does the ferry leave?", "The boat departs at seven.", "Simmer it for ten minutes."
+
+
+def triplets_of(name, text):
+    Path(name).write_text(text)
+    return [(each.query, *filter(None, each.passages)) for each in problem_of(name, task_name="embedding").train]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.csv", f"query,positive\n{QUESTION},doc_17\n{OTHER},doc_18", "single words in 'positive'"),
+        ("a.csv", f"query,passage,match\n{QUESTION},{ANSWER},yes\n{QUESTION},{OTHER},no", "'match' that looks like"),
+        ("a.csv", f"query,passage,judged\n{QUESTION},{ANSWER},3\n{QUESTION},{OTHER},0", "'judged' that looks like"),
+        ("a.csv", f"query,positive,negative_reason\n{QUESTION},{ANSWER},{OTHER}", "'negative_reason' that looks like"),
+        ("a.tsv", f"{QUESTION}\t{ANSWER}\tentailment\n{QUESTION}\t{OTHER}\tneutral", "entailment"),
+    ],
+)
+def test_what_is_no_passage_is_not_read_as_one(name, text, message):
+    with pytest.raises(UserError, match=message):
+        triplets_of(name, text)
+
+
+def test_an_id_before_two_texts_and_one_list_among_single_negatives():
+    assert triplets_of("a.tsv", f"q1\t{QUESTION}\t{ANSWER}\nq2\t{QUESTION}\t{OTHER}")[0] == (QUESTION, ANSWER)
+    rows = ["a b,c d,\"['x y', 'z w']\"", f"e f,g h,{OTHER}", f"i j,k l,{ANSWER}"]
+    assert triplets_of("a.csv", "\n".join(["anchor,positive,negatives", *rows]))[0] == ("a b", "c d", "x y", "z w")
