@@ -1,5 +1,7 @@
 """Small random models that the peers save, over their settings: they and we agree, before and after `convert`."""
 
+import re
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -59,7 +61,7 @@ def and_converted():
 
 
 def named(case):
-    return str(case).replace("'", "").replace(" ", "")[:70]
+    return re.sub(r"<function | at 0x\w+>|[' ]", "", str(case))[:70]
 
 
 @pytest.mark.parametrize(
