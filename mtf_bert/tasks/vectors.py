@@ -20,7 +20,7 @@ def prompted_rows(
     length = min(embedder.length_for(prompt_name) or tokenizer.max_seq_length, tokenizer.max_seq_length)
     is_shorter = length < tokenizer.max_seq_length
     tokenizer = tokenizer.at_length(length if embedder.special_tokens else length + 2)
-    cased = str.lower if embedder.lower_case else str
+    cased = tokenizer.vocabulary.lower_cased if embedder.lower_case else str
     skipped = 0
     if prompt and not embedder.include_prompt:
         skipped = len(tokenizer.row(cased(prompt))["input_ids"]) - (1 if embedder.special_tokens else 2)

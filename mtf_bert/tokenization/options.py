@@ -23,7 +23,7 @@ _HARMLESS = """
     verbose vocab_file
 """.split()  # noqa: SIM905
 # Only the tokenizers that `transformers` wrote in Python read these, so other values are named.
-_USUAL_VALUES = {"do_basic_tokenize": True, "never_split": []}
+_USUAL_VALUES = {"do_basic_tokenize": True, "init_inputs": [], "never_split": []}
 _WORD_PIECE_CLASS = re.compile(
     r"((Distil|Mobile|Squeeze|Conv|Retri)?Bert|Electra|MPNet|Funnel|LayoutLM|Lxmert|Realm|DPR\w+)Tokenizer(Fast)?"
 )

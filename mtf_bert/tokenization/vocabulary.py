@@ -142,6 +142,17 @@ class Vocabulary:
         tokenizer.normalizer = normalizers.Sequence([step for step in steps if step is not None])
         return self.with_rules(tokenizer)
 
+    def lower_cased(self, text: str) -> str:
+        """Returns a text as `lower_casing` would read it: special tokens are found first, and keep their case."""
+        parts = self._special_token.split(text)
+        parts[::2] = map(str.lower, parts[::2])
+        return "".join(parts)
+
+    @cached_property
+    def _special_token(self) -> re.Pattern[str]:
+        added = [each.content for each in self._backend.get_added_tokens_decoder().values() if not each.normalized]
+        return re.compile(f"({'|'.join(map(re.escape, sorted(added, key=len, reverse=True))) or '(?!)'})")
+
     def with_rules(self, tokenizer: Tokenizer) -> "Vocabulary":
         """Returns the vocabulary of a changed copy of its tokenizer."""
         return replace(Vocabulary.wrapping(tokenizer, self.roles._asdict(), "the tokenizer"), options=self.options)

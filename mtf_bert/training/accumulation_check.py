@@ -26,7 +26,7 @@ Losses = dict[str, np.ndarray]
 
 _BATCHES, _MOST_ROWS, _MOST_TOKENS = 4, 16, 8192  # the last two of a micro-batch
 _THIN = 8
-_TOLERANCE = 1e-4
+_TOLERANCE = 2e-5
 
 
 class Findings(NamedTuple):
@@ -55,6 +55,14 @@ def _sample(task: Task, rows: Sequence[Row], defaults: Row, max_seq_length: int)
     return [form.arrays(draw.choices(rows, k=size), size) for _ in range(_BATCHES)]
 
 
+def _deviation(variable: tf.Variable) -> float:
+    """Returns the scale at which a layer keeps the differences between rows. Smaller weights would hide them."""
+    size = variable.shape.num_elements()
+    if variable.shape.rank > 1:
+        return size**-0.25
+    return 0.1 if "bias" in variable.name else size**-0.5
+
+
 def _losses(
     task: Task, settings: GraphSettings, batches: Sequence[Batch], micro_batches: int, weights: dict[str, np.ndarray]
 ) -> Losses:
@@ -73,7 +81,7 @@ def _losses(
                 if master.name not in weights:
                     weights[master.name] = session.run(master)
                     if master.dtype.is_floating and not weights[master.name].any():  # zeros make all rows alike
-                        weights[master.name] = noise.normal(0, 0.1, master.shape.as_list())
+                        weights[master.name] = noise.normal(0, _deviation(master), master.shape.as_list())
                 master.load(weights[master.name], session)
             session.run(lowering.copy_masters_to_slices())
             found = [session.run(losses, {feeds[name]: x for name, x in batch.items()}) for batch in batches]

@@ -32,7 +32,7 @@ def test_a_run_finds_its_held_out_share_again():
     flags = {"train_examples": ROWS, "output_dir": "run", "save_eval_predictions": True}
     first = finetune(**flags, **small(), held_out_fraction=0.25, predict_examples=["w7 w11", {"text": "w12"}])
     assert [each["label"] in ("yes", "no") for each in first.predictions] == [True, True]
-    assert finetune(**flags, do_eval=True, seed=9).metrics == pytest.approx(first.metrics)
+    assert finetune(**flags, do_eval=True).metrics == pytest.approx(first.metrics)
 
 
 @pytest.mark.parametrize(

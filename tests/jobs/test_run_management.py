@@ -145,8 +145,8 @@ def test_a_generator_and_a_teacher_are_resized_too(inputs):
     Path("c.txt").write_text(make_corpus(50))
     Path("v.txt").write_text(make_vocabulary().to_text() + "more\n")
     recipe = {"objective": "electra", "masking_strategy": "mixed", "num_train_steps": 1, "mode": "train"}
-    first = pretrain(**inputs | recipe, next_sentence=True)
-    assert pretrain(**inputs | recipe, next_sentence=True, output_dir=first.output_dir).step == 1
+    first = pretrain(**inputs | recipe)
+    assert pretrain(**inputs | recipe, output_dir=first.output_dir).step == 1
     larger = {"corpus": "c.txt", "vocab_file": "v.txt", "max_seq_length": 80, "resize": True, "init_optimizer": True}
     weights = saved(pretrain(**recipe, **larger, init_checkpoint=first.output_dir))
     assert weights["generator/cls/predictions/output_bias"].shape == (1014,)

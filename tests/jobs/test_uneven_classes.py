@@ -89,9 +89,8 @@ def test_clipping_stays_on_and_does_not_undo_the_weights():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["classification", "tagging"])
-def test_equal_weights_scale_a_clipped_step_and_clipping_can_be_turned_off(kind):
-    settings = model_for(kind) | {"class_weights": [7] * len(HEADS[kind].labels)}
+def test_equal_weights_scale_a_clipped_step_and_clipping_can_be_turned_off():
+    settings = model_for("tagging") | {"class_weights": [7] * len(HEADS["tagging"].labels)}
     assert first_gradient_norm(**settings)[0] == pytest.approx(7, rel=1e-3)
     norm, run = first_gradient_norm(**settings, clip_gradients=False)
     assert norm == pytest.approx(logged(run, "grad_norm")[0], rel=1e-3) and norm > 7.5

@@ -101,7 +101,8 @@ def tags_by_start(transformers, folder, text):
     starts = {}
     for token in tokens:
         piece = text[token["start"] : token["end"]]
-        if token["word"] != "▁" or text[token["start"]].isascii():
+        is_lone_space = token["word"].strip() in ("▁", "Ġ", "")
+        if not is_lone_space or text[token["start"] :].lstrip()[:1].isascii():  # no space is part of a Chinese word
             starts.setdefault(token["end"] - len(piece.lstrip()), token["entity"])
     return starts
 
