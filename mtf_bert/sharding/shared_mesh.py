@@ -4,7 +4,6 @@ The stock mesh repeats each unsplit operation on every processor. Here processor
 the same slice hold the same tensor, so trying a layout on one machine costs about what one device does.
 """
 
-import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -41,7 +40,8 @@ class _SharedVariable:
         self.spare_master: Any = None
         if self._master_will_do(master, mesh_impl):
             self.laid_out_tensor = mesh_impl.LaidOutTensor([master] * mesh_impl.size)
-            self.copy_master_to_slices = self.copy_slices_to_master = mesh_impl.nothing
+            mesh_impl.no_op = mesh_impl.no_op or tf.no_op()
+            self.copy_master_to_slices = self.copy_slices_to_master = mesh_impl.no_op
             return
 
         self.spare_master = getattr(variable, "_master", None)
@@ -97,13 +97,9 @@ class SharedMeshImpl(_Stock):  # type: ignore[misc, valid-type]
         self.compiles_whole_step = compiles_whole_step
         self.restores_all_at_once = True
         self._variables: dict[str, _SharedVariable] = {}
+        self.no_op: tf.Operation | None = None  # one for all variables, since operations are slow to make
         self.last_restore: list[tf.Operation] = []
         self.last_gather: list[tf.Operation] = []
-
-    @functools.cached_property
-    def nothing(self) -> tf.Operation:
-        """One for all variables, since each operation takes a third of a millisecond to make."""
-        return tf.no_op()
 
     def LaidOutVariable(self, variable: mtf.Variable, _: Any) -> _SharedVariable:
         """Graphs that are lowered on one mesh, as for several lengths, use the same slices."""
