@@ -1,6 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
-EXTRAS ?= dev,cluster,onnx
+EXTRAS ?= dev,cluster,onnx,s3
 BIN = $(VENV)/bin
 
 .PHONY: demo test test-slow test-gpu-compiler test-tf215 test-tf220 lint bench bench-finetuning docs
@@ -13,14 +13,19 @@ $(VENV)/installed: pyproject.toml
 demo: $(VENV)/installed
 	$(BIN)/run_pretraining --mesh_shape all:8 --layout num_heads:all
 
-test: $(VENV)/installed
+# SeaweedFS, a real S3 server, which the tests start on loopback. Without micromamba, those tests skip.
+S3_SERVER = $(if $(shell command -v micromamba),$(VENV)/s3)
+$(VENV)/s3: | $(VENV)/installed
+	micromamba create --yes --quiet --prefix $(abspath $@) --channel conda-forge 'seaweedfs>=4.18,<5'
+
+test: $(VENV)/installed $(S3_SERVER)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 $(VENV)/peers: $(VENV)/installed
 	$(BIN)/pip install --quiet --editable '.[peers]'
 	touch $@
 
-test-slow: $(VENV)/peers
+test-slow: $(VENV)/peers $(S3_SERVER)
 	$(BIN)/pytest -m slow
 
 # JAX's CUDA plugin and NVIDIA's assembler compile with no GPU, and with none of CUDA's other libraries.

@@ -5,6 +5,7 @@ It builds the graph, then runs one step for each line of its standard input and 
 
 import functools
 import json
+import os
 import resource
 import sys
 import time
@@ -12,6 +13,7 @@ import time
 import numpy as np
 
 from benchmarks.jobs import JOBS
+from mtf_bert import world
 
 _PRODUCT_SIDE = 3072
 PRODUCT_OPERATIONS = 2 * _PRODUCT_SIDE**3
@@ -43,29 +45,39 @@ def prepare(job, name, *words):
 
     options = {"dtype": precision, "recompute": "recompute" in words}
     if "pjrt" in words or "processes" in words:
-        return functools.partial(mtf_step.on_pjrt, job, 2 if "processes" in words else 1, rules, is_split, **options)
-    if "workers" in words:
-        return functools.partial(mtf_step.on_workers, job, rules, ["--lean"] * ("lean" in words), **options)
+        return functools.partial(mtf_step.on_pjrt, job, rules, is_split, **options)
     mesh_shape = next((word for word in words if ":" in word), "all:1")
     if name == "upstream":
         return functools.partial(mtf_step.upstream, job, mesh_shape, *mtf_step.upstream_modules())
     return functools.partial(mtf_step.in_one_process, job, mesh_shape, **options)
 
 
-def main():
+def _serve(arguments, descriptor):
+    """Only the first process reads the lines. A job's process has no standard input, so it gets them by a path."""
     started = time.perf_counter()
-    build = prepare(JOBS[sys.argv[1]], *sys.argv[2:])
+    build = prepare(JOBS[arguments[0]], *arguments[1:])
     imported = time.perf_counter()
     step = build()
     building = time.perf_counter() - imported
-    while True:
-        loss = step()
-        seconds = time.perf_counter() - started
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        print(json.dumps({"seconds": seconds, "building": building, "loss": loss, "peak_bytes": peak}), flush=True)
-        if not sys.stdin.readline():
-            return
-        started = time.perf_counter()
+    with open(descriptor) as lines:
+        while True:
+            loss = step()
+            seconds = time.perf_counter() - started
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+            print(json.dumps({"seconds": seconds, "building": building, "loss": loss, "peak_bytes": peak}), flush=True)
+            if not world.on_first(lines.readline)():
+                return
+            started = time.perf_counter()
+
+
+def main():
+    arguments = sys.argv[1:]
+    if arguments[1] == "ours" and "processes" in arguments:
+        from tests.support.processes import on_processes
+
+        on_processes(2, functools.partial(_serve, arguments, f"/proc/{os.getpid()}/fd/0"))
+    else:
+        _serve(arguments, 0)
 
 
 if __name__ == "__main__":

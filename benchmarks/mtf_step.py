@@ -1,29 +1,21 @@
 """A job's step in Mesh-TensorFlow: ours on each backend, and `mesh_tensorflow.bert`'s."""
 
-import atexit
 import itertools
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import mtf_bert
+from mtf_bert import world
 from mtf_bert.compat import environment, mtf, tf
-from mtf_bert.config.mesh import MeshSettings
 from mtf_bert.config.target import Target
 from mtf_bert.layout.plan import make_plan
 from mtf_bert.model.bert_model import Setup
 from mtf_bert.ops import graphs
 from mtf_bert.ops.variables import SplitWeightsMesh
 from mtf_bert.ops.weight_schedule import scheduled
-from mtf_bert.runtime.group import Group
 from mtf_bert.runtime.processors import Processors
 from mtf_bert.sharding.backend import session_config
-from mtf_bert.sharding.cluster import open_cluster
 from mtf_bert.sharding.one_processor import OneProcessorMeshImpl
 from mtf_bert.sharding.shared_mesh import SharedMeshImpl
 from mtf_bert.training.portable_graph import STEP, PortableGraph
-from tests.support.processes import free_addresses
 from tests.support.upstream import import_upstream
 
 
@@ -36,12 +28,12 @@ def _config(job, bert):
     return bert.BertConfig(**sizes, **dropout, feedforward_intermediate_size=4 * job.hidden, type_vocab_size=2)
 
 
-def lower(job, features, mesh_impl, bert=mtf_bert, optimization=mtf_bert, placer=None, split_by=None, **options):
+def lower(job, features, mesh_impl, bert=mtf_bert, optimization=mtf_bert, split_by=None, **options):
     """Returns the lowering of a step, its loss, and the operations that write variables.
 
     `split_by` is a plan, over whose batch's axis the weights are split.
     """
-    where, second, x = (mtf.Graph(), "mesh", placer), {job.length: "seq", job.predictions: "predictions"}, {}
+    where, second, x = (mtf.Graph(), "mesh", None), {job.length: "seq", job.predictions: "predictions"}, {}
     mesh = SplitWeightsMesh(*where, split_by) if split_by else mtf.Mesh(*where)
     for name, value in features.items():
         rest = (mtf.Dimension(second[size], size) for size in value.shape.as_list()[1:])
@@ -60,7 +52,7 @@ def lower(job, features, mesh_impl, bert=mtf_bert, optimization=mtf_bert, placer
 
 
 @environment.defaults()
-def _in_session(job, mesh_impl, target="", config=None, **options):
+def _in_session(job, mesh_impl, config=None, **options):
     batches = job.batches()
     with tf.Graph().as_default():
         tf.set_random_seed(0)
@@ -68,7 +60,7 @@ def _in_session(job, mesh_impl, target="", config=None, **options):
         lowering, loss, updates = lower(job, feeds, mesh_impl, **options)
         with tf.control_dependencies(updates):
             fetches = [loss, tf.assign_add(tf.train.get_global_step(), 1)]
-        session = tf.Session(target, config=config)
+        session = tf.Session(config=config)
         session.run(tf.global_variables_initializer())
         session.run(lowering.copy_masters_to_slices())
 
@@ -82,7 +74,7 @@ def _in_session(job, mesh_impl, target="", config=None, **options):
 def in_one_process(job, mesh_shape, **options):
     names = {"mesh_shape": mesh_shape, "layout": "num_heads:all"}
     mesh_impl = SharedMeshImpl(*names.values(), ["/device:CPU:0"] * mtf.convert_to_shape(mesh_shape).size)
-    return _in_session(job, mesh_impl, "", session_config(), **names, **options)
+    return _in_session(job, mesh_impl, session_config(), **names, **options)
 
 
 def upstream_modules():
@@ -94,22 +86,6 @@ def upstream(job, mesh_shape, bert, optimization):
     names = {"mesh_shape": mesh_shape, "layout": "num_heads:all"}
     mesh_impl = mtf.placement_mesh_impl.PlacementMeshImpl(*names.values(), [""] * mtf.convert_to_shape(mesh_shape).size)
     return _in_session(job, mesh_impl, bert=bert, optimization=optimization, **names)
-
-
-def on_workers(job, rules, flags, **options):
-    """On two workers with a core each."""
-    addresses = free_addresses(2)
-    for index, core in enumerate(sorted(os.sched_getaffinity(0))[:2]):
-        command = [Path(sys.executable).with_name("mtf-bert"), "worker", "--workers", *addresses, f"--index={index}"]
-        worker = subprocess.Popen(
-            ["taskset", "-c", str(core), *command, *flags], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
-        )
-        atexit.register(worker.terminate)
-        worker.stdout.readline()
-    backend = open_cluster(MeshSettings(workers=tuple(addresses), layout=rules))
-    options |= {"mesh_shape": backend.plan.mesh_shape, "layout": backend.plan.layout}
-    mesh_impl, placer = backend.mesh_impl({}), backend.variable_placer({})
-    return _in_session(job, mesh_impl, backend.target, backend.session_config(), placer=placer, **options)
 
 
 def lower_for_one_processor(job, plan, platform, **options):
@@ -125,11 +101,10 @@ def lower_for_one_processor(job, plan, platform, **options):
 
 
 @environment.defaults()
-def on_pjrt(job, count, rules, split_weights=False, **options):
-    """On `count` processes, which share out the cores as a command's do."""
-    group, steps, batches = Group(count), itertools.count(), job.batches()
-    atexit.register(group.close)
-    processors = Processors(group, "cpu")
+def on_pjrt(job, rules, split_weights=False, **options):
+    """On all of the job's processes."""
+    count, steps, batches = world.current().size, itertools.count(), job.batches()
+    processors = Processors("cpu")
     processors.arrange([count])
     plan = make_plan(f"all:{count}", rules)
     with tf.Graph().as_default():

@@ -8,6 +8,7 @@ import argparse
 import contextlib
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -16,15 +17,19 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.worker_memory import CONFIG, command, peak
+from benchmarks.saving import WIDE
 
 ROWS = 2
 RUN = "--platform cpu --num_train_steps 2 --mode train --max_seq_length 32"
 MODELS = {
     "idle": {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16},
-    "wide": CONFIG,
+    "wide": WIDE,
     "deep": {"hidden_size": 1024, "num_hidden_layers": 24, "num_attention_heads": 16, "intermediate_size": 4096},
 }
+
+
+def peak(process):
+    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]) * 1024 / 1e9
 
 
 def train(model, count):
@@ -34,13 +39,14 @@ def train(model, count):
         flags = [*RUN.split(), f"--output_dir={folder}/run", f"--bert_config_file={folder}/config.json"]
         flags += [f"--train_batch_size={ROWS * count}", *[f"--process_count={count}", "--split_weights"] * (count > 1)]
         uncached = os.environ | {"MTF_BERT_CACHE": ""}
-        leader, peaks = psutil.Popen(command("run_pretraining", *flags), stdout=subprocess.DEVNULL, env=uncached), {}
-        while leader.poll() is None:
+        command = [Path(sys.executable).with_name("run_pretraining"), *flags]
+        parent, peaks = psutil.Popen(command, stdout=subprocess.DEVNULL, env=uncached), {}
+        while parent.poll() is None:
             with contextlib.suppress(psutil.Error, OSError, TypeError):  # one has just ended
-                followers = [each for each in leader.children() if "mtf_bert.runtime.follower" in each.cmdline()]
-                peaks |= {each.pid: peak(each) for each in (leader, *followers)}
+                children = [each for each in parent.children() if "mtf_bert.runs.child" in each.cmdline()]
+                peaks |= {each.pid: peak(each) for each in (children if count > 1 else [parent])}
             time.sleep(0.1)
-        if leader.returncode:
+        if parent.returncode:
             sys.exit("error: the run failed")
         return json.loads(Path(folder, "run/placement.json").read_text())["parameters"], list(peaks.values())
 

@@ -2,13 +2,14 @@
 
 import argparse
 import collections
+import functools
 import json
 import re
 import statistics
 import time
 
 from benchmarks.jobs import JOBS
-from mtf_bert.runtime import tuning
+from tests.support.processes import on_processes
 
 _KINDS = {
     "exchanges, with waiting for the other process": r"all-|reduce-scatter",
@@ -24,11 +25,13 @@ def main():
     parser.add_argument("--layout", default="data_parallel")
     parser.add_argument("--split_weights", action="store_true")
     parser.add_argument("--longest", type=int, default=0, help="how many single operations to list")
-    arguments = parser.parse_args()
-    tuning.keep_freed_memory()
+    on_processes(2, functools.partial(_profile, parser.parse_args()))
+
+
+def _profile(arguments):
     from benchmarks.mtf_step import on_pjrt
 
-    step, seconds = on_pjrt(JOBS[arguments.job], 2, arguments.layout, arguments.split_weights), []
+    step, seconds = on_pjrt(JOBS[arguments.job], arguments.layout, arguments.split_weights), []
     for _ in range(7):
         started = time.perf_counter()
         step()

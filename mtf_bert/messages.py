@@ -26,9 +26,17 @@ class UserError(ValueError):
 
 
 class DeviceLost(UserError):
-    """A process, a worker or a TPU is gone. Running the same command again resumes, so a scheduler may do just that."""
+    """A process or a TPU is gone. Running the same command again resumes, so a scheduler may do just that."""
 
     exit_code = 75  # EX_TEMPFAIL
+
+
+class ExchangeFailed(DeviceLost):
+    """A collective failed, which it does when a process has gone, or could never be reached."""
+
+    def __init__(self, cause: str, is_first: bool = False) -> None:
+        super().__init__(f"an exchange between the devices failed ({cause}).")
+        self.is_first = is_first
 
 
 class Stopped(KeyboardInterrupt):
@@ -40,11 +48,11 @@ def stop_by(number: int) -> BaseException:
     return Stopped() if number == signal.SIGINT else SystemExit(128 + number)
 
 
-def error_with_code(message: str, exit_code: int | None) -> Exception:
-    """Rebuilds the error of another process. One without a code is a fault of ours, not of the user."""
-    if exit_code is None:
-        return RuntimeError(message)
-    return DeviceLost(message) if exit_code == DeviceLost.exit_code else UserError(message)
+def error_with_code(message: str, exit_code: int) -> UserError:
+    """Rebuilds the error of another process."""
+    error = DeviceLost(message) if exit_code == DeviceLost.exit_code else UserError(message)
+    error.exit_code = exit_code
+    return error
 
 
 def _write(line: str, file: TextIO) -> None:

@@ -15,6 +15,8 @@ QUIET_LOG = {"TF_CPP_MIN_LOG_LEVEL": "3"}
 """TensorFlow, JAX and each of JAX's plugins read this as they load."""
 STARTED_NS = time.time_ns()
 """When the package was first imported, which is before any of its other files was read."""
+ALLOCATIONS_A_COLLECTION = 1_000_000
+"""For a process of our own. At Python's 700, a tenth of a short run goes into walking modules and graphs."""
 UNNEEDED_IMPORTS: list[str] = []
 """Libraries that TensorFlow and Keras import if they can, and that this process will never use through them."""
 

@@ -6,14 +6,14 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 @contextlib.contextmanager
 def first_signal_to(receiver: Callable[[int], None]) -> Iterator[None]:
     """Hands the first signal's number to `receiver`. A second signal acts at once, as it would have without this."""
     is_main = threading.current_thread() is threading.main_thread()
-    handlers = {number: signal.getsignal(number) for number in _SIGNALS if is_main}
+    handlers = {number: signal.getsignal(number) for number in SIGNALS if is_main}
     earlier = {number: handler for number, handler in handlers.items() if handler not in (None, signal.SIG_IGN)}
 
     def restore() -> None:

@@ -1,6 +1,9 @@
+import uuid
+
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support import s3
 from tests.support.samples import SHARED, make_corpus, make_vocabulary
 
 settings.register_profile(
@@ -19,6 +22,26 @@ def _with_a_cache_of_its_own(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MTF_BERT_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _without_a_cloud():
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in s3.NO_CLOUD.items():
+            patch.setenv(name, value)
+        yield
+
+
+@pytest.fixture(scope="session")
+def _s3_server(_without_a_cloud, tmp_path_factory):
+    with s3.serving(tmp_path_factory.mktemp("s3")):
+        yield
+
+
+@pytest.fixture
+def bucket(_s3_server):
+    """The URL of a folder on S3 that holds nothing yet."""
+    return f"{s3.BUCKET}/{uuid.uuid4().hex}"
 
 
 @pytest.fixture(scope="session")

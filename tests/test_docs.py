@@ -29,7 +29,7 @@ SMALLER = {
     "--vocab_size": "300",
 }
 SMALLER_MESHES = {"b:8,m:4": "b:2,m:2", "v3-32": "v3-4"}
-NEEDS_HARDWARE = {"worker", "--workers", "--use_tpu", "gpu", "--coordinator"}  # other tests run these, or stand-ins
+NEEDS_HARDWARE = {"--use_tpu", "gpu", "--coordinator"}  # other tests run these, or stand-ins
 
 
 def commands(page):

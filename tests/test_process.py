@@ -18,10 +18,6 @@ import mtf_bert
 before = dict(os.environ)
 """
 END = """
-from mtf_bert.storage.remote import file_system
-for path in ("ram://a", "gs://a", "gs://b"):
-    with file_system(path):  # TensorFlow never sees the path
-        pass
 assert dict(os.environ) == before, os.environ.items() ^ before.items()
 
 import tensorflow, keras
@@ -66,7 +62,7 @@ def assert_tuned(trace):
 def test_a_job_is_tuned_and_leaves_keras_and_the_environment_alone(inputs):
     done = run_program(START + JOB + TUNED + END, json.dumps(inputs | {"num_train_steps": 2}))
     assert_tuned(done.stdout)
-    assert "gs://" not in done.stderr and ".cc:" not in done.stderr
+    assert ".cc:" not in done.stderr
 
 
 def test_a_loaded_model_is_tuned_and_quiet(one_device):
@@ -76,9 +72,9 @@ def test_a_loaded_model_is_tuned_and_quiet(one_device):
 
 
 @pytest.mark.slow
-def test_a_program_that_imported_tensorflow_first_keeps_its_keras_and_is_warned_once():
+def test_a_program_that_imported_tensorflow_first_keeps_its_keras():
     done = run_program("import tensorflow" + START + "mtf_bert.BertModel" + END)
-    assert done.stderr.count("GCS_READ_CACHE_BLOCK_SIZE_MB=0") == 1
+    assert "warning:" not in done.stderr
 
 
 def test_our_tf_has_keras_2_with_its_layers_and_estimator():

@@ -17,7 +17,6 @@ import numpy as np
 from benchmarks.accelerator import bundle
 from mtf_bert.planner.machines import accelerator_of_kind, this_cpu
 from mtf_bert.runtime import attention_check, tuning
-from mtf_bert.runtime.group import Group
 from mtf_bert.runtime.processors import Processors
 
 _TOLERANCE = 1e-4
@@ -28,22 +27,21 @@ def _ours(folder, entry, given):
     """Gives the processors, and what takes a number of steps and returns their losses."""
     if given.platform == "cpu":
         tuning.keep_freed_memory()
-    with contextlib.closing(Group()) as group:
-        processors = Processors(group, given.platform, entry.devices)
-        processors.arrange([entry.devices], given.deterministic)
-        if entry.initialize:
-            processors.run(processors.compile(entry.initialize, {}), {})
-        else:
-            for name, values in np.load(Path(folder, bundle.CHECK_WEIGHTS)).items():
-                processors.put(name, entry.variables[name], values)
-        compiled, numbers = processors.compile(entry.step, entry.inputs), itertools.count()
-        batches = entry.job.batches()
+    processors = Processors(given.platform, entry.devices)
+    processors.arrange([entry.devices], given.deterministic)
+    if entry.initialize:
+        processors.run(processors.compile(entry.initialize, {}), {})
+    else:
+        for name, values in np.load(Path(folder, bundle.CHECK_WEIGHTS)).items():
+            processors.put(name, entry.variables[name], values)
+    compiled, numbers = processors.compile(entry.step, entry.inputs), itertools.count()
+    batches = entry.job.batches()
 
-        def steps(count):
-            started = [processors.start(compiled, next(batches) | {"global_step": next(numbers)}) for _ in range(count)]
-            return np.array([processors.finish(each)["loss"] for each in started])
+    def steps(count):
+        started = [processors.start(compiled, next(batches) | {"global_step": next(numbers)}) for _ in range(count)]
+        return np.array([each()["loss"] for each in started])
 
-        yield processors, steps
+    yield processors, steps
 
 
 def _check(given):

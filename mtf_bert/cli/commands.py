@@ -8,7 +8,7 @@ from typing import Any
 
 from mtf_bert.cli import hints
 from mtf_bert.cli.streams import outliving_its_reader
-from mtf_bert.config import finetuning, mesh, planning, pretraining, text, using
+from mtf_bert.config import finetuning, planning, pretraining, text, using
 from mtf_bert.config.declare import NoSettings, combined, parsed_apart
 from mtf_bert.messages import say
 from mtf_bert.storage.run_folder import RunFolder
@@ -219,12 +219,4 @@ SUBCOMMANDS = {
         topic=_SCALE,
     ),
     "layouts": Command("List the named layouts.", NoSettings, _layouts, example="mtf-bert layouts", topic=_SCALE),
-    "worker": Command(
-        "Serve this machine's devices to a trainer.",
-        mesh.WorkerSettings,
-        _job("worker", "serve"),
-        example="mtf-bert worker --workers node0:2222,node1:2222 --index 0",
-        first="workers index",
-        topic=_SCALE,
-    ),
 }

@@ -14,7 +14,6 @@ from mtf_bert.cli.help import help_text
 from mtf_bert.cli.streams import checked_output, outliving_its_reader
 from mtf_bert.messages import COMMAND_LINE, DeviceLost, Stopped, UserError, quote, suggest
 
-_ALLOCATIONS_A_COLLECTION = 1_000_000  # at Python's 700, a tenth of a short run goes into walking modules and graphs
 _INTERRUPTED = 130
 
 
@@ -84,15 +83,14 @@ def _exit_code(action: Callable[[], None]) -> int:
     if message:
         with outliving_its_reader():
             print("error: " + message.replace("\n", "\n       "), file=sys.stderr, flush=True)
-    runtime = sys.modules.get("mtf_bert.runtime.member")
-    if code == DeviceLost.exit_code or (runtime and runtime.has_stuck_threads()):
-        os._exit(code)  # calls to a frozen peer never return, and TensorFlow or XLA would wait for them at exit
+    if code == DeviceLost.exit_code and "tensorflow" in sys.modules:
+        os._exit(code)  # calls to a frozen TPU never return, and TensorFlow would wait for them at exit
     return code
 
 
 def _as_whole_process(action: Callable[[], None]) -> int:
     """Takes shortcuts that a program which calls the library might mind."""
-    gc.set_threshold(_ALLOCATIONS_A_COLLECTION)
+    gc.set_threshold(process.ALLOCATIONS_A_COLLECTION)
     atexit.register(gc.freeze)  # or the interpreter would take a graph apart, object by object, as it exits
     process.UNNEEDED_IMPORTS.extend(["jax", "pandas", "scipy"])
     return _exit_code(action)

@@ -1,19 +1,14 @@
 """Settings that TensorFlow reads from the environment. A value that the user has set always wins."""
 
 import contextlib
-import functools
 import gc
-import os
-import sys
 from collections.abc import Iterator
 
-from mtf_bert.messages import warn
 from mtf_bert.process import QUIET_LOG, default_variables
 
-_READ_AHEAD = "GCS_READ_CACHE_BLOCK_SIZE_MB"
 _DEFAULTS = {
     **QUIET_LOG,
-    _READ_AHEAD: "0",  # or each read of a gs:// file fetches 64 MiB
+    "GCS_READ_CACHE_BLOCK_SIZE_MB": "0",  # or, with --use_tpu, each read of a gs:// file fetches 64 MiB
     # oneDNN multiplies attention's many small matrices about three times as fast as Eigen does.
     "TF_ENABLE_ONEDNN_OPTS": "1",
     # Keeps large buffers between steps; malloc would map and fault them in again each time.
@@ -21,22 +16,11 @@ _DEFAULTS = {
     "TF_CPU_BFC_MEM_LIMIT_IN_MB": str(1 << 24),  # that allocator otherwise stops at 64 GB
     "TF_FORCE_GPU_ALLOW_GROWTH": "true",
 }
-_missed_read_ahead = "tensorflow" in sys.modules and _READ_AHEAD not in os.environ  # it is read only at import
 
 
 def defaults() -> contextlib.AbstractContextManager[None]:
     """Sets our defaults for a block. TensorFlow reads some as it is imported, and the rest for its first devices."""
     return default_variables(_DEFAULTS)
-
-
-@functools.cache
-def warn_of_read_ahead() -> None:
-    """Warns, once, if the user imported TensorFlow before our default could turn its read-ahead off."""
-    if _missed_read_ahead:
-        warn(
-            "TensorFlow was imported before mtf_bert.compat, so each read of a gs:// file fetches up to 64 MiB. "
-            f"Set {_READ_AHEAD}=0 before importing it."
-        )
 
 
 @contextlib.contextmanager

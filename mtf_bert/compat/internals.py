@@ -1,4 +1,4 @@
-"""The private parts of TensorFlow that checkpoints and the TPU and cluster backends need."""
+"""The private parts of TensorFlow that checkpoints and the TPU backend need."""
 
 import contextlib
 import functools

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import pkgutil
 import sys
 import types
 from collections.abc import Iterator
@@ -33,6 +34,12 @@ class View(types.ModuleType):
             setattr(self._viewed, name, self._originals.pop(name))
         else:
             delattr(self._viewed, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A user's task may name `tf`, and is pickled on its way to a job's processes."""
+        from mtf_bert import compat
+
+        return pkgutil.resolve_name, (f"mtf_bert.compat:{'tf2' if self is compat.tf2 else 'tf'}",)
 
     def __dir__(self) -> list[str]:
         return dir(self._viewed)

@@ -62,9 +62,6 @@ class MeshSettings(LayoutSettings):
     coordinator: str | None = setting(
         None, "host:port at which process 0 waits for the others. Default: the launcher's.", change=Change.LAUNCH
     )
-    workers: tuple[str, ...] = setting(
-        (), "host:port of each `mtf-bert worker`. Default: those in $TF_CONFIG.", change=Change.LAUNCH
-    )
     use_tpu: bool = setting(False, "Run on a TPU.", change=Change.LAUNCH)
     tpu_name: str | None = setting(
         None,
@@ -95,16 +92,9 @@ class MeshSettings(LayoutSettings):
     )
     retry_seconds: float = setting(
         60.0,
-        "How long to retry a lost worker or TPU before exiting with code 75. With --platform, how long the processes "
-        "wait for one another at the start, which is 300 s unless this is given.",
+        "How long to retry a lost TPU before exiting with code 75. With --platform, how long the processes wait for "
+        "one another, at the start and in a step, which is 300 s unless this is given.",
         at_least=0,
         change=Change.LAUNCH,
-        needs=(Need("--workers, --platform or a TPU", lambda facts: facts.backend != "local"),),
+        needs=(Need("--platform or a TPU", lambda facts: facts.backend != "local"),),
     )
-
-
-@dataclass(frozen=True, kw_only=True)
-class WorkerSettings:
-    workers: tuple[str, ...] = setting((), "host:port of every worker, in one order. Default: those in $TF_CONFIG.")
-    index: int | None = setting(None, "Which of them this is, from 0. Default: the task in $TF_CONFIG.", at_least=0)
-    lean: bool = setting(False, "Give freed memory back to the system. On a CPU, steps then take about twice as long.")

@@ -54,7 +54,7 @@ class PlanSettings:
     )
     num_devices: int | None = setting(
         None,
-        "Default: the accelerator's size, or else the mesh's. On cpu, 1; more are workers like this machine.",
+        "Default: the accelerator's size, or else the mesh's. On cpu, 1; more are machines like this one.",
         at_least=1,
         at_most=16384,
         aliases=("devices",),

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mtf_bert.compat import tf
-from mtf_bert.data.stream import Features, random_key
+from mtf_bert.data.stream import WHOLE, Features, Share, random_key
 from mtf_bert.tokenization.vocabulary import Vocabulary
 
 SAMPLE_SEEDS = "sample_seeds"
@@ -19,9 +19,9 @@ _SHARE_HIDDEN, _SHARE_REPLACED = 0.8, 0.1  # the rest stay as they are
 _SPAN_CHANCES = 0.8 ** np.arange(10)  # SpanBERT's lengths, in words: geometric with p = 0.2, up to 10
 
 
-def sample_seeds(like: tf.Tensor, seed: int, step: tf.Tensor) -> tf.Tensor:
+def sample_seeds(like: tf.Tensor, seed: int, step: tf.Tensor, share: Share = WHOLE) -> tf.Tensor:
     """For draws that the model makes. Coming with the batch, they depend on no layout."""
-    return tf.random.stateless_uniform(tf.shape(like), random_key(seed, "samples", step), 0, 2**31 - 1, tf.int32)
+    return share.uniform(like, random_key(seed, "samples", step), minval=0, maxval=2**31 - 1, dtype=tf.int32)
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,11 @@ class Masking:
     """Where `probability` has moved to, in a line, at the last of the `steps`."""
     steps: int = 1
 
-    def apply(self, input_ids: tf.Tensor, input_mask: tf.Tensor, seed: int, step: tf.Tensor) -> Features:
+    def apply(
+        self, input_ids: tf.Tensor, input_mask: tf.Tensor, seed: int, step: tf.Tensor, share: Share = WHOLE
+    ) -> Features:
         def uniform(purpose: str, like: tf.Tensor = input_ids) -> tf.Tensor:
-            return tf.random.stateless_uniform(tf.shape(like), random_key(seed, purpose, step), dtype=tf.float64)
+            return share.uniform(like, random_key(seed, purpose, step), dtype=tf.float64)
 
         def shown_for(ids: tf.Tensor) -> tf.Tensor:
             ordinary = tf.constant(self.vocabulary.ordinary_ids or [self.vocabulary.mask_id])

@@ -6,7 +6,7 @@ from mtf_bert.data import google_records
 from mtf_bert.data.examples import GUEST_FEATURES
 from mtf_bert.data.masking import SAMPLE_SEEDS, Masking, sample_seeds
 from mtf_bert.data.records import RecordSet
-from mtf_bert.data.stream import Features, Order, batches, random_key
+from mtf_bert.data.stream import WHOLE, Features, Order, Share, batches, random_key
 from mtf_bert.ops.lookup import require_below
 from mtf_bert.tokenization.tokenizer import TOKEN_INPUTS
 from mtf_bert.tokenization.vocabulary import Vocabulary
@@ -91,6 +91,7 @@ def own_batches(
     order: Order,
     batch_size: int,
     first_step: int,
+    share: Share = WHOLE,
     *,
     length: int,
     masking: Masking,
@@ -103,10 +104,11 @@ def own_batches(
     def parse(rows: Features, step: tf.Tensor) -> Features:
         features = _assemble(rows, masking.vocabulary, length, is_packed)
         ids = require_below(features["input_ids"], len(masking.vocabulary), "a token id", "the vocabulary's size")
-        features |= masking.apply(tf.ensure_shape(ids, [batch_size, length]), features["input_mask"], order.seed, step)
-        return features | {SAMPLE_SEEDS: sample_seeds(features["masked_lm_ids"], order.seed, step)}
+        ids = tf.ensure_shape(ids, [share.size(batch_size), length])
+        features |= masking.apply(ids, features["input_mask"], order.seed, step, share)
+        return features | {SAMPLE_SEEDS: sample_seeds(features["masked_lm_ids"], order.seed, step, share)}
 
-    return batches(records, order, batch_size, first_step, parse, prepare)
+    return batches(records, order, batch_size, first_step, parse, prepare, share)
 
 
 def google_batches(
@@ -114,6 +116,7 @@ def google_batches(
     order: Order,
     batch_size: int,
     first_step: int,
+    share: Share = WHOLE,
     *,
     form: google_records.GoogleFormat,
     config: BertConfig,
@@ -143,7 +146,7 @@ def google_batches(
             values = require_below(values, *limits[name]) if name in limits else values
             features[name] = tf.cast(values, tf.int32) if values.dtype == tf.int64 else values
         if next_sentence:
-            features["next_sentence_weights"] = tf.ones([batch_size])
-        return features | {SAMPLE_SEEDS: sample_seeds(features["masked_lm_ids"], order.seed, step)}
+            features["next_sentence_weights"] = tf.ones([share.size(batch_size)])
+        return features | {SAMPLE_SEEDS: sample_seeds(features["masked_lm_ids"], order.seed, step, share)}
 
-    return batches(records, order, batch_size, first_step, parse)
+    return batches(records, order, batch_size, first_step, parse, share=share)

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from mtf_bert import world
 from mtf_bert.data.tfrecord import record_offsets
 from mtf_bert.messages import UserError, progress_bar
 from mtf_bert.storage import files
@@ -29,7 +30,7 @@ class RecordSet:
 
 def fingerprint(paths: Sequence[str], *settings: Any) -> str:
     """Returns a digest that changes when a file or a setting does."""
-    state = [[path, *files.size_and_time(path)] for path in paths], settings
+    state = [[path, *files.version(path)] for path in paths], settings
     return hashlib.sha256(json.dumps(state, sort_keys=True).encode()).hexdigest()[:10]
 
 
@@ -49,14 +50,14 @@ class Index:
         files.write(path, np.frombuffer(self._rows, np.int64).astype("<i8").tobytes())
 
 
-def _read_blocks(index_path: str) -> np.ndarray:
+def read_blocks(index_path: str) -> np.ndarray:
     """Reads an index's blocks. It returns none if the index is truncated inside one."""
     content = files.read(index_path)
     return np.frombuffer(b"" if len(content) % 24 else content, "<i8").reshape(-1, 3)
 
 
 def count_indexed(index_path: str) -> int:
-    return int(_read_blocks(index_path)[:, 2].sum())
+    return int(read_blocks(index_path)[:, 2].sum())
 
 
 def _reaches_the_end(blocks: np.ndarray, paths: Sequence[str]) -> bool:
@@ -72,15 +73,20 @@ def _reaches_the_end(blocks: np.ndarray, paths: Sequence[str]) -> bool:
         return False
 
 
-def index_files(paths: Sequence[str], folder: str) -> RecordSet:
-    """Indexes record files that have no index, such as Google's, and caches the result in `folder`."""
+@world.on_first
+def _index(paths: Sequence[str], folder: str) -> tuple[str, int]:
     index_path = files.join(folder, f"{fingerprint(paths)}.index")
-    if files.exists(index_path) and _reaches_the_end(blocks := _read_blocks(index_path), paths):
-        return RecordSet(tuple(paths), index_path, int(blocks[:, 2].sum()))
+    if files.exists(index_path) and _reaches_the_end(blocks := read_blocks(index_path), paths):
+        return index_path, int(blocks[:, 2].sum())
     index = Index(sum(map(files.size, paths)))
     for number, path in enumerate(progress_bar("indexing", len(paths), iterable=paths, unit="file", delay=2)):
         for offset in record_offsets(path):
             index.add(number, offset)
     files.make_folder(folder)
     index.write(index_path)
-    return RecordSet(tuple(paths), index_path, index.count)
+    return index_path, index.count
+
+
+def index_files(paths: Sequence[str], folder: str) -> RecordSet:
+    """Indexes record files that have no index, such as Google's, and caches the result in `folder`."""
+    return RecordSet(tuple(paths), *_index(paths, folder))

@@ -1,13 +1,15 @@
 """Fine-tuning rows as records, and those records as batches."""
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from mtf_bert import world
 from mtf_bert.compat import tf
 from mtf_bert.data.records import Index, RecordSet
-from mtf_bert.data.stream import Features, Order, as_written, batches, random_key, repeatable
+from mtf_bert.data.stream import WHOLE, Features, Order, Share, as_written, batches, random_key, repeatable
 from mtf_bert.data.tfrecord import encode_record
 from mtf_bert.messages import UserError
 from mtf_bert.storage import files
@@ -75,14 +77,20 @@ def padded_length(rows: Sequence[Row], max_seq_length: int, parts: int = 1) -> i
     )
 
 
-def write_rows(rows: Iterable[Row], form: RowFormat, stem: str) -> RecordSet:
+@world.on_first
+def _write_rows(rows: Iterable[Row], form: RowFormat, stem: str) -> int:
     index, offset = Index(0), 0
+    files.make_folder(os.path.dirname(stem) or ".")
     with files.writing(f"{stem}.tfrecord") as file:
         for row in rows:
             index.add(0, offset)
             offset += file.write(encode_record({name: v for name in form.shapes if (v := form.values(row, name))}))
     index.write(f"{stem}.index")
-    return RecordSet((f"{stem}.tfrecord",), f"{stem}.index", index.count)
+    return index.count
+
+
+def write_rows(rows: Iterable[Row], form: RowFormat, stem: str) -> RecordSet:
+    return RecordSet((f"{stem}.tfrecord",), f"{stem}.index", _write_rows(rows, form, stem))
 
 
 def _parse(records: tf.Tensor, form: RowFormat, batch_size: int) -> Features:
@@ -94,13 +102,18 @@ def _parse(records: tf.Tensor, form: RowFormat, batch_size: int) -> Features:
     return features
 
 
-def row_batches(records: RecordSet, form: RowFormat, order: Order, batch_size: int, first_step: int) -> tf.data.Dataset:
-    return batches(records, order, batch_size, first_step, lambda rows, _: _parse(rows["record"], form, batch_size))
+def row_batches(
+    records: RecordSet, form: RowFormat, order: Order, batch_size: int, first_step: int, share: Share = WHOLE
+) -> tf.data.Dataset:
+    def parse(rows: Features, step: tf.Tensor) -> Features:
+        return _parse(rows["record"], form, share.size(batch_size))
+
+    return batches(records, order, batch_size, first_step, parse, share=share)
 
 
 @as_written
 def dealt_batches(
-    records: RecordSet, form: RowFormat, order: Order, batch_size: int, first_step: int
+    records: RecordSet, form: RowFormat, order: Order, batch_size: int, first_step: int, share: Share = WHOLE
 ) -> tf.data.Dataset:
     """Batches records that are stored band after band, as `deal` orders them, and that say whether they are real."""
     steps = records.count // batch_size
@@ -116,5 +129,11 @@ def dealt_batches(
         numbers = tf.data.Dataset.range(first_step // steps, 1 if order.single_pass else 2**40)
         return numbers.flat_map(lambda epoch: epoch_of(everything, epoch))
 
-    dataset = tf.data.TFRecordDataset(records.paths).batch(records.count).flat_map(epochs).skip(first_step % steps)
-    return repeatable(dataset.map(lambda rows: _parse(rows, form, batch_size)).prefetch(2))
+    def parse(rows: tf.Tensor) -> Features:
+        return _parse(tf.gather(rows, share.places(batch_size)), form, share.size(batch_size))
+
+    if remote := share.remote(records):
+        whole = tf.data.Dataset.range(1).map(lambda _: remote.read(remote.blocks()))
+    else:
+        whole = tf.data.TFRecordDataset(records.paths).batch(records.count)
+    return repeatable(whole.flat_map(epochs).skip(first_step % steps).map(parse).prefetch(2))

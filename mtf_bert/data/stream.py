@@ -1,4 +1,4 @@
-"""The order in which records are read, as a `tf.data` graph with no Python in it.
+"""The order in which records are read, as a `tf.data` graph. Only remote records need Python in it.
 
 Each epoch permutes the index's blocks and cuts them into windows; each window is read whole and shuffled. So the
 examples at any position follow from the seed alone, and starting there costs one window.
@@ -11,6 +11,8 @@ from typing import Any
 
 from mtf_bert.compat import tf
 from mtf_bert.data.records import RecordSet
+from mtf_bert.data.remote_records import RemoteRecords
+from mtf_bert.storage import files
 
 Features = dict[str, tf.Tensor]
 IS_REAL = "is_real"
@@ -26,6 +28,37 @@ _LONGEST_READ_BYTES = 4 << 20
 def random_key(seed: int, purpose: str, number: Any) -> tf.Tensor:
     """Returns a seed for stateless random operations."""
     return tf.stack([tf.constant(seed << 32 | zlib.crc32(purpose.encode()), tf.int64), tf.cast(number, tf.int64)])
+
+
+@dataclass(frozen=True)
+class Share:
+    """What one reader takes of each batch. The rows that it gets are those that a reader of all would."""
+
+    rows: tuple[int, ...] | None = None
+    """None for all."""
+    batch_size: int = 0
+    is_tpu_host: bool = False
+    """A TPU's host runs no Python, so TensorFlow reads even remote files there."""
+
+    def places(self, batch_size: int) -> tf.Tensor:
+        return tf.range(batch_size) if self.rows is None else tf.constant(self.rows)
+
+    def size(self, batch_size: int) -> int:
+        return batch_size if self.rows is None else len(self.rows)
+
+    def uniform(self, like: tf.Tensor, key: tf.Tensor, **options: Any) -> tf.Tensor:
+        """Draws a number for each value of `like`, which holds these rows."""
+        if self.rows is None:
+            return tf.random.stateless_uniform(tf.shape(like), key, **options)
+        shape = tf.concat([[self.batch_size], tf.shape(like)[1:]], 0)
+        return tf.ensure_shape(tf.gather(tf.random.stateless_uniform(shape, key, **options), self.rows), like.shape)
+
+    def remote(self, records: RecordSet) -> RemoteRecords | None:
+        is_remote = any(map(files.is_remote, (records.index_path, *records.paths)))
+        return RemoteRecords(records) if is_remote and not self.is_tpu_host else None
+
+
+WHOLE = Share()
 
 
 @dataclass(frozen=True)
@@ -45,13 +78,17 @@ class Order:
         return tf.gather(rows, tf.argsort(draws, stable=True))
 
 
-def _windows(records: RecordSet, order: Order, epoch: tf.Tensor) -> tf.data.Dataset:
-    """Yields each window of an epoch: its position in the whole stream, and its blocks with their sizes in bytes."""
+def _blocks(records: RecordSet) -> tf.Tensor:
+    """Returns the index's blocks, each with its size in bytes."""
     blocks = tf.reshape(tf.io.decode_raw(tf.io.read_file(records.index_path), tf.int64), [-1, 3])
     # A file's last block has no next offset to go by, but there the end of the file stops the read.
     sizes = tf.roll(blocks[:, 1:2], -1, 0) - blocks[:, 1:2]
     sizes = tf.where_v2(sizes > 0, tf.minimum(sizes, _LONGEST_READ_BYTES), _LONGEST_READ_BYTES)
-    blocks = tf.concat([blocks, sizes], 1)
+    return tf.concat([blocks, sizes], 1)
+
+
+def _windows(records: RecordSet, blocks: tf.Tensor, order: Order, epoch: tf.Tensor) -> tf.data.Dataset:
+    """Yields each window of an epoch: its position in the whole stream, and its blocks."""
     total = tf.shape(blocks, out_type=tf.int64)[0]
     blocks = order.permute(blocks, "blocks", epoch)
     count = tf.minimum(tf.constant(-(-records.count // order.shuffle_size), tf.int64), total)
@@ -82,6 +119,7 @@ def batches(
     first_step: int,
     parse: Callable[[Features, tf.Tensor], Features],
     prepare_window: Callable[[tf.Tensor, tf.Tensor], Features] = lambda window, _: {"record": window},
+    share: Share = WHOLE,
 ) -> tf.data.Dataset:
     """Returns the batches from `first_step` on.
 
@@ -89,23 +127,28 @@ def batches(
         parse: makes a batch's features from its rows and its step.
         prepare_window: makes rows from a shuffled window of records and its position.
     """
-    start = first_step * batch_size
+    start, remote = first_step * batch_size, share.remote(records)
+
+    def windows(epoch: tf.Tensor) -> tf.data.Dataset:
+        return _windows(records, remote.blocks() if remote else _blocks(records), order, epoch)
 
     def load(position: tf.Tensor, blocks: tf.Tensor) -> Features:
-        window = order.permute(_read(records, blocks, order.threads), "window", position)
+        window = remote.read(blocks) if remote else _read(records, blocks, order.threads)
+        window = order.permute(window, "window", position)
         consumed = tf.maximum(start - position, 0)
         return {name: rows[consumed:] for name, rows in prepare_window(window, position).items()}
 
     def finish(step: tf.Tensor, rows: Features) -> Features:
         real = tf.shape(next(iter(rows.values())))[0]
-        filled = tf.minimum(tf.range(batch_size), real - 1)
+        places, size = share.places(batch_size), share.size(batch_size)
+        filled = tf.minimum(places, real - 1)
         features = parse({name: tf.gather(values, filled) for name, values in rows.items()}, step)
-        features[IS_REAL] = tf.cast(tf.range(batch_size) < real, tf.float32)
-        return {name: tf.ensure_shape(x, [batch_size, *x.shape.as_list()[1:]]) for name, x in features.items()}
+        features[IS_REAL] = tf.cast(places < real, tf.float32)
+        return {name: tf.ensure_shape(x, [size, *x.shape.as_list()[1:]]) for name, x in features.items()}
 
     dataset = (
         tf.data.Dataset.range(start // records.count, 1 if order.single_pass else _FOREVER)
-        .flat_map(lambda epoch: _windows(records, order, epoch))
+        .flat_map(windows)
         .filter(lambda position, blocks: position + tf.reduce_sum(blocks[:, 2]) > start)
         .map(load)
         .prefetch(1)

@@ -52,7 +52,10 @@ def encode_record(features: Mapping[str, Sequence[Any]]) -> bytes:
     for name, values in features.items():
         feature = example.features.entries.add(key=name).value
         (feature.floats if values and isinstance(values[0], float) else feature.ints).value.extend(values)
-    data = example.SerializeToString()
+    return framed(example.SerializeToString())
+
+
+def framed(data: bytes) -> bytes:
     length = struct.pack("<Q", len(data))
     return b"".join((length, _CHECKSUM.pack(_checksum(length)), data, _CHECKSUM.pack(_checksum(data))))
 
@@ -97,6 +100,19 @@ def _records(path: str) -> Iterator[bytes]:
             if file.read(_CHECKSUM.size) != _CHECKSUM.pack(_checksum(data)):
                 raise UserError(f"{path} is damaged at record {number:,}. Copy or build it again.")
             yield data
+
+
+def split_records(content: bytes, offset: int, count: int, path: str) -> list[bytes]:
+    """Returns `count` records from a piece of the file at `path`."""
+    records = []
+    for _ in range(count):
+        start = offset + _HEADER.size
+        end = start + int.from_bytes(content[offset : offset + 8], "little")
+        records.append(content[start:end])
+        offset = end + _CHECKSUM.size
+        if content[end:offset] != _CHECKSUM.pack(_checksum(records[-1])):
+            raise UserError(first_damage([path]) or f"{path} does not match its index. Copy or build it again.")
+    return records
 
 
 def first_damage(paths: Iterable[str]) -> str | None:

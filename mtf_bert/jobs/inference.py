@@ -54,7 +54,7 @@ def checked_source(name: str | os.PathLike[str], settings: LoadSettings) -> Sour
         require_onnx()
         if idle := _first_changed(settings, declared(LayoutSettings)):
             raise UserError(f"{name} is an ONNX export, which runs as it was written. Leave out --{idle}.")
-        source = onnx_source(files.absolute(os.fspath(name)))
+        source = onnx_source(files.local_copy(files.absolute(os.fspath(name))))
         source = with_vocabulary(source, settings.vocab_file, settings.do_lower_case, settings.strip_accents)
     else:
         if settings.platform:

@@ -1,11 +1,9 @@
 """Which backend the settings choose, and the plan for it, as far as is known without TensorFlow."""
 
 import os
-from collections.abc import Sequence
 
 from mtf_bert.config.mesh import MeshSettings
-from mtf_bert.layout.addresses import split_address
-from mtf_bert.layout.launchers import find_rank, tf_config
+from mtf_bert.layout.launchers import find_rank
 from mtf_bert.layout.notation import parse_mesh, processor_count
 from mtf_bert.layout.plan import Plan, make_plan
 from mtf_bert.layout.topology import Topology, check_fits, refuse_later_tpu, topology_named, topology_of_size
@@ -16,32 +14,17 @@ _PROCESS_FLAGS = ("process_count", "process_index", "coordinator")
 TPU_VARIABLE = "TPU_ACCELERATOR_TYPE"
 
 
-def worker_addresses(given: Sequence[str]) -> list[str]:
-    addresses = [address.removeprefix("grpc://") for address in given or tf_config()[0].get("worker", [])]
-    for place, address in enumerate(addresses):
-        split_address(address)
-        if address in addresses[:place]:
-            raise UserError(f"the worker {address} is listed twice. Give each its own port.")
-    return addresses
-
-
 def backend_name(settings: MeshSettings) -> str:
     if settings.platform:
-        if others := [name for name in ("workers", "use_tpu", "simulate_tpu") if getattr(settings, name)]:
+        if others := [name for name in ("use_tpu", "simulate_tpu") if getattr(settings, name)]:
             raise UserError(f"--platform and --{others[0]} choose different backends. Give only one.")
         return "pjrt"
     given = [name for name in _PROCESS_FLAGS if getattr(settings, name) is not None]
     if given and (given, settings.process_count) != (["process_count"], 1):
         raise UserError(f"--{given[0]} needs --platform cpu, gpu or tpu.")
     if settings.simulate_tpu:  # so that adding one flag tries out a command meant for a pod
-        name = "simulated_tpu"
-    elif settings.use_tpu:
-        name = "tpu"
-    else:
-        return "cluster" if worker_addresses(settings.workers) else "local"
-    if settings.workers:
-        raise UserError("--workers is for a cluster of CPUs or GPUs. Leave it out on a TPU.")
-    return name
+        return "simulated_tpu"
+    return "tpu" if settings.use_tpu else "local"
 
 
 def check_backend_flags(settings: MeshSettings) -> None:
@@ -65,7 +48,7 @@ def plan_for(settings: MeshSettings, devices: int | None = None) -> Plan:
     name = backend_name(settings)
     if name == "simulated_tpu":
         devices = simulated_topology(settings).cores
-    expected = len(worker_addresses(settings.workers)) if name == "cluster" else find_rank(settings).size
+    expected = find_rank(settings).size
     plan = make_plan(settings.mesh_shape, settings.layout, devices or expected)
     if devices and name in ("tpu", "simulated_tpu"):
         check_fits(plan, devices)

@@ -41,6 +41,11 @@ class NamedLayout:
 _registered: dict[str, NamedLayout] = {}
 
 
+def registered_layouts() -> dict[str, NamedLayout]:
+    """Returns those that calls have added, which a job's other processes need too."""
+    return _registered
+
+
 def _make(name: str, rules: object, axes: object, description: object) -> NamedLayout:
     if isinstance(rules, Mapping) and all(isinstance(axis, str) for axis in rules.values()):
         rules = spell(dict(rules))

@@ -78,7 +78,7 @@ def _sending_seconds(tally: Tally, machine: Machine, axes: Axes) -> float:
 def _peak_rate(precision: str, machine: Machine) -> float:
     if precision == "float32":
         return machine.flops_32
-    is_widened = machine.kind == "cpu" and (precision == "float16" or machine.devices > 1)  # several are workers
+    is_widened = machine.kind == "cpu" and (precision == "float16" or machine.devices > 1)  # several run on PJRT
     return machine.flops_32 * WIDENED_SHARE if is_widened else machine.flops_16
 
 

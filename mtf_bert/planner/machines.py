@@ -66,7 +66,7 @@ WIDENED_SHARE = 0.7  # of a CPU's float32 rate, for 16-bit products whose inputs
 
 
 def this_cpu() -> Machine:
-    """Several of them are machines like this one, as workers of a cluster."""
+    """Several of them are machines like this one."""
     cores, features = this_machine.cores(), this_machine.cpu_features()
     flops = cores * _CORE_HERTZ * (64 if "avx512f" in features else 32 if "avx2" in features else 16)
     gain = 4 if "amx_bf16" in features else 2 if "avx512_bf16" in features else WIDENED_SHARE

@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+import re
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
@@ -36,6 +37,16 @@ def memory(root: Path = Path("/")) -> float:
     except (AttributeError, OSError, ValueError):
         installed = math.inf
     return min([installed, *_cgroup_limits(root)])
+
+
+def free_memory() -> float:
+    """Bytes that this process could still take, without pushing others out."""
+
+    def figure(file: str, name: str) -> float | None:
+        found = re.search(rf"^{name}:\s*(\d+) kB", _text(Path("/proc", file)), re.M)
+        return int(found[1]) * 1024 if found else None
+
+    return min(figure("meminfo", "MemAvailable") or memory() / 2, memory() - (figure("self/status", "VmRSS") or 0))
 
 
 def cores() -> int:

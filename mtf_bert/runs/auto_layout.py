@@ -69,8 +69,6 @@ def machine_of(settings: RunSettings, plan: Plan, devices: Sequence[str]) -> Mac
         machine = this_cpu()
         if backend == "local":  # virtual devices share one memory
             machine = replace(machine, memory=machine.memory / len(devices), is_known=len(devices) == 1)
-    if backend == "cluster":
-        machine = replace(machine, name=f"{machine.name}, if the workers are like this machine", is_known=False)
     return replace(machine, devices=len(devices))
 
 

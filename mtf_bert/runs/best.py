@@ -1,7 +1,7 @@
 """Which checkpoint of a run is the best. Only results of the same `Scoring` are compared."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from mtf_bert.messages import UserError, quote, say, suggest
@@ -52,13 +52,17 @@ class Best:
         comparable = (each for each in later if digest_in(each) == digest_in(best) and name in each)
         return sum(self._merit(each) <= self._merit(best) for each in comparable)
 
-    def choose_again(self, score: Callable[[str], Mapping[str, float]]) -> None:
-        """Brings the best up to date with this launch's data and metric, or with a return to an earlier step."""
+    def to_score_again(self) -> str | None:
+        """Returns the best checkpoint, if it was scored on other data or with other settings than this launch's."""
         if not self._folder.best() and (history := list(logs.entries(self._history))):
             self._choose_among_saved(digest_in(history[-1]))
-        best, checkpoint = self._folder.best(), self._folder.best_checkpoint()
-        if checkpoint and digest_in(best) != self._scoring.digest:
-            again = self._scoring.stamped(best["step"], score(checkpoint))
+        return self._folder.best_checkpoint() if digest_in(self._folder.best()) != self._scoring.digest else None
+
+    def choose_again(self, new_scores: Mapping[str, float] | None) -> None:
+        """Brings the best up to date with this launch's data and metric, or with a return to an earlier step."""
+        if new_scores is not None:
+            best = self._folder.best()
+            again = self._scoring.stamped(best["step"], new_scores)
             if _agree(values_in(best), values_in(again)):
                 self._adopt_history(digest_in(best))
             else:

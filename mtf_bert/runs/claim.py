@@ -3,10 +3,11 @@
 import contextlib
 from typing import Any
 
+from mtf_bert import world
 from mtf_bert.messages import UserError
 from mtf_bert.runs.request import Request
-from mtf_bert.storage import files, run_folder
-from mtf_bert.storage.lock import locked
+from mtf_bert.storage import checkpoints, files, lease, run_folder
+from mtf_bert.storage.lock import Lock, holding
 from mtf_bert.weights.source import Source
 from mtf_bert.weights.tensorflow_formats import is_other_vocabulary
 
@@ -27,16 +28,25 @@ class FolderClaim(contextlib.ExitStack):
                 "one back, or choose another --output_dir and pass this one as --init_checkpoint."
             )
         self._needs_lock = True
-        self._lock(run.folder.path)
+        self._lock(run)
 
-    def _lock(self, path: str) -> None:
-        if self._needs_lock and files.is_folder(path):
-            self.enter_context(locked(path))
+    @world.on_first
+    def _lock(self, run: Request[Any], is_new: bool = False) -> None:
+        path = run.folder.path
+        if self._needs_lock and (is_new or files.is_folder(path)):
+            lock = self.enter_context(holding(path))
+            if lock is Lock.BUSY:
+                raise lease.in_use(path)
+            if lock is Lock.UNSUPPORTED:
+                self.callback(lease.Lease(path).close)
             self._needs_lock = False
+            if max(checkpoints.steps_saved(run.folder), default=0) != run.saved_step:
+                raise UserError(f"another run has trained in {path} since this one began. Run the command again.")
 
+    @world.on_first
     def make_folder(self, run: Request[Any]) -> None:
         files.make_folder(run.folder.path)
-        self._lock(run.folder.path)
+        self._lock(run, is_new=True)
         with run.folder.editing() as description:
             if not description:
                 description.update(task=run.job, users_files=run.users_files)

@@ -4,8 +4,10 @@ import contextlib
 import functools
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from typing import Any, TypeVar
 
+from mtf_bert import world
 from mtf_bert.compat import environment, tf2
 from mtf_bert.config.mesh import MeshSettings
 from mtf_bert.config.training import MaskingSettings
@@ -19,31 +21,35 @@ from mtf_bert.runs.request import Request
 from mtf_bert.runs.resolution import check_model
 from mtf_bert.runs.run_plan import RunPlan
 from mtf_bert.sharding.backend import Backend
-from mtf_bert.sharding.cluster import open_cluster
 from mtf_bert.sharding.local import open_local
 from mtf_bert.sharding.pjrt import PjrtBackend, open_pjrt
 from mtf_bert.sharding.simulator import open_simulated_tpu
 from mtf_bert.sharding.tpu import TpuBackend, open_tpu
+from mtf_bert.storage.literal import require_tensorflows
 from mtf_bert.tasks.self_supervised import adversarial
+from mtf_bert.training.checkpointer import Keeping
 from mtf_bert.training.errors import plain_errors
+from mtf_bert.training.executor import Executor
 from mtf_bert.training.monitor import Monitor
-from mtf_bert.training.pjrt_runner import PjrtRunner
+from mtf_bert.training.pjrt_executor import PjrtExecutor
 from mtf_bert.training.program import Program
-from mtf_bert.training.runner import Runner
-from mtf_bert.training.saving import Saving
+from mtf_bert.training.session_executor import SessionExecutor
 from mtf_bert.training.task import Task
 from mtf_bert.training.task_graph import Batching
-from mtf_bert.training.tpu_runner import TpuRunner
+from mtf_bert.training.tpu_executor import TpuExecutor
 
 T = TypeVar("T")
 
 _BACKENDS: dict[str, Callable[[MeshSettings], Backend]] = {
     "local": open_local,
-    "cluster": open_cluster,
     "tpu": open_tpu,
     "simulated_tpu": open_simulated_tpu,
 }
-_RUNNERS: dict[type, type[Runner]] = {TpuBackend: TpuRunner, PjrtBackend: PjrtRunner}
+_EXECUTORS: dict[type, Callable[[Program], Executor]] = {
+    Backend: SessionExecutor,
+    TpuBackend: TpuExecutor,
+    PjrtBackend: PjrtExecutor,
+}
 _PAUSE_SECONDS = 2.0
 
 
@@ -61,9 +67,8 @@ def _recipe(run: RunPlan[Any], plan: Plan) -> Recipe:
     )
 
 
-def _program(run: RunPlan[Any], task: Task, backend: Backend, machine: Machine, monitor: Monitor) -> Program:
+def _program(run: RunPlan[Any], task: Task, backend: Backend, machine: Machine, monitor: Monitor | None) -> Program:
     settings = run.settings
-    keeping = (settings.keep_checkpoint_max, settings.keep_checkpoint_every_n_hours)
     return Program(
         task,
         run.model.config,
@@ -72,7 +77,7 @@ def _program(run: RunPlan[Any], task: Task, backend: Backend, machine: Machine, 
         _recipe(run, backend.plan),
         seed=settings.seed,
         precision=settings.precision,
-        saving=Saving(settings.save_checkpoints_steps, *keeping, settings.save_checkpoints_secs),
+        keeping=Keeping(settings.keep_checkpoint_max, settings.keep_checkpoint_every_n_hours),
         source=run.model.source,
         monitor=monitor,
         batching=Batching(settings.num_accumulation_steps),
@@ -85,7 +90,7 @@ def _program(run: RunPlan[Any], task: Task, backend: Backend, machine: Machine, 
 def _open_backend(run: Request[Any]) -> Backend:
     name = backend_name(run.settings)
     if name == "pjrt":
-        return open_pjrt(run.settings, run.group, functools.partial(plan_for, run.settings))
+        return open_pjrt(run.settings, functools.partial(plan_for, run.settings))
     return _BACKENDS[name](run.settings)
 
 
@@ -96,16 +101,21 @@ def plan_on_devices(run: Request[Any]) -> Plan:
 
 
 def execute(
-    run: RunPlan[Any], task: Task, work: Callable[[Runner], T], record_paths: Sequence[str] = (), segments: int = 1
+    run: RunPlan[Any], task: Task, work: Callable[[Executor], T], record_paths: Sequence[str] = (), segments: int = 1
 ) -> T:
-    """Opens the backend, and calls `work` with its runner.
+    """Opens the backend, and calls `work` with its executor.
 
     `work` may be called again after a device is lost, and must then go on from the latest checkpoint.
     """
     settings = run.settings
+    if backend_name(settings).endswith("tpu"):
+        for path in record_paths:
+            require_tensorflows(path)
     if settings.verbose_logging:
         tf2.get_logger().setLevel("INFO")
-    monitor = Monitor(run.folder, run.steps, settings.log_every_steps, run.started, settings.profile_step)
+    monitor = None
+    if world.current().index == 0:
+        monitor = Monitor(run.folder, run.steps, settings.log_every_steps, run.started, settings.profile_step)
 
     def attempt() -> T:
         backend = _open_backend(run)
@@ -114,6 +124,7 @@ def execute(
         else:
             machine = machine_of(settings, backend.plan, backend.devices)
         has_steps = run.steps > run.saved_step
+        machine = Machine(**world.on_first(asdict)(machine))  # or unlike machines would choose unlike layouts
         backend.plan, split_weights = settled_plan(
             settings, run.model.config, backend.plan, machine, has_steps, segments
         )
@@ -122,12 +133,15 @@ def execute(
         if split_weights and backend.plan.parts("batch") == 1:
             warn("--split_weights has no effect, since the layout does not split the batch over several processors.")
         program = _program(run.with_settings(split_weights=split_weights), task, backend, machine, monitor)
-        runner = _RUNNERS.get(type(backend), Runner)(program)
-        with backend.active(), contextlib.closing(runner):
-            return work(runner)
+        if isinstance(backend, TpuBackend):
+            backend.iterations_per_loop = min(backend.iterations_per_loop, settings.save_checkpoints_steps)
+        with backend.active(), contextlib.closing(_EXECUTORS[type(backend)](program)) as executor:
+            return work(executor)
 
-    with environment.defaults(), plain_errors(record_paths), contextlib.closing(monitor):
-        return retrying(attempt, settings, lambda: monitor.furthest_step)
+    with environment.defaults(), plain_errors(record_paths), contextlib.ExitStack() as closing:
+        if monitor:
+            closing.callback(monitor.close)
+        return retrying(attempt, settings, lambda: monitor.furthest_step if monitor else 0)
 
 
 def retrying(attempt: Callable[[], T], settings: MeshSettings, progress: Callable[[], int]) -> T:

@@ -1,28 +1,29 @@
-"""Runs a job as one of its processes. Process 0 does the job, and the others lend it their devices."""
+"""Runs a training job: in this process, or in one of several that it starts."""
 
 import contextlib
 import shlex
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from mtf_bert.config.declare import parsed_apart
+from mtf_bert.config.declare import declared, parsed_apart
 from mtf_bert.config.run import RunSettings
-from mtf_bert.layout.addresses import join_address, split_address
-from mtf_bert.layout.hardware import plan_for
-from mtf_bert.layout.launchers import POD_PORT, Rank, find_rank
-from mtf_bert.messages import COMMAND_LINE, RESUME_FIX, DeviceLost, UserError, say
+from mtf_bert.layout.addresses import join_address
+from mtf_bert.layout.hardware import check_backend_flags, plan_for
+from mtf_bert.layout.launchers import POD_PORT, Rank, find_rank, refuse_lone_rank
+from mtf_bert.messages import COMMAND_LINE, UserError, say
 from mtf_bert.process import QUIET_LOG, default_variables
-from mtf_bert.runs.claim import FolderClaim
-from mtf_bert.runs.request import Request, RunResult, make_request
+from mtf_bert.runs.launch import Job, Launch
+from mtf_bert.runs.request import RunResult
 from mtf_bert.runs.terms import terms_of
-from mtf_bert.runtime import joining, tuning
+from mtf_bert.runtime import tuning
 from mtf_bert.runtime.default_platform import default_platform
 from mtf_bert.runtime.extras import require_jax
-from mtf_bert.runtime.follower import follow
-from mtf_bert.runtime.group import Group
-from mtf_bert.storage import checkpoints
+from mtf_bert.storage import checkpoints, files
+from mtf_bert.storage.literal import require_tensorflows
+from mtf_bert.storage.run_folder import RunFolder
 
-_JOINING_SECONDS = 300.0
+_PATIENCE_SECONDS = 300.0
 
 
 def _rank(settings: RunSettings) -> Rank:
@@ -37,66 +38,59 @@ def _rank(settings: RunSettings) -> Rank:
 
 
 @contextlib.contextmanager
-def _saying_how_to_resume(run: Request[Any]) -> Iterator[None]:
+def _saying_how_to_resume(folder: RunFolder, is_named: bool) -> Iterator[None]:
     """Without an --output_dir, the same command would start a new run. So a launch that ends early gives the folder."""
-    path, is_named = run.folder.path, "output_dir" in run.chosen
+    path = folder.path
     again = f"call it again with output_dir={path!r}."
     if command := COMMAND_LINE.get():
         again = f"run: {shlex.join([*command, '--output_dir', path])}"
     try:
         yield
     except (KeyboardInterrupt, SystemExit):
-        if checkpoints.steps_saved(run.folder):
+        if checkpoints.steps_saved(folder):
             say("The same command goes on from the last checkpoint." if is_named else f"To resume, {again}")
         raise
     except Exception as error:
-        if not is_named and checkpoints.steps_saved(run.folder):
+        if not is_named and checkpoints.steps_saved(folder):
             if isinstance(error, UserError):
                 error.args = (str(error).replace("the same command", "the command below"),)
             error.add_note(f"This run had no --output_dir. To resume it, {again}")
         raise
 
 
-def run_job(
-    cls: type[RunSettings],
-    given: Mapping[str, Any],
-    task: str,
-    inputs: Sequence[str],
-    job: Callable[[Request[Any], FolderClaim], RunResult],
-    examples: Mapping[str, Sequence[Any]] | None = None,
-) -> RunResult:
-    """Calls `job` with the run, unless this process is a follower. `examples` are the data given in memory."""
+def _refuse_pipes(cls: type, chosen: Mapping[str, Any]) -> None:
+    for name, value in chosen.items():
+        if declared(cls)[name].is_path:
+            paths = value if isinstance(value, tuple) else [value]
+            files.require_rereadable(paths, f"with several processes --{name} is")
+
+
+def run_job(job: Job, given: Mapping[str, Any], examples: Mapping[str, Sequence[Any]] | None = None) -> RunResult:
+    """`examples` are the data given in memory."""
+    cls = job.settings_class()
     from_file, flags = parsed_apart(cls, given)
     chosen = from_file | flags
     if platform := default_platform(cls(**chosen)):
         chosen["platform"] = platform
     settings = cls(**chosen)
     plan_for(settings)  # every process refuses wrong flags by itself, without waiting for the others
+    check_backend_flags(settings)
+    refuse_lone_rank(settings)
     if settings.platform:
         require_jax(settings.platform)
-    if settings.platform == "cpu":
-        tuning.keep_freed_memory()
-    rank, seconds = _rank(settings), chosen.get("retry_seconds", _JOINING_SECONDS)
-    terms = terms_of(cls, chosen, task, examples or {}) if rank.coordinator else {}
-    if rank.index and rank.coordinator:
-        link = joining.join(*split_address(rank.coordinator), rank.index, rank.size, terms, seconds)
-        return RunResult(**follow(link, rank.index, f"process 0 ({rank.coordinator})"), process_index=rank.index)
+    rank, folder = _rank(settings), RunFolder(settings.output_dir) if settings.output_dir else RunFolder.fresh()
+    if settings.use_tpu or settings.simulate_tpu:
+        require_tensorflows(folder.path)
+    launch = Launch(job, chosen, from_file.keys() - flags.keys(), folder.path)
+    with contextlib.nullcontext() if rank.index else _saying_how_to_resume(folder, bool(settings.output_dir)):
+        if rank.size == 1:
+            if settings.platform == "cpu":
+                tuning.keep_freed_memory()
+            return launch.run()
 
-    group = Group(rank.size)
-    with contextlib.ExitStack() as outermost:
-        try:
-            if rank.coordinator:
-                joining.gather(group, *split_address(rank.coordinator), terms, seconds)
-            with group.interrupting(), FolderClaim() as claim:
-                run = make_request(cls, chosen, from_file.keys() - flags.keys(), task, inputs, group)
-                outermost.enter_context(_saying_how_to_resume(run))
-                result = job(run, claim)
-        except BaseException as error:
-            is_loss = settings.platform and isinstance(error, DeviceLost) and "\n" not in str(error)
-            outcome = DeviceLost(f"{error}.\n{RESUME_FIX}") if is_loss else error
-            group.close(outcome)
-            if is_loss:
-                raise outcome from None
-            raise
-    group.close({name: getattr(result, name) for name in ("output_dir", "step", "metrics", "best")})
-    return result
+        from mtf_bert.runs.parent import run_in_children
+
+        _refuse_pipes(cls, chosen)
+        terms = terms_of(cls, chosen, job.name, examples or {}) if rank.coordinator else {}
+        result = run_in_children(launch, rank, terms, chosen.get("retry_seconds", _PATIENCE_SECONDS))
+        return replace(result, process_index=rank.index)

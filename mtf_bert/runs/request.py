@@ -8,15 +8,13 @@ from typing import Any, Generic, Self, TypeVar
 from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.config.run import RunSettings
 from mtf_bert.families.registry import read_config
-from mtf_bert.layout.hardware import backend_name, check_backend_flags, plan_for
+from mtf_bert.layout.hardware import check_backend_flags, plan_for
 from mtf_bert.layout.plan import Plan
 from mtf_bert.messages import UserError
 from mtf_bert.runs import resuming
 from mtf_bert.runs.earlier import Difference, Earlier
 from mtf_bert.runs.scorer import Scorer, load_scorer
-from mtf_bert.runtime.group import Group
 from mtf_bert.storage import checkpoints, files, run_folder
-from mtf_bert.storage.literal import require_literal
 from mtf_bert.storage.run_folder import RunFolder
 from mtf_bert.tokenization.vocabulary_files import TOKENIZER
 
@@ -62,7 +60,6 @@ class Request(Generic[S]):
     asked_config: BertConfig | None
     config_fixes_vocabulary: bool
     scorer: Scorer | None
-    group: Group
     earlier: Earlier
     from_file: Set[str]
     """Names of the chosen settings that only the --config file gives."""
@@ -141,13 +138,12 @@ def _remembered(stored: Mapping[str, Any], chosen: Mapping[str, Any], inputs: Se
 
 
 def make_request(
-    cls: type[S], chosen: dict[str, Any], from_file: Set[str], job: str, inputs: Sequence[str], group: Group
+    cls: type[S], chosen: dict[str, Any], from_file: Set[str], job: str, inputs: Sequence[str], folder: RunFolder
 ) -> Request[S]:
     """Merges the given settings with those of the run that is resumed, and checks them.
 
     A resumed run keeps each setting that is not given again. Its `inputs` are kept or replaced together.
     """
-    folder = RunFolder(chosen["output_dir"]) if "output_dir" in chosen else RunFolder.fresh()
     here = [name for name, key in _FLAGS_OF_FILES.items() if files.absolute(chosen.get(key, ".")) == folder.file(name)]
     folder.check_is_ours(here)
     found, step = folder.description() or {}, max(checkpoints.steps_saved(folder), default=0)
@@ -163,8 +159,6 @@ def make_request(
     settings = cls(**remembered | chosen)
     plan_for(settings)  # refuses a wrong layout
     check_backend_flags(settings)
-    if backend_name(settings) == "cluster" or files.is_remote(folder.path):
-        require_literal(folder.path, "TensorFlow" if files.is_remote(folder.path) else "the workers")
     returns = description.get("went_back", [])
     if asked := resuming.asked_return(settings, folder, returns):
         returns = [*(each for each in returns if each["step"] < asked["step"]), asked]
@@ -184,7 +178,6 @@ def make_request(
         asked_config=config,
         config_fixes_vocabulary=is_fixed,
         scorer=scorer,
-        group=group,
         earlier=earlier,
         from_file=from_file,
     )

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from mtf_bert import world
 from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.config.effects import Change
 from mtf_bert.config.run import RunSettings
@@ -50,6 +51,7 @@ def check_for_training(run: "Request[Any]") -> None:
             raise refusal(change, run.folder.path)
 
 
+@world.on_first
 def has_stalled(folder: RunFolder, patience: int | None) -> bool:
     """Says whether early stopping has ended the run."""
     if not (patience and (best := folder.best())):
@@ -143,9 +145,10 @@ def asked_return(settings: RunSettings, folder: RunFolder, earlier: list[Mapping
 def newest_whole_step(folder: RunFolder, at_most: int) -> int:
     from mtf_bert.weights.checkpoint import is_whole
 
+    processes = world.current()
     for step in reversed(checkpoints.steps_saved(folder)):
         if step <= at_most:
-            if is_whole(folder.checkpoint(step)):
+            if all(world.all_gather("checksums", is_whole(folder.checkpoint(step), processes.index, processes.size))):
                 return step
             warn(f"the checkpoint {folder.checkpoint(step)} is damaged. Trying the one before it.")
     raise UserError(f"{folder.path} has no whole checkpoint. Restore one from a copy, or choose another --output_dir.")

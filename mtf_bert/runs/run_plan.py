@@ -8,7 +8,7 @@ import time
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from mtf_bert import __version__
+from mtf_bert import __version__, world
 from mtf_bert.config.declare import declared
 from mtf_bert.messages import UserError, say
 from mtf_bert.runs import resuming
@@ -36,22 +36,29 @@ class RunPlan(Request[S]):
     def resumed(self) -> Self:
         """Returns the plan resumed from the newest intact checkpoint, or from the one asked for. It may be slow."""
         folder, asked = self.folder, self.asked_return
-        checkpoints.remove_unfinished(folder)
+        world.on_first(checkpoints.remove_unfinished)(folder)
         if not self.saved_step:
             return self
         step, source = (
             resuming.newest_whole_step(folder, asked["step"] if asked else self.saved_step),
             self.model.source,
         )
-        if step != self.saved_step or not folder.listed_checkpoints():
-            checkpoints.go_back(folder, step)
+        if self._go_back(step):
             source = run_source(folder, folder.checkpoint(step))
-        if asked:
-            with folder.editing() as description:
-                description["went_back"] = self.returns
         shift = max(self.shifted_batches, -step)  # it was worked out for a later step, if that one is damaged
         return replace(self, saved_step=step, shifted_batches=shift, model=self.model._replace(source=source))
 
+    @world.on_first
+    def _go_back(self, step: int) -> bool:
+        """Makes `step` the folder's latest, and says whether it was not."""
+        if is_moved := step != self.saved_step or not self.folder.listed_checkpoints():
+            checkpoints.go_back(self.folder, step)
+        if self.asked_return:
+            with self.folder.editing() as description:
+                description["went_back"] = self.returns
+        return is_moved
+
+    @world.on_first
     def remember(self, name: str) -> None:
         """Stores one setting of a launch that takes no step, and so leaves the others as they were."""
         if name in self.chosen and self.folder.description():
@@ -71,6 +78,7 @@ class RunPlan(Request[S]):
         if is_in_the_way and files.read(path).decode(errors="replace") != vocabulary.own:
             raise UserError(f"{path} is not this run's tokenizer, which must have that name. Move it away.")
 
+    @world.on_first
     def write(self, **more: Any) -> None:
         """Writes all that is needed, beside the checkpoints, to resume or to use the model."""
         folder, (_, config, vocabulary, _) = self.folder, self.model

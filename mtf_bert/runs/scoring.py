@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from mtf_bert import world
 from mtf_bert.runs.request import Request
 from mtf_bert.storage import files, results, run_folder
 from mtf_bert.storage.run_folder import RunFolder
@@ -65,6 +66,7 @@ class Scoring:
         }
         return origin_of(run, step, self.data, self.size) | more
 
+    @world.on_first
     def is_other_data(self, run: Request[Any]) -> bool:
         """Says whether, in a launch that takes no step, its results would replace those of the run's own data."""
         if run.saved_step and self.is_apart:

@@ -45,7 +45,7 @@ def _described_gpus(machine: Machine, count: int) -> Sequence[Any]:
 def target_devices(machine: Machine, count: int) -> Sequence[Any]:
     """Returns `count` devices to compile for. An accelerator is only described, so none need be here."""
     if machine.kind == "cpu":
-        return jax_internals.cpu_client(count, None, 0, 1, "").devices()
+        return jax_internals.cpu_client(count).devices()
     try:
         if machine.kind == "gpu":
             return _described_gpus(machine, count)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import ml_dtypes
 import numpy as np
 
+from mtf_bert import world
 from mtf_bert.runtime import cudnn
 from mtf_bert.runtime.portable import PortableProgram, Slicing
 from mtf_bert.runtime.processors import Processors, Refused
@@ -136,7 +137,8 @@ def disagreement(processors: Processors, mesh_sizes: Sequence[int], call: cudnn.
         try:
             forward, backward = (_on_device(processors, mesh_sizes, f) for f in (case.forward(), case.backward()))
             for seed in range(2):  # the two directions count their calls apart, and must stay in step
-                if fault := _trial(case, forward, backward, seed):
+                faults = world.all_gather("cuDNN's check", _trial(case, forward, backward, seed))
+                if fault := next(filter(None, faults), None):
                     return fault
         except Refused as reason:  # an older GPU or cuDNN has no such kernel
             return f"XLA refused it: {reason}"

@@ -7,7 +7,6 @@ from dataclasses import replace
 from importlib import metadata
 
 from mtf_bert.config.mesh import LayoutSettings, MeshSettings
-from mtf_bert.layout.hardware import worker_addresses
 from mtf_bert.layout.launchers import find_rank
 from mtf_bert.layout.notation import parse_mesh, processor_count
 from mtf_bert.messages import note, warn
@@ -37,7 +36,7 @@ def _is_ruled_out() -> bool:
 def _names_a_backend(settings: LayoutSettings) -> bool:
     if settings.platform or not isinstance(settings, MeshSettings):
         return bool(settings.platform)
-    return bool(settings.use_tpu or settings.simulate_tpu or worker_addresses(settings.workers))
+    return settings.use_tpu or settings.simulate_tpu
 
 
 def default_platform(settings: LayoutSettings) -> str | None:

@@ -1,12 +1,12 @@
 """One process's devices, with the slices and the compiled programs that they hold."""
 
 import contextlib
+import functools
 import gzip
 import math
 import os
-import sys
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,95 +15,80 @@ import numpy as np
 from jax.experimental import mesh_utils
 from jax.extend.backend import get_backend
 
+from mtf_bert import world
 from mtf_bert.messages import UserError
 from mtf_bert.planner.this_machine import cpu_features
 from mtf_bert.process import QUIET_LOG, default_variables
 from mtf_bert.runtime import jax_internals, tuning
 from mtf_bert.runtime.cache import CacheEntry
 from mtf_bert.runtime.portable import PortableProgram
-from mtf_bert.runtime.store import Store
+
+RuntimeFault = jax.errors.JaxRuntimeError
 
 
-class _Loaded(NamedTuple):
+class Loaded(NamedTuple):
     program: PortableProgram
     executable: Any
     handlers: list[Callable[[Any], Any]]
 
 
-@contextlib.contextmanager
-def _without_stdout() -> Iterator[None]:
-    """Gloo prints a line for each connection that it makes, at any log level."""
-    sys.stdout.flush()
-    original = os.dup(1)
-    with open(os.devnull, "wb") as nowhere:
-        os.dup2(nowhere.fileno(), 1)
+@functools.cache  # the processes meet under the same keys each time, so they can do so only once
+def _joined_cpu_client(devices: int) -> Any:
+    processes = world.current()
+    if cores := tuning.shares(processes.machines)[processes.index]["cores"]:
+        os.sched_setaffinity(0, cores)  # of this thread, and so of those that XLA starts
+    return jax_internals.cpu_client(devices, processes.index, processes.size, processes.host)
+
+
+def _client(platform: str, cpu_devices: int) -> Any:
+    if platform == "cpu":
+        return _joined_cpu_client(cpu_devices) if world.current().size > 1 else jax_internals.cpu_client(cpu_devices)
     try:
-        yield
-    finally:
-        os.dup2(original, 1)
-        os.close(original)
+        return get_backend(platform)
+    except RuntimeError as error:
+        raise UserError(
+            f"JAX finds no {platform.upper()} ({str(error).splitlines()[0].rstrip('.')}).\n"
+            f"Run pip install '.[{platform}]' in the clone, and check the driver. Or use --platform cpu."
+        ) from None
+
+
+def in_mesh_order(devices: Sequence[Any], mesh_sizes: Sequence[int]) -> list[Any]:
+    """On a TPU, neighbours on the mesh get neighbours on the torus, and only the first axis crosses slices."""
+    slices = len({each.slice_index for each in devices if each.platform == "tpu" and hasattr(each, "slice_index")})
+    if slices <= 1:
+        return list(mesh_utils.create_device_mesh(mesh_sizes, devices, allow_split_physical_axes=True).flat)
+    first, *others = mesh_sizes
+    if first % slices:
+        raise UserError(
+            f"the mesh's first axis has the size {first}, which {slices} TPU slices can't share. "
+            f"Put the batch's axis first, with a multiple of {slices}."
+        )
+    within, between = [first // slices, *others], [slices, *[1] * len(others)]
+    return list(mesh_utils.create_hybrid_device_mesh(within, between, devices, allow_split_physical_axes=True).flat)
 
 
 class Devices:
-    """Its methods are the leader's commands. They take and return only JSON and arrays, and run on one thread."""
-
-    def __init__(self, index: int, host: str) -> None:
-        self._index, self._host, self.store = index, host, Store()
-        self._slices: dict[str, Any] = {}
-        self._programs: dict[int, _Loaded] = {}
-        self._unconnected: set[int] = set()
-        self._cleanup, self._heap = contextlib.ExitStack(), tuning.Heap()
-
-    def serve_store(self, count: int) -> list[Any]:
-        return [self._host, self.store.serve(self._host, count)]
-
     @default_variables(QUIET_LOG)
-    def open(
-        self,
-        platform: str,
-        count: int,
-        cpu_devices: int,
-        store: Sequence[Any],
-        cores: list[int] | None,
-        gpus: list[int] | None,
-    ) -> dict[str, Any]:
-        """Joins the other processes, and describes the devices of all."""
-        self._platform, self._uses_gloo = platform, platform == "cpu" and count > 1
-        if cores and platform == "cpu":
-            os.sched_setaffinity(0, cores)  # of this thread, and so of those that XLA starts
-        if count > 1:
-            self.store.connect(store[0], store[1], self._index)
-        if platform == "cpu":
-            self._client = jax_internals.cpu_client(cpu_devices, self.store.client, self._index, count, self._host)
-        else:
-            self._client = self._accelerator_client(count, gpus)
+    def __init__(self, platform: str, cpu_devices: int) -> None:
+        self._platform, self._client = platform, _client(platform, cpu_devices)
         first = self._client.local_devices()[0]
-        memory = (first.memory_stats() or {}).get("bytes_limit")
-        return {"count": self._client.device_count(), "kind": first.device_kind, "memory": memory}
+        self.count, self.kind = self._client.device_count(), first.device_kind
+        self.memory: int | None = (first.memory_stats() or {}).get("bytes_limit")
+        self._slices: dict[str, Any] = {}
+        self._heap = tuning.Heap()
 
-    def _accelerator_client(self, count: int, gpus: list[int] | None) -> Any:
-        if count > 1:
-            self._cleanup.enter_context(jax_internals.joined(self.store.client, self._index, count, gpus))
-        try:
-            return get_backend(self._platform)
-        except RuntimeError as error:
-            raise UserError(
-                f"JAX finds no {self._platform.upper()} ({str(error).splitlines()[0].rstrip('.')}).\n"
-                f"Run pip install '.[{self._platform}]' in the clone, and check the driver. Or use --platform cpu."
-            ) from None
-
-    def arrange(self, mesh_sizes: list[int], deterministic: bool) -> dict[str, Any]:
-        """Gives each processor a device; on a TPU, neighbours on the mesh get neighbours on the torus."""
-        used = self._client.devices()[: math.prod(mesh_sizes)]
-        self._all = list(mesh_utils.create_device_mesh(mesh_sizes, used, allow_split_physical_axes=True).flat)
+    def arrange(self, mesh_sizes: Sequence[int], deterministic: bool) -> list[tuple[int, str]]:
+        """Gives each processor a device, and returns the process and the name of each."""
+        self._all = in_mesh_order(self._client.devices()[: math.prod(mesh_sizes)], mesh_sizes)
         processors = [n for n, device in enumerate(self._all) if device.process_index == self._client.process_index()]
         self._local = {processor: self._all[processor] for processor in processors}
+        self.own = processors
         # An array of this sharding is only a holder: each device has its own slice, and JAX computes nothing with it.
         self._sharding = jax.NamedSharding(jax.sharding.Mesh(list(self._local.values()), "processor"), jax.P())
         self._numbers = self._on_devices([np.array(processor, np.int32) for processor in processors])
         self._options = tuning.xla_options(self._platform, deterministic)
         self._compiler = jax_internals.Compiler(self._all, self._options)
-        return {"processors": processors, "names": [f"process:{self._index}/{each}" for each in self._local.values()]}
+        return [(each.process_index, f"process:{each.process_index}/{each}") for each in self._all]
 
     def _on_devices(self, slices: Sequence[np.ndarray]) -> Any:
         copies = [jax.device_put(x, to, may_alias=False) for x, to in zip(slices, self._local.values(), strict=True)]
@@ -131,20 +116,12 @@ class Devices:
     def forget_slices(self) -> None:
         self._slices.clear()
 
-    def close(self) -> None:
-        self._slices, self._programs = {}, {}
-        self._cleanup.close()
-
-    def look_up(self, key: int, described: Mapping[str, Any], unused: Sequence[int]) -> bool:
-        """Takes a program for `load`, and says whether the cache has it."""
-        program, executable = PortableProgram(**described), None
-        self._programs = {other: loaded for other, loaded in self._programs.items() if other not in unused}
+    def find_compiled(self, program: PortableProgram) -> Any:
+        """Returns the program's executable from the cache, or None."""
         if cached := self._cache_entry(program).read():
-            with contextlib.suppress(jax.errors.JaxRuntimeError):
-                executable = self._compiler.deserialize(cached)
-        handlers = [jax_internals.as_argument(shape, dtype, self._sharding) for _, shape, dtype in program.updated]
-        self._programs[key] = _Loaded(program, executable, handlers + [list] * (len(program.outputs) + 1))
-        return executable is not None
+            with contextlib.suppress(RuntimeFault):
+                return self._compiler.deserialize(cached)
+        return None
 
     def _cache_entry(self, program: PortableProgram) -> CacheEntry:
         return CacheEntry(
@@ -153,43 +130,30 @@ class Devices:
             [jax.__version__, self._client.platform_version, sorted(cpu_features())],
             [tuning.users_flags("XLA_FLAGS"), os.environ.get("LIBTPU_INIT_ARGS")],
             [(each.id, each.device_kind, each.process_index, getattr(each, "coords", None)) for each in self._all],
+            self.own,
             len(tuning.describe_machine()["cores"]),  # XLA cuts loops into one part for each
         )
 
-    def load(self, key: int, is_cached: bool) -> int:
-        """Makes the program ready to run, and returns how many bytes it needs beside its arguments."""
-        program, executable, handlers = self._programs[key]
-        if not is_cached:
+    def load(self, program: PortableProgram, executable: Any) -> Loaded:
+        """Makes the program ready to run. Without an `executable`, it compiles one."""
+        if executable is None:
             executable = self._compiler.compile(program.text)
-            with contextlib.suppress(jax.errors.JaxRuntimeError):
+            with contextlib.suppress(RuntimeFault):
                 self._cache_entry(program).write(self._compiler.serialize(executable))
-        self._programs[key] = _Loaded(program, executable, handlers)
-        self._unconnected |= {key} if self._uses_gloo else set()
+        handlers = [jax_internals.as_argument(shape, dtype, self._sharding) for _, shape, dtype in program.updated]
         self._heap.trim_if_grown()
-        return executable.get_compiled_memory_stats().temp_size_in_bytes
+        return Loaded(program, executable, handlers + [list] * (len(program.outputs) + 1))
 
-    def try_loading(self, key: int, is_cached: bool) -> int | str:
-        """As `load`, but returns the compiler's refusal. An error would end all the processes."""
-        try:
-            return self.load(key, is_cached)
-        except jax.errors.JaxRuntimeError as error:
-            return str(error).strip().partition("\n")[0][:200]
-
-    def run(self, key: int, inputs: Mapping[str, list[np.ndarray]]) -> Callable[[], dict[str, np.ndarray]]:
-        """Starts a program, and returns what waits for it. Only the leader reads its outputs."""
-        program, executable, handlers = self._programs[key]
+    def start(self, loaded: Loaded, inputs: Mapping[str, list[np.ndarray]]) -> Callable[[], dict[str, np.ndarray]]:
+        """Starts a program, and returns what waits for its outputs."""
+        program, executable, handlers = loaded
         arguments = [self._numbers, *(self._slices[name] for name in program.variables)]
         arguments += [self._on_devices(inputs[name]) for name in program.inputs]
         if self._platform == "cpu":
             self._heap.trim_if_grown()
-        is_connecting = key in self._unconnected
-        with _without_stdout() if is_connecting else contextlib.nullcontext():
-            *results, faults = jax_internals.execute(executable, arguments, handlers)
-            if is_connecting:
-                self._unconnected.remove(key)
-                jax.block_until_ready(faults)
+        *results, faults = jax_internals.execute(executable, arguments, handlers)
         self._slices.update((name, result) for (name, *_), result in zip(program.updated, results, strict=False))
-        outputs = dict(zip(program.outputs, results[len(program.updated) :], strict=True)) if self._index == 0 else {}
+        outputs = dict(zip(program.outputs, results[len(program.updated) :], strict=True))
         for array in (*faults, *(copies[0] for copies in outputs.values())):
             array.copy_to_host_async()
 

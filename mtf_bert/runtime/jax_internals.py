@@ -1,9 +1,7 @@
 """Every call into JAX that is not public API. They are tested with JAX 0.10 and 0.11."""
 
-import contextlib
 import logging
-import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
@@ -13,45 +11,19 @@ from jax._src import distributed, xla_bridge
 from jax._src.clusters.cloud_tpu_cluster import GceTpuCluster
 from jax._src.interpreters import mlir
 from jax._src.lib import _jax, xla_client
-from jax.extend.backend import clear_backends, get_compile_options
-
-_VISIBLE_GPUS = "jax_cuda_visible_devices"
-_NEVER_SECONDS = 30 * 24 * 3600  # JAX aborts a process whose peer is silent, so our own heartbeats must come first
+from jax.extend.backend import get_compile_options
 
 
-def start_store(address: str, count: int) -> Any:
-    """Starts the key-value store through which Gloo, NCCL and TPU hosts find one another."""
-    return _jax.get_distributed_runtime_service(address, count, heartbeat_timeout=_NEVER_SECONDS, recoverable=True)
+def key_value_client() -> Any:
+    """Returns the client that `jax.distributed.initialize` made."""
+    return distributed.global_state.client
 
 
-def connect_to_store(address: str, index: int) -> Any:
-    """Returns once every process has connected. Call `shutdown` on the result before the store goes, or JAX aborts."""
-    with mock.patch.dict(os.environ, no_grpc_proxy=address.rpartition(":")[0].strip("[]")):
-        store = _jax.get_distributed_runtime_client(
-            address, index, heartbeat_timeout=_NEVER_SECONDS, shutdown_on_destruction=False
-        )
-        store.connect()
-    return store
-
-
-def cpu_client(devices: int, store: Any, index: int, count: int, host: str) -> Any:
+def cpu_client(devices: int, index: int = 0, count: int = 1, host: str = "") -> Any:
     """Makes a client apart from JAX's own, which could have only one size, and would listen at the machine's name."""
+    store = key_value_client() if count > 1 else None
     collectives = store and _jax.make_gloo_tcp_collectives(store, hostname=host)
     return xla_client.make_cpu_client(True, store, index, count, collectives, devices)
-
-
-@contextlib.contextmanager
-def joined(store: Any, index: int, count: int, gpus: Sequence[int] | None) -> Iterator[None]:
-    """Inside this, JAX's own clients are made anew, and joined as `jax.distributed.initialize` would join them."""
-    visible = jax.config.values[_VISIBLE_GPUS]
-    try:
-        with mock.patch.multiple(distributed.global_state, client=store, process_id=index, num_processes=count):
-            jax.config.update(_VISIBLE_GPUS, ",".join(map(str, gpus)) if gpus else visible)
-            clear_backends()
-            yield
-    finally:
-        jax.config.update(_VISIBLE_GPUS, visible)
-        clear_backends()
 
 
 def tpu_pod() -> tuple[int, int, str] | None:

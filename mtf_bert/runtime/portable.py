@@ -1,5 +1,6 @@
 """What the runtime is given: a program that every processor runs, and how tensors are cut into slices."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -37,34 +38,55 @@ class Slicing:
     """For each axis of the tensor, the axis of the mesh that splits it."""
     dtype: str = "float32"
 
-    def _region(self, processor: int) -> Any:
-        """Returns the index of a processor's slice. Its Ellipsis keeps the slice of a scalar an array."""
+    def region(self, processor: int) -> list[range]:
+        """Returns the part of the tensor that a processor holds, without its padding."""
         coordinates = np.unravel_index(processor, self.mesh_sizes)
         parts = (0 if axis is None else int(coordinates[axis]) for axis in self.mesh_axes)
-        return (*(slice(n * size, (n + 1) * size) for n, size in zip(parts, self.slice_shape, strict=True)), ...)
+        sizes = zip(parts, self.slice_shape, self.shape, strict=True)
+        return [range(min(n * size, whole), min((n + 1) * size, whole)) for n, size, whole in sizes]
 
-    def _parts(self) -> np.ndarray:
+    def bounds(self, processors: Sequence[int]) -> list[range]:
+        """Returns the smallest region that holds the slices of all the `processors`."""
+        axes = zip(*map(self.region, processors), strict=True)
+        return [range(min(each.start for each in axis), max(each.stop for each in axis)) for axis in axes]
+
+    def parts(self) -> np.ndarray:
         """Numbers each processor's slice, so that equal slices have equal numbers."""
         kept = [size if axis in self.mesh_axes else 1 for axis, size in enumerate(self.mesh_sizes)]
         return np.broadcast_to(np.arange(np.prod(kept)).reshape(kept), self.mesh_sizes).ravel()
 
-    def holders(self) -> list[int]:
-        """Returns the first processor that holds each distinct slice."""
-        return np.unique(self._parts(), return_index=True)[1].tolist()
+    def holders(self) -> list[list[int]]:
+        """Returns, for each distinct slice that is more than padding, the processors that hold it."""
+        found: dict[int, list[int]] = {}
+        for processor, part in enumerate(self.parts().tolist()):
+            found.setdefault(part, []).append(processor)
+        return [each for each in found.values() if each[0] == 0 or all(self.region(each[0]))]
 
-    def cut(self, whole: Any, processors: Sequence[int]) -> list[np.ndarray]:
-        """Returns the slice of each of the `processors`. Those that hold the same slice get the same array."""
-        whole, parts, made = np.asarray(whole, self.dtype), self._parts(), {}
-        if whole.shape != tuple(self.shape):
-            raise ValueError(f"a tensor of shape {whole.shape} was given for one of shape {tuple(self.shape)}")
+    @functools.cached_property
+    def first_holders(self) -> set[int]:
+        return {each[0] for each in self.holders()}
+
+    def cut(self, values: Any, processors: Sequence[int]) -> list[np.ndarray]:
+        """Returns the slice of each of the `processors`, from the whole tensor or from their `bounds` in it.
+
+        Those that hold the same slice get the same array.
+        """
+        values, parts, made = np.asarray(values, self.dtype), self.parts(), {}
+        given = [*map(range, self.shape)] if values.shape == tuple(self.shape) else self.bounds(processors)
+        if values.shape != tuple(map(len, given)):
+            raise ValueError(f"a tensor of shape {values.shape} was given for one of shape {tuple(self.shape)}")
         for processor in processors:
             if parts[processor] not in made:
-                values = whole[self._region(processor)]
-                missing = [(0, size - held) for size, held in zip(self.slice_shape, values.shape, strict=True)]
-                made[parts[processor]] = np.pad(values, missing) if np.any(missing) else values
+                own = values[index_of(self.region(processor), given)]
+                missing = [(0, size - held) for size, held in zip(self.slice_shape, own.shape, strict=True)]
+                made[parts[processor]] = np.pad(own, missing) if any(after for _, after in missing) else own
         return [made[parts[processor]] for processor in processors]
 
-    def paste(self, whole: np.ndarray, processor: int, values: np.ndarray) -> None:
-        """Writes a processor's slice into `whole`, without its padding."""
-        target = whole[self._region(processor)]
-        target[...] = values[tuple(map(slice, target.shape))]
+    def without_padding(self, values: np.ndarray, processor: int) -> np.ndarray:
+        region = self.region(processor)
+        return values[index_of(region, region)]
+
+
+def index_of(inner: Sequence[range], outer: Sequence[range]) -> Any:
+    """Returns the index of one region in the array of another. Its Ellipsis keeps a scalar an array."""
+    return (*(slice(x.start - y.start, x.stop - y.start) for x, y in zip(inner, outer, strict=True)), ...)

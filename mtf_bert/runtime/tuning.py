@@ -12,7 +12,7 @@ from typing import Any
 from mtf_bert.config.limits import BUCKET_BYTES
 from mtf_bert.planner.this_machine import visible_gpus
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -3, -4, -8
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 _A_DAY = 24 * 3600
 
 
@@ -61,10 +61,6 @@ def keep_freed_memory() -> None:
     Call it before threads start: only the main arena can hold a block of over 64 MB.
     """
     _set_malloc({_M_ARENA_MAX: 1, _M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1})
-
-
-def return_freed_memory() -> None:
-    _set_malloc({_M_MMAP_THRESHOLD: 1 << 20})
 
 
 class Heap:

@@ -35,8 +35,6 @@ def is_onnx_export(name: str) -> bool:
 
 
 def read_description(folder: str) -> dict[str, Any]:
-    if files.is_remote(folder):
-        raise UserError(f"an ONNX export must be on this machine. Copy {folder} here.")
     return read_versioned(os.path.join(folder, DESCRIPTION), FORMAT, FORMAT_VERSION)
 
 

@@ -2,21 +2,19 @@
 
 import functools
 import threading
-import weakref
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
 from mtf_bert.compat import tf
 from mtf_bert.config.mesh import LayoutSettings
 from mtf_bert.layout.plan import make_plan
-from mtf_bert.runtime.group import Group
 from mtf_bert.sharding.local import open_local
 from mtf_bert.sharding.pjrt import open_pjrt
 from mtf_bert.training.context import GraphSettings
 from mtf_bert.training.portable_graph import STEP
 from mtf_bert.training.portable_step import step_for
+from mtf_bert.training.session_variables import SessionVariables
 from mtf_bert.training.step_definition import StepDefinition
 from mtf_bert.training.task import Task
 from mtf_bert.training.task_graph import Batching, TaskGraph
@@ -37,7 +35,7 @@ class SessionPrograms:
         self._graph = tf.Graph()
         self._session = tf.Session(graph=self._graph, config=backend.session_config())
         self._mesh_impl = backend.mesh_impl({})
-        self._mesh_impl.restores_all_at_once = False
+        self._mesh_impl.copies_masters = False
         self.loaded: set[str] = set()
 
     def make(self, task: Task, batch: Arrays) -> Predictor:
@@ -46,19 +44,10 @@ class SessionPrograms:
             graph = TaskGraph(task, feeds, self._settings, self._mesh_impl, Batching())
             start = graph.warm_start(self._source)
             lowering, fetches = graph.lower(graph.result.outputs)
-            self._load(start, {variable.name: slices for variable, slices in lowering.variables.items()})
+            lacking = [name for name in start.variables if name not in self.loaded]
+            SessionVariables(self._session, lowering).load(lacking, {name: x.read for name, x in start.loaded.items()})
+            self.loaded.update(lacking)
         return lambda values: self._session.run(fetches, {feeds[name]: x for name, x in values.items()})
-
-    def _load(self, start: WarmStart, slices: Mapping[str, Any]) -> None:
-        """Loads the weights in portions, so that only a few variables are ever held both whole and in slices."""
-        for names in start.portions(name for name in start.variables if name not in self.loaded):
-            if absent := [start.variables[name].initializer for name in names if name not in start.stored]:
-                self._session.run(absent)
-            start.load(self._session, names)
-            if split := [slices[name] for name in names if name in slices and slices[name].spare_master is not None]:
-                self._session.run([each.copy_master_to_slices for each in split])
-                self._session.run([each.release_master() for each in split])
-            self.loaded.update(names)
 
     def close(self) -> None:
         self._session.close()
@@ -68,9 +57,7 @@ class PjrtPrograms:
     """Runs the programs with PJRT, on the devices of this process."""
 
     def __init__(self, source: Source, settings: LayoutSettings) -> None:
-        group = Group()
-        self.close = weakref.finalize(self, group.close)  # the group's threads would keep the weights for ever
-        self._backend = open_pjrt(settings, group, functools.partial(make_plan, settings.mesh_shape, settings.layout))
+        self._backend = open_pjrt(settings, functools.partial(make_plan, settings.mesh_shape, settings.layout))
         self._backend.arrange()
         self._source, self.plan = source, self._backend.plan
         self._settings = GraphSettings(source.config, False, self.plan, 0, settings.precision)
@@ -94,3 +81,6 @@ class PjrtPrograms:
                 return processors.run(compiled, values | {STEP: 0})
 
         return predict
+
+    def close(self) -> None:
+        self._backend.processors.forget_variables()

@@ -1,4 +1,4 @@
-"""Notices a worker or a TPU host that has gone, however it went. TensorFlow alone may wait for one for ever."""
+"""Notices a TPU host that has gone, however it went. TensorFlow alone may wait for one for ever."""
 
 import contextlib
 import socket

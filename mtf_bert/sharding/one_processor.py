@@ -8,11 +8,10 @@ from typing import Any
 from mtf_bert.compat import mtf, stablehlo, tf
 from mtf_bert.compat.internals import has_pending_allreduce
 from mtf_bert.config.target import Target
-from mtf_bert.ops.variables import master_shape
-from mtf_bert.runtime.portable import Slicing
 from mtf_bert.runtime.tuning import BUCKET_BYTES
 from mtf_bert.sharding.collectives import add_before_reducing
 from mtf_bert.sharding.products import compiled_cpu_einsum
+from mtf_bert.sharding.slices import slicing_of
 
 _LARGEST_16_BIT_GROUP = 8  # each addition rounds, so a longer sum is made in float32
 
@@ -25,13 +24,7 @@ class VariableSlice:
         self.argument = tf.placeholder(variable.slice_dtype, mesh_impl.slice_shape(variable.shape))
         self.result: tf.Tensor | None = None
         self.laid_out_tensor = mesh_impl.LaidOutTensor([self.argument])
-        self.slicing = Slicing(
-            master_shape(variable),
-            self.argument.shape.as_list(),
-            mesh_impl.shape.to_integer_list,
-            list(mesh_impl.tensor_layout(variable.shape)),
-            variable.slice_dtype.name,
-        )
+        self.slicing = slicing_of(variable, mesh_impl)
 
     def assign_to_slices(self, assign_fn: Callable[..., Any], values: list[tf.Tensor]) -> tf.Operation:
         if assign_fn is not mtf.assign_slice:

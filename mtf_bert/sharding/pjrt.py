@@ -2,11 +2,11 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any
 
-from mtf_bert.compat import mtf, tf, tf2
+from mtf_bert import world
+from mtf_bert.compat import tf, tf2
 from mtf_bert.config.mesh import LayoutSettings
 from mtf_bert.config.target import Target
 from mtf_bert.layout.plan import Plan
@@ -14,15 +14,13 @@ from mtf_bert.messages import UserError, say, warn
 from mtf_bert.planner.gpus import pool_share
 from mtf_bert.planner.machines import Machine, accelerator_of_kind, shared_by, this_cpu
 from mtf_bert.runtime import attention_check, cudnn
-from mtf_bert.runtime.group import Group
 from mtf_bert.runtime.processors import Processors
 from mtf_bert.sharding.backend import Backend
-from mtf_bert.sharding.one_processor import OneProcessorMeshImpl
 
 
 @dataclass(kw_only=True)
 class PjrtBackend(Backend):
-    """TensorFlow only writes its programs and reads its input, on the leader's CPU."""
+    """TensorFlow only writes its programs and reads its input, on the CPU."""
 
     processors: Processors
     written_for: Target
@@ -35,9 +33,6 @@ class PjrtBackend(Backend):
         config = super().session_config()
         config.device_count["GPU"] = 0
         return config
-
-    def mesh_impl(self, params: Mapping[str, Any]) -> mtf.MeshImpl:
-        return OneProcessorMeshImpl(self.plan.mesh_shape, self.plan.layout, self.written_for)
 
     def arrange(self) -> None:
         """Lays the mesh over the devices. It comes after `--layout auto` has settled the plan."""
@@ -67,26 +62,20 @@ class PjrtBackend(Backend):
                 say(f"The rates of a {found.name} are not known here: plans are rough, and the log has no `mfu`.")
             share = pool_share() if processors.platform == "gpu" else 1  # JAX reports its pool
             return replace(found, memory=(processors.device_memory or math.inf) / share, devices=size)
-        hosts = [each["host"] for each in processors.group.machines().values()]
+        hosts = [each["host"] for each in world.current().machines] or [""]
         return replace(shared_by(this_cpu(), size // len(hosts) * hosts.count(hosts[0])), devices=size)
 
 
-def _processors(group: Group, platform: str, cpu_devices: int) -> Processors:
-    """A job may look at its devices before it uses them, and a group opens them only once."""
+def open_pjrt(settings: LayoutSettings, plan_for: Callable[[int], Plan]) -> PjrtBackend:
+    """`plan_for` gives the plan for a number of devices. On CPUs there is a device for each processor."""
+    platform, processes = settings.platform or "cpu", world.current().size
     if platform == "gpu":
         with contextlib.suppress(RuntimeError):  # too late, if the user's own TensorFlow code has run
             tf2.config.set_visible_devices([], "GPU")
-    group.processors = group.processors or Processors(group, platform, cpu_devices)
-    return group.processors
-
-
-def open_pjrt(settings: LayoutSettings, group: Group, plan_for: Callable[[int], Plan]) -> PjrtBackend:
-    """`plan_for` gives the plan for a number of devices. On CPUs there is a device for each processor."""
-    platform = settings.platform or "cpu"
-    processors = _processors(group, platform, plan_for(group.count).size // group.count)
+    processors = Processors(platform, plan_for(processes).size // processes)
     count = processors.device_count
     plan, found = plan_for(count), f"{count} {platform.upper()} device{'s' * (count > 1)}"
-    if plan.size > count or (plan.size < count and (group.count > 1 or platform == "tpu")):
+    if plan.size > count or (plan.size < count and (processes > 1 or platform == "tpu")):
         raise UserError(
             f"the mesh {plan.mesh_shape} has {plan.size} processors, and there are {found}.\n"
             f"Use a mesh whose sizes multiply to {count}, or leave out --mesh_shape."

@@ -28,7 +28,6 @@ class QuickMeshImpl(SharedMeshImpl):
         if isinstance(devices, str) or len(devices) != size:
             raise UserError(f"the mesh has {size} processors. Give a list of {size} devices, or leave them out.")
         super().__init__(shape, layout, [each or "/device:CPU:0" for each in devices])
-        self.restores_all_at_once = False  # or filling one model's slices would refill those of the models before it
         self._graph: tf.Graph | None = None
 
     def LaidOutVariable(self, variable: mtf.Variable, _: Any) -> Any:

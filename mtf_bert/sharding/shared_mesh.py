@@ -8,9 +8,10 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from mtf_bert.compat import mtf, tf, tf2
-from mtf_bert.compat.internals import unset_variable
+from mtf_bert.compat.internals import master_of, unset_variable
 from mtf_bert.sharding import collectives
 from mtf_bert.sharding.products import cpu_einsum
+from mtf_bert.sharding.slices import slicing_of
 
 _Stock = mtf.placement_mesh_impl.PlacementMeshImpl
 
@@ -36,47 +37,43 @@ class _SharedVariable:
 
     def __init__(self, variable: mtf.Variable, mesh_impl: "SharedMeshImpl") -> None:
         self._variable, self._devices = variable, mesh_impl.devices
-        master, shape = variable.get_master(), variable.shape
-        self.spare_master: Any = None
-        if self._master_will_do(master, mesh_impl):
-            self.laid_out_tensor = mesh_impl.LaidOutTensor([master] * mesh_impl.size)
+        self.slicing = slicing_of(variable, mesh_impl)
+        self.is_master = self._master_will_do()
+        if self.is_master:
+            self.laid_out_tensor = mesh_impl.LaidOutTensor([master_of(variable)] * mesh_impl.size)
             mesh_impl.no_op = mesh_impl.no_op or tf.no_op()
             self.copy_master_to_slices = self.copy_slices_to_master = mesh_impl.no_op
             return
 
-        self.spare_master = getattr(variable, "_master", None)
+        def make_slice(_: int) -> tf.Variable:
+            return unset_variable(tf.TensorShape(self.slicing.slice_shape), variable.slice_dtype, "slice")
 
-        def make_slice(part: tf.Tensor) -> tf.Variable:
-            return unset_variable(part.shape, variable.slice_dtype, "slice")  # restoring sets it
+        slices = _once_each(self._devices, make_slice, self.slicing.parts().tolist())
+        self.laid_out_tensor = mesh_impl.LaidOutTensor(slices)
+        if mesh_impl.copies_masters:
+            self._add_copies(slices, mesh_impl)
+
+    def _add_copies(self, slices: list[tf.Variable], mesh_impl: "SharedMeshImpl") -> None:
+        variable = self._variable
 
         def read(each: tf.Variable) -> tf.Tensor:
             return tf.cast(tf.raw_ops.ReadVariableOp(resource=each.handle, dtype=each.dtype), variable.master_dtype)
 
-        # Copies wait for one another, so that only one variable at a time is in flight between devices.
-        earlier = mesh_impl.last_restore if mesh_impl.restores_all_at_once else []
-        with tf.device(variable.master_device), tf.control_dependencies(earlier):
-            parts = mesh_impl.make_slices(tf.convert_to_tensor(master), shape)
-        slices = _once_each(self._devices, make_slice, parts)
-        self.laid_out_tensor = mesh_impl.LaidOutTensor(slices)
+        with tf.device(variable.master_device):
+            parts = mesh_impl.make_slices(tf.convert_to_tensor(variable.get_master()), variable.shape)
         self.copy_master_to_slices = self.assign_to_slices(mtf.assign_slice, parts)
-        with tf.control_dependencies(mesh_impl.last_gather):
-            values = _once_each(self._devices, read, slices)
-        whole = mesh_impl.combine_slices(values, shape, device=variable.master_device)
+        values = _once_each(self._devices, read, slices)
+        whole = mesh_impl.combine_slices(values, variable.shape, device=variable.master_device)
         self.copy_slices_to_master = variable.assign_to_master(whole)
-        mesh_impl.last_restore, mesh_impl.last_gather = [self.copy_master_to_slices], [self.copy_slices_to_master]
 
-    def _master_will_do(self, master: Any, mesh_impl: "SharedMeshImpl") -> bool:
+    def _master_will_do(self) -> bool:
         variable = self._variable
         return (
-            isinstance(master, tf2.Variable)
+            not isinstance(variable, mtf.StackedVariable)
             and variable.master_dtype == variable.slice_dtype
-            and mesh_impl.slice_shape(variable.shape) == variable.shape.to_integer_list
+            and self.slicing.slice_shape == self.slicing.shape == variable.shape.to_integer_list
             and all(collectives.same_device(device, variable.master_device) for device in set(self._devices))
         )
-
-    def release_master(self) -> tf.Operation:
-        with tf.device(self.spare_master.device):
-            return tf.raw_ops.DestroyResourceOp(resource=self.spare_master.handle)
 
     def assign_to_slices(self, assign_fn: Callable[..., Any], values: list[tf.Tensor]) -> tf.Operation:
         assignments = {}
@@ -95,21 +92,16 @@ class SharedMeshImpl(_Stock):  # type: ignore[misc, valid-type]
     def __init__(self, shape: Any, layout: Any, devices: list[str], compiles_whole_step: bool = False) -> None:
         super().__init__(shape, layout, devices)
         self.compiles_whole_step = compiles_whole_step
-        self.restores_all_at_once = True
+        self.copies_masters = True
+        """False where slices are loaded and saved by themselves, so that their masters never hold anything."""
         self._variables: dict[str, _SharedVariable] = {}
         self.no_op: tf.Operation | None = None  # one for all variables, since operations are slow to make
-        self.last_restore: list[tf.Operation] = []
-        self.last_gather: list[tf.Operation] = []
 
     def LaidOutVariable(self, variable: mtf.Variable, _: Any) -> _SharedVariable:
         """Graphs that are lowered on one mesh, as for several lengths, use the same slices."""
         if variable.name not in self._variables:
             self._variables[variable.name] = _SharedVariable(variable, self)
         return self._variables[variable.name]
-
-    def release_masters(self) -> tf.Operation:
-        """Frees the masters that have slices of their own. Restoring, or copying the slices back, makes them anew."""
-        return tf.group([each.release_master() for each in self._variables.values() if each.spare_master is not None])
 
     def slicewise(self, fn: Callable[..., Any], *inputs: Any) -> Any:
         if owed := collectives.add_before_reducing(self, fn, inputs):

@@ -1,14 +1,18 @@
 """Copying, listing and setting aside the checkpoints of a run folder, as files."""
 
+import contextlib
 import re
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from mtf_bert import world
 from mtf_bert.storage import files, run_folder
 from mtf_bert.storage.partial import remove_abandoned
 from mtf_bert.storage.run_folder import BEST, BEST_STEM, CHECKPOINT_LIST, CHECKPOINT_STEM, EVAL_RESULTS, RunFolder
 from mtf_bert.storage.structured import write_json
+
+_A_DAY = 24 * 3600
 
 
 def _files_of(folder: RunFolder, stem: str) -> dict[str, int]:
@@ -17,6 +21,7 @@ def _files_of(folder: RunFolder, stem: str) -> dict[str, int]:
     return {name: int(found[1]) for name in files.names_in(folder.path) if (found := pattern.fullmatch(name))}
 
 
+@world.on_first
 def steps_saved(folder: RunFolder) -> list[int]:
     """In order, up to the one that the folder's list names as its latest."""
     steps = sorted(set(_files_of(folder, CHECKPOINT_STEM).values()))
@@ -40,13 +45,20 @@ def list_as_latest(folder: RunFolder, step: int, keep: int, keep_every_hours: fl
     _write_list(folder, names[len(old) :])
     for name in old:
         index = folder.file(f"{name}.index")
-        written = files.size_and_time(index)[1] / 1e9 if files.exists(index) else 0
+        written = files.modified(index) if files.exists(index) else 0
         if written > last_kept + 3600 * keep_every_hours:
             last_kept = written
             continue
-        for file, at in reversed(_files_of(folder, CHECKPOINT_STEM).items()):
-            if at == run_folder.step_of(name):
-                files.remove(folder.file(file))
+        remove_step(folder, run_folder.step_of(name))
+
+
+def _files_of_step(folder: RunFolder, step: int) -> list[str]:
+    return [name for name, at in _files_of(folder, CHECKPOINT_STEM).items() if at == step]
+
+
+def remove_step(folder: RunFolder, step: int) -> None:
+    for name in reversed(_files_of_step(folder, step)):
+        files.remove(folder.file(name))
 
 
 def go_back(folder: RunFolder, step: int) -> None:
@@ -73,8 +85,17 @@ def remove_unfinished(folder: RunFolder) -> None:
         remove_abandoned(folder.file(inner))
     pattern = rf"{CHECKPOINT_STEM}-\d+_temp\w*|{CHECKPOINT_LIST}\.tmp[0-9a-f]+|{CHECKPOINT_STEM}-.*\.tempstate\d+"
     pattern += rf"|\.{CHECKPOINT_STEM}-\d+\..*\.partial"
+    saved = _files_of(folder, CHECKPOINT_STEM)
+    indexed = {step for name, step in saved.items() if name.endswith(".index")}
+    newest = max(steps_saved(folder), default=0)
     for name in files.names_in(folder.path):
-        if re.fullmatch(pattern, name):
+        if name in saved and saved[name] > newest and saved[name] not in indexed:  # some processes' files, and no index
+            files.remove(folder.file(name))
+        elif name.startswith(run_folder.SECRET_STEM):
+            with contextlib.suppress(FileNotFoundError):  # the processes of an evaluation may be joining just now
+                if files.modified(folder.file(name)) < time.time() - _A_DAY:
+                    files.remove(folder.file(name))
+        elif re.fullmatch(pattern, name):
             for inner in files.names_in(folder.file(name)):
                 files.remove(files.join(folder.file(name), inner))
             (files.remove_empty_folder if files.is_folder(folder.file(name)) else files.remove)(folder.file(name))
@@ -83,9 +104,8 @@ def remove_unfinished(folder: RunFolder) -> None:
 def keep_as_best(folder: RunFolder, evaluation: Mapping[str, Any]) -> None:
     """Copies the checkpoint of that evaluation, since the saver removes old ones."""
     step = evaluation["step"]
-    for name, at in _files_of(folder, CHECKPOINT_STEM).items():
-        if at == step:
-            files.copy(folder.file(name), folder.file(BEST_STEM + name.removeprefix(CHECKPOINT_STEM)))
+    for name in _files_of_step(folder, step):
+        files.copy(folder.file(name), folder.file(BEST_STEM + name.removeprefix(CHECKPOINT_STEM)))
     write_json(folder.file(BEST), evaluation)
     for name, at in _files_of(folder, BEST_STEM).items():
         if at != step:

@@ -1,8 +1,10 @@
-"""One set of file operations for local paths and for remote ones, such as `gs://bucket/run`."""
+"""One set of file operations for local paths and for remote ones, such as `s3://bucket/run`."""
 
+import atexit
 import contextlib
 import glob
 import io
+import itertools
 import os
 import posixpath
 import shutil
@@ -14,7 +16,7 @@ from typing import BinaryIO
 
 from mtf_bert.messages import UserError
 from mtf_bert.storage.partial import partial_file, partial_folder
-from mtf_bert.storage.remote import READ_BYTES, RemoteFile, file_system, require_scheme
+from mtf_bert.storage.remote import READ_BYTES, RemoteFile, file_system, is_object_store, kind_of
 
 
 def is_remote(path: str) -> bool:
@@ -26,24 +28,16 @@ def join(folder: str, *names: str) -> str:
 
 
 def absolute(path: str) -> str:
-    if not is_remote(path):
-        return os.path.abspath(os.path.expanduser(path))
-    require_scheme(path)
-    return path.rstrip("/")
+    path = path.removeprefix("file://")
+    return path.rstrip("/") if is_remote(path) else os.path.abspath(os.path.expanduser(path))
 
 
 def exists(path: str) -> bool:
-    if not is_remote(path):
-        return os.path.exists(path)
-    with file_system(path) as gfile:
-        return gfile.exists(path)
+    return kind_of(path) is not None if is_remote(path) else os.path.exists(path)
 
 
 def is_folder(path: str) -> bool:
-    if not is_remote(path):
-        return os.path.isdir(path)
-    with file_system(path) as gfile:
-        return gfile.isdir(path)
+    return kind_of(path) == "directory" if is_remote(path) else os.path.isdir(path)
 
 
 def is_stream(path: str) -> bool:
@@ -57,25 +51,36 @@ def require_rereadable(paths: Sequence[str], what: str) -> None:
 
 
 def names_in(folder: str) -> list[str]:
-    if not is_folder(folder):
-        return []
     if not is_remote(folder):
-        return sorted(os.listdir(folder))
-    with file_system(folder) as gfile:
-        return sorted({name.strip("/").split("/")[0] for name in gfile.listdir(folder)})
-
-
-def size_and_time(path: str) -> tuple[int, int]:
-    if not is_remote(path):
-        status = os.stat(path)
-        return status.st_size, status.st_mtime_ns
-    with file_system(path) as gfile:
-        remote = gfile.stat(path)
-        return remote.length, remote.mtime_nsec
+        return sorted(os.listdir(folder)) if os.path.isdir(folder) else []
+    with contextlib.suppress(FileNotFoundError), file_system(folder) as (system, inner):
+        found = {name.strip("/") for name in system.ls(inner, detail=False)} - {inner.strip("/")}
+        return sorted(map(posixpath.basename, found))
+    return []
 
 
 def size(path: str) -> int:
-    return size_and_time(path)[0]
+    if not is_remote(path):
+        return os.path.getsize(path)
+    with file_system(path) as (system, inner):
+        return system.info(inner)["size"]
+
+
+def modified(path: str) -> float:
+    """Returns when a file was written, in seconds since 1970."""
+    if not is_remote(path):
+        return os.path.getmtime(path)
+    with file_system(path) as (system, inner):
+        return system.modified(inner).timestamp()
+
+
+def version(path: str) -> tuple[int, int | str]:
+    """Returns a file's size, and a value that changes when it is written."""
+    if not is_remote(path):
+        status = os.stat(path)
+        return status.st_size, status.st_mtime_ns
+    with file_system(path) as (system, inner):
+        return size(path), system.ukey(inner)
 
 
 def make_folder(path: str) -> None:
@@ -84,8 +89,9 @@ def make_folder(path: str) -> None:
     if not is_remote(path):
         os.makedirs(path, exist_ok=True)
         return
-    with file_system(path) as gfile:
-        gfile.makedirs(path)
+    if not is_object_store(path):  # which has no folders, and would make a mistyped bucket
+        with file_system(path) as (system, inner):
+            system.makedirs(inner, exist_ok=True)
 
 
 def remove(path: str) -> None:
@@ -93,20 +99,28 @@ def remove(path: str) -> None:
         if not is_remote(path):
             os.remove(path)
             return
-        with file_system(path) as gfile:
-            gfile.remove(path)
+        with file_system(path) as (system, inner):
+            system.rm_file(inner)
 
 
 def move(path: str, destination: str) -> None:
     if not is_remote(path):
         os.replace(path, destination)
-        return
-    with file_system(path) as gfile:
-        gfile.rename(path, destination, overwrite=True)
+    elif is_folder(path):
+        make_folder(destination)
+        for name in names_in(path):
+            move(join(path, name), join(destination, name))
+    else:
+        copy(path, destination)
+        remove(path)
 
 
 def copy(path: str, destination: str) -> None:
-    """For files that never change: where it can, the copy shares the original's blocks."""
+    """For files that never change: where it can, the copy shares the original's blocks, or is made by the store."""
+    if is_remote(path) and is_remote(destination):
+        with file_system(path) as (system, inner), file_system(destination) as (other, there):
+            if system is other:
+                return system.cp_file(inner, there)
     remove(destination)
     with contextlib.suppress(OSError):
         return os.link(path, destination)
@@ -114,9 +128,37 @@ def copy(path: str, destination: str) -> None:
         shutil.copyfileobj(original, file, 1 << 24)
 
 
+def local_copy(path: str) -> str:
+    """Returns a local file or folder with the content of `path`. A download lasts until the process ends."""
+    if not is_remote(path):
+        return path
+    atexit.register(shutil.rmtree, scratch := tempfile.mkdtemp(prefix="mtf-bert-"), ignore_errors=True)
+    _download(path, local := os.path.join(scratch, posixpath.basename(path)))
+    return local
+
+
+def _download(path: str, local: str) -> None:
+    if is_folder(path):
+        os.mkdir(local)
+        for name in set(names_in(path)) - {"", ".", ".."}:
+            _download(join(path, name), os.path.join(local, name))
+    else:
+        with file_system(path) as (system, inner):
+            system.get_file(inner, local)
+
+
 def remove_empty_folder(path: str) -> None:
     with contextlib.suppress(OSError):  # object stores have no empty folders
         os.rmdir(path)
+
+
+def _remote_matches(pattern: str) -> list[str]:
+    folder = posixpath.dirname(pattern)
+    while glob.has_magic(folder) and not is_folder(folder):
+        folder = posixpath.dirname(folder)
+    with file_system(folder) as (system, inner):
+        found = system.glob(glob.escape(inner) + pattern.removeprefix(folder))
+    return [folder + name.removeprefix(inner) for name in found]
 
 
 def match(patterns: Sequence[str], flag: str) -> list[str]:
@@ -126,8 +168,7 @@ def match(patterns: Sequence[str], flag: str) -> list[str]:
         if exists(pattern):
             paths = [pattern]
         elif is_remote(pattern):
-            with file_system(pattern) as gfile:
-                paths = gfile.glob(pattern)
+            paths = _remote_matches(pattern)
         else:  # the folders that exist as they are named, such as the current one, are no part of the pattern
             folder = next((each for each in Path(pattern).parents if each.is_dir()), Path())
             paths = glob.glob(os.path.join(glob.escape(str(folder)), Path(pattern).relative_to(folder)), recursive=True)
@@ -138,9 +179,10 @@ def match(patterns: Sequence[str], flag: str) -> list[str]:
 
 
 def open_read(path: str) -> io.BufferedReader:
-    if is_folder(path):
+    kind = kind_of(path) if is_remote(path) else "directory" if is_folder(path) else exists(path)
+    if kind == "directory":
         raise UserError(f"{path} is a folder, and a file is needed there.")
-    if not exists(path):
+    if not kind:
         raise UserError(f"{path} does not exist. Check the path.")
     return io.BufferedReader(RemoteFile(path), READ_BYTES) if is_remote(path) else open(path, "rb")
 
@@ -148,16 +190,13 @@ def open_read(path: str) -> io.BufferedReader:
 @contextlib.contextmanager
 def writing(path: str) -> Iterator[BinaryIO]:
     """Write a file that appears whole or not at all. If it fails, the old one stays."""
-    path = path.removeprefix("file://")  # there, unlike on a store, TensorFlow's copy would overwrite in place
     if is_remote(path):
         # An open remote file is published however it is closed, so nothing is sent until all is written.
-        with tempfile.NamedTemporaryFile() as local:
-            yield local  # type: ignore[misc]
-            local.flush()
-            if path.startswith("ram://"):  # in TensorFlow 2.15, writing there appends
-                remove(path)
-            with file_system(path) as gfile:
-                gfile.copy(local.name, path, overwrite=True)
+        with tempfile.TemporaryFile() as local:  # it has no name, so that a kill leaves nothing behind
+            yield local
+            local.seek(0)
+            with file_system(path) as (system, inner):
+                system.put_file(f"/dev/fd/{local.fileno()}", inner)
         return
     with partial_file(path) as file:
         yield file
@@ -168,9 +207,45 @@ def write(path: str, content: str | bytes) -> None:
         file.write(content.encode() if isinstance(content, str) else content)
 
 
+def create(path: str, content: bytes, mode: int = 0o666) -> None:
+    """Writes a small file, or raises `FileExistsError`. Of several that try at once, one succeeds."""
+    if is_remote(path):
+        with file_system(path) as (system, inner):
+            system.pipe_file(inner, content, mode="create")
+        return
+    with open(path, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        file.write(content)
+
+
 def read(path: str) -> bytes:
     with open_read(path) as file:
         return file.read()
+
+
+def read_ranges(ranges: Sequence[tuple[str, int, int]]) -> list[bytes]:
+    """Reads each (path, start, end). A store is asked for many at a time."""
+    found: list[bytes] = []
+    for _, together in itertools.groupby(ranges, lambda each: each[0].rpartition("://")[0]):
+        paths, starts, ends = map(list, zip(*together, strict=True))
+        found += (_remote_ranges if is_remote(paths[0]) else _local_ranges)(paths, starts, ends)
+    return found
+
+
+def _local_ranges(paths: list[str], starts: list[int], ends: list[int]) -> Iterator[bytes]:
+    for path, start, end in zip(paths, starts, ends, strict=True):
+        with open(path, "rb") as file:
+            file.seek(start)
+            yield file.read(end - start)
+
+
+def _remote_ranges(paths: list[str], starts: list[int], ends: list[int]) -> Iterator[bytes]:
+    with file_system(paths[0]) as (system, _):
+        contents = system.cat_ranges(paths, starts, ends)
+    for path, content in zip(paths, contents, strict=True):
+        if isinstance(content, Exception):
+            with file_system(path):
+                raise content
+        yield content
 
 
 @contextlib.contextmanager

@@ -25,11 +25,15 @@ def require_utf_8(path: str) -> None:
         raise UserError(f"the path {shown} is not UTF-8, which TensorFlow needs. Rename that folder or file.")
 
 
-def require_literal(path: str, who: str) -> None:
-    """Refuses a path for which no link on this machine can stand in."""
+def require_tensorflows(path: str) -> None:
+    """Refuses a remote path that a TPU's hosts can't use, since they read and write through TensorFlow."""
+    if not files.is_remote(path):
+        return
+    if not path.startswith("gs://"):
+        raise UserError(f"--use_tpu can't reach {path}. Give a local or gs:// path, or use --platform tpu.")
     require_utf_8(path)
     if found := _PATTERN_CHARACTER.search(path):
-        raise UserError(f"{who} would take the {found[0]} in {path} for a pattern. Use a path without * ? [ or \\.")
+        raise UserError(f"--use_tpu would take the {found[0]} in {path} for a pattern. Use a path without * ? [ or \\.")
 
 
 @functools.cache
@@ -47,8 +51,7 @@ def _link(target: str, link: str) -> str:
 
 def literal_folder(path: str) -> str:
     """Returns the path, or a link to it where it holds a character of a pattern, or is not UTF-8."""
-    if files.is_remote(path):
-        require_literal(path, "TensorFlow")
+    require_tensorflows(path)
     return _link(path, os.path.join(_links_for(path), "folder")) if _NEEDS_A_LINK.search(path) else path
 
 

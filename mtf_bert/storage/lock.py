@@ -6,8 +6,6 @@ import os
 import sys
 from collections.abc import Iterator
 
-from mtf_bert.messages import UserError
-
 
 class Lock(enum.Enum):
     TAKEN = enum.auto()
@@ -49,15 +47,6 @@ def _has_name(descriptor: int, path: str) -> bool:
         return os.path.samestat(os.fstat(descriptor), os.stat(path))
     except FileNotFoundError:
         return False
-
-
-@contextlib.contextmanager
-def locked(folder: str) -> Iterator[None]:
-    """Keeps a second trainer out of a local folder."""
-    with holding(folder) as lock:
-        if lock is Lock.BUSY:
-            raise UserError(f"another run is training in {folder}. Stop it, or choose another --output_dir.")
-        yield
 
 
 @contextlib.contextmanager

@@ -57,51 +57,32 @@ def rewrite(path: str, new_entries: Iterable[Mapping[str, Any]]) -> None:
     files.write(path, b"".join(map(_line, new_entries)))
 
 
-class StepLog:
-    """Continued from `step`. Later lines go: those steps were never saved, and will run again.
+class GrowingFile:
+    """A file that is appended to. Object stores can't append, so a remote one is held in memory and uploaded whole."""
 
-    Object stores can't append, so a remote log is held in memory and uploaded whole.
-    """
+    def __init__(self, path: str, content: bytes = b"") -> None:
+        """`content` is what a remote file already holds."""
+        self._path, self._held, self._uploaded_bytes = path, bytearray(content), len(content)
+        self._uploading, self._uploaded_at = threading.Lock(), time.monotonic()
 
-    def __init__(self, path: str, step: float = math.inf) -> None:
-        self._path = path
-        content = files.read(path) if files.is_remote(path) and files.exists(path) else b""
-        with io.BytesIO(content) if files.is_remote(path) or not files.exists(path) else open(path, "rb") as file:
-            size = file.seek(0, os.SEEK_END)
-            last, end = _last_entry(file, size, step)
-        self.last: Mapping[str, Any] = last
-        self._held, self._uploaded_bytes = bytearray(content[:end]), len(content)
-        self._uploader: threading.Thread | None = None
-        self._uploaded_at = time.monotonic()
-        if end < size and not files.is_remote(path):
-            os.truncate(path, end)
-        self.flush()
-
-    def append(self, entry: Mapping[str, Any]) -> None:
-        self.append_lazily(entry)
-        self.flush()
-
-    def append_lazily(self, entry: Mapping[str, Any]) -> None:
+    def append(self, content: bytes) -> None:
         """Never waits for a remote store: a thread uploads now and then, and `flush` sends the rest."""
-        self.last = entry
         if not files.is_remote(self._path):
             with open(self._path, "ab") as file:
-                file.write(_line(entry))
+                file.write(content)
             return
-        self._held += _line(entry)
-        is_busy = self._uploader and self._uploader.is_alive()
-        if not is_busy and time.monotonic() - self._uploaded_at >= SECONDS_BETWEEN_UPLOADS:
-            self._uploader = threading.Thread(target=self.flush_or_warn, name="mtf-bert log upload")
-            self._uploader.start()
+        self._held += content
+        if not self._uploading.locked() and time.monotonic() - self._uploaded_at >= SECONDS_BETWEEN_UPLOADS:
+            self._uploaded_at = time.monotonic()
+            threading.Thread(target=self.flush_or_warn, name="mtf-bert log upload").start()
 
     def flush(self) -> None:
-        """Returns once every line is stored, or raises."""
-        if self._uploader and self._uploader is not threading.current_thread():
-            self._uploader.join()
-        if self._uploaded_bytes != len(self._held):
-            content, self._uploaded_at = bytes(self._held), time.monotonic()
-            files.write(self._path, content)
-            self._uploaded_bytes = len(content)
+        """Returns once everything is stored, or raises."""
+        with self._uploading:
+            if self._uploaded_bytes != len(self._held):
+                content, self._uploaded_at = bytes(self._held), time.monotonic()
+                files.write(self._path, content)
+                self._uploaded_bytes = len(content)
 
     def flush_or_warn(self) -> None:
         """Flushes where a failure must not end the run, or hide why it ended."""
@@ -109,3 +90,27 @@ class StepLog:
             self.flush()
         except OSError as error:
             warn(f"{self._path} lacks its latest lines, since their upload failed: {error.strerror or error}.")
+
+
+class StepLog:
+    """Continued from `step`. Later lines go: those steps were never saved, and will run again."""
+
+    def __init__(self, path: str, step: float = math.inf) -> None:
+        content = files.read(path) if files.is_remote(path) and files.exists(path) else b""
+        with io.BytesIO(content) if files.is_remote(path) or not files.exists(path) else open(path, "rb") as file:
+            size = file.seek(0, os.SEEK_END)
+            last, end = _last_entry(file, size, step)
+        if end < size and files.is_remote(path):
+            files.write(path, content[:end])
+        elif end < size:
+            os.truncate(path, end)
+        self.last: Mapping[str, Any] = last
+        self.file = GrowingFile(path, content[:end])
+
+    def append(self, entry: Mapping[str, Any]) -> None:
+        self.append_lazily(entry)
+        self.file.flush()
+
+    def append_lazily(self, entry: Mapping[str, Any]) -> None:
+        self.last = entry
+        self.file.append(_line(entry))

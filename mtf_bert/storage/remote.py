@@ -1,53 +1,78 @@
-"""Remote files, through TensorFlow's file systems. It loads TensorFlow only when one is used."""
+"""Files at URLs, through `fsspec`. Many of its calls take a path for a pattern, and none of those is used here."""
 
 import contextlib
+import errno
 import io
 import os
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 from mtf_bert.messages import UserError
 
-READ_BYTES = 1 << 19  # what a GFile fetches at a time
-_BUILT_IN_SCHEMES = ("gs", "ram", "file")
+READ_BYTES = 1 << 22
+_NUMBERS: dict[type, int] = {
+    FileNotFoundError: errno.ENOENT,
+    FileExistsError: errno.EEXIST,
+    PermissionError: errno.EACCES,
+}
+_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 
 
-def require_scheme(path: str) -> None:
-    """Refuses a path that TensorFlow has no file system for. Only a program that has loaded it can have added one."""
-    scheme = path.partition("://")[0]
-    if scheme in _BUILT_IN_SCHEMES:
-        return
-    if "tensorflow" not in sys.modules or scheme not in sys.modules["tensorflow"].io.gfile.get_registered_schemes():
-        fix = "Download it" if scheme in ("http", "https", "ftp", "hf") else "Copy the files here, or mount the store"
-        raise UserError(
-            f"{path}: TensorFlow has no file system for {scheme}://. {fix}, and give a local or gs:// path."
-        )
+def is_object_store(url: str) -> bool:
+    return url.partition("://")[0] in _EXTRAS
+
+
+def _open(url: str) -> tuple[Any, str]:
+    import fsspec
+
+    scheme = url.partition("://")[0]
+    try:
+        # Other processes write here too, so no listing may be remembered.
+        return fsspec.core.url_to_fs(url, use_listings_cache=False)
+    except ImportError as error:
+        fix = f"Run pip install '.[{_EXTRAS[scheme]}]' in the clone" if scheme in _EXTRAS else str(error).rstrip(".")
+        raise UserError(f"{url}: the package for {scheme}:// is not installed. {fix}.") from None
+    except ValueError as error:
+        raise UserError(f"fsspec can't open {url} ({error}). Give a local path, or a URL such as s3://.") from None
 
 
 @contextlib.contextmanager
-def file_system(path: str) -> Iterator[Any]:
-    """`tf.io.gfile`, raising what the local file system would."""
-    require_scheme(path)
-    from mtf_bert.compat import environment, tf
-
-    if path.startswith("gs://"):
-        environment.warn_of_read_ahead()
+def _as_os_errors(url: str) -> Iterator[None]:
+    """Each store's client has errors of its own."""
     try:
-        yield tf.io.gfile
-    except tf.errors.NotFoundError as error:
-        raise FileNotFoundError(2, "No such file or directory", path) from error
-    except tf.errors.OpError as error:
-        raise OSError(5, error.message, path) from error
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+        if type(error) is FileNotFoundError and cause in url:
+            cause = os.strerror(errno.ENOENT)
+        raise OSError(_NUMBERS.get(type(error), errno.EIO), cause, url) from error
+
+
+@contextlib.contextmanager
+def file_system(url: str) -> Iterator[tuple[Any, str]]:
+    """Yields the file system and the path in it, and raises what the local file system would."""
+    with _as_os_errors(url):
+        yield _open(url)
+
+
+def kind_of(url: str) -> str | None:
+    """Returns "file", "directory" or None. fsspec's own `exists` would take a store that is down for an empty one."""
+    try:
+        with file_system(url) as (system, path):
+            return system.info(path)["type"]
+    except FileNotFoundError:
+        return None
 
 
 class RemoteFile(io.RawIOBase):
-    """A `GFile` to read, behind the interface that `io`, `gzip` and the like expect."""
+    """A file to read, behind the interface that `io`, `gzip` and the like expect."""
 
-    def __init__(self, path: str) -> None:
-        self._path = path
-        with file_system(path) as gfile:
-            self._file = gfile.GFile(path, "rb")
+    def __init__(self, url: str) -> None:
+        self._url = url
+        with file_system(url) as (system, path):
+            self._file = system.open(path, "rb", cache_type="none")
 
     def readable(self) -> bool:
         return True
@@ -55,18 +80,12 @@ class RemoteFile(io.RawIOBase):
     seekable = readable
 
     def readinto(self, buffer: Any) -> int:
-        with file_system(self._path):
-            data = self._file.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
+        with _as_os_errors(self._url):
+            return self._file.readinto(buffer)
+
+    def readall(self) -> bytes:
+        with _as_os_errors(self._url):
+            return self._file.read()
 
     def seek(self, offset: int, whence: int = 0) -> int:
-        with file_system(self._path):
-            if (offset, whence) != (0, os.SEEK_CUR):
-                self._file.seek(offset, whence)
-            return self._file.tell()
-
-    def close(self) -> None:
-        with file_system(self._path):
-            self._file.close()
-        super().close()
+        return self._file.seek(offset, whence)

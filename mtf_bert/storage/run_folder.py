@@ -7,6 +7,7 @@ import time
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+from mtf_bert import world
 from mtf_bert.messages import UserError
 from mtf_bert.storage import files
 from mtf_bert.storage.literal import require_utf_8
@@ -35,6 +36,7 @@ EVAL_PREDICTIONS = "eval_predictions"
 RESULTS = "results.json"
 OTHER_DATA = "other_data"
 SET_ASIDE = "set_aside"
+SECRET_STEM = ".secret-"
 _NAMES = {CONFIG, VOCABULARY, METRICS, PLACEMENT, EVAL_RESULTS, CHECKPOINT_LIST, EVALUATIONS, PROGRESS, STARTS, BEST}
 _NAMES |= {RESULTS, OTHER_DATA}
 _OTHER_NAMES = re.compile(
@@ -69,6 +71,7 @@ class RunFolder:
     def file(self, name: str) -> str:
         return files.join(self.path, name)
 
+    @world.on_first
     def description(self) -> dict[str, Any] | None:
         """What `run.json` says, or None where no run has started."""
         if not files.exists(self.file(DESCRIPTION)):
@@ -105,6 +108,7 @@ class RunFolder:
         heads, own = described.get("heads", {}), described.get("thresholds", {}).get(str(step), {})
         return {name: head | ({"threshold": own[name]} if name in own else {}) for name, head in heads.items()}
 
+    @world.on_first
     def keep_threshold(self, name: str, threshold: float, step: int | None = None) -> None:
         """Stores a head's decision threshold for one step's weights, or else for all."""
         with self.editing() as description:
@@ -119,6 +123,7 @@ class RunFolder:
             if any(chosen.values()):
                 description["thresholds"] = {at: own for at, own in chosen.items() if own}
 
+    @world.on_first
     def check_is_ours(self, inputs: Collection[str]) -> None:
         """Refuse a folder where a run would replace someone else's files, other than its own `inputs`."""
         require_utf_8(self.path)
@@ -145,19 +150,25 @@ class RunFolder:
 
     def latest_checkpoint(self) -> str | None:
         """The prefix of the newest finished checkpoint."""
+        name = self._latest_name()
+        return name and self.file(name)
+
+    @world.on_first
+    def _latest_name(self) -> str | None:
         if not files.exists(self.file(CHECKPOINT_LIST)):
             return None
         listed = self.listed_checkpoints()
         if not listed or not files.exists(self.file(f"{listed[0]}.index")):
             raise UserError(f"{self.file(CHECKPOINT_LIST)} names no checkpoint that exists. Restore the missing files.")
-        return self.file(listed[0])
+        return listed[0]
 
+    @world.on_first
     def best(self) -> dict[str, Any]:
         """The step and the results of the best evaluation, if one is kept."""
         return read_json(self.file(BEST)) if files.exists(self.file(BEST)) else {}
 
     def best_checkpoint(self) -> str | None:
-        return self.file(f"{BEST_STEM}-{self.best()['step']}") if self.best() else None
+        return self.file(f"{BEST_STEM}-{best['step']}") if (best := self.best()) else None
 
     def last_kept_time(self, unless: int = -1) -> float:
         """When the newest checkpoint that is kept for good was written; before there is one, when the run began.
@@ -168,12 +179,13 @@ class RunFolder:
         names = (name for name in files.names_in(self.path) if re.fullmatch(rf"{CHECKPOINT_STEM}-\d+\.index", name))
         kept = [self.file(name) for name in names if name not in listed]
         began = (self.description() or {}).get("created", time.time())
-        return max([began, *(files.size_and_time(path)[1] / 1e9 for path in kept)])
+        return max([began, *map(files.modified, kept)])
 
     def saved_step(self) -> int:
         prefix = self.latest_checkpoint()
         return step_of(prefix) if prefix else 0
 
+    @world.on_first
     def eval_results(self) -> dict[str, float]:
         lines = (
             files.read(self.file(EVAL_RESULTS)).decode().splitlines() if files.exists(self.file(EVAL_RESULTS)) else []

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from mtf_bert.compat import tf
+from mtf_bert.data.remote_records import UNREADABLE
 from mtf_bert.data.tfrecord import first_damage
 from mtf_bert.messages import OUT_OF_MEMORY_FIX, UserError
 from mtf_bert.ops.lookup import BAD_INPUT, BAD_INPUT_FIX
@@ -24,6 +25,8 @@ def plain_errors(record_paths: Sequence[str] = ()) -> Iterator[None]:
     except tf.errors.OpError as error:
         if found := re.search(f"{BAD_INPUT}(.*?\\.)\\]", error.message):
             raise UserError(f"{found[1]} {BAD_INPUT_FIX}") from None
+        if found := re.search(f"{UNREADABLE}(.*)", error.message):
+            raise UserError(found[1]) from None
         lines = re.sub(r"\{\{.*?\}\}|Error in user-defined function.*?: ", "", error.message).strip().splitlines()
         cause = next((line for line in reversed(lines) if "Restoring" not in line and line[:1].isalnum()), "")
         cause = lines[0].strip() if lines and "Restoring" not in lines[0] else cause

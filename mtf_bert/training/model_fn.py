@@ -1,4 +1,4 @@
-"""The one `model_fn`: any task, on any backend."""
+"""The `model_fn` of any task, for an Estimator."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,25 +9,32 @@ from mtf_bert.data.stream import IS_REAL, Features
 from mtf_bert.messages import say
 from mtf_bert.sharding.placement import describe_variables
 from mtf_bert.sharding.tpu import TpuBackend
+from mtf_bert.training.checkpointer import Checkpointer
+from mtf_bert.training.estimator_hooks import CheckpointHook, MetricsQueue
 from mtf_bert.training.program import Program
-from mtf_bert.training.reporters import LoopReporter, SaveReporter, StepReporter
-from mtf_bert.training.saving import CheckpointHook, ReleaseMasters, make_saver
-from mtf_bert.training.step import Step, count_batch
+from mtf_bert.training.step import Step
 from mtf_bert.weights.local_start import start_locally
 
 Modes = tf.estimator.ModeKeys
 
 
-def make_model_fn(program: Program) -> Callable[..., Any]:
+Watcher = Callable[[MetricsQueue, CheckpointHook], tf.train.SessionRunHook]
+
+
+def make_model_fn(program: Program, watcher: Watcher | None = None) -> Callable[..., Any]:
+    """On a TPU, `watcher` makes the hook that gets each step's metrics, and may save."""
+
     def model_fn(features: Features, labels: None, mode: str, params: Mapping[str, Any]) -> Any:
         step = _Specs(program, features, mode, params)
-        return {Modes.TRAIN: step.train, Modes.EVAL: step.evaluate, Modes.PREDICT: step.predict}[mode]()
+        if mode == Modes.TRAIN:
+            return step.train(watcher)
+        return step.evaluate() if mode == Modes.EVAL else step.predict()
 
     return model_fn
 
 
 class _Specs(Step):
-    """Makes a step's `EstimatorSpec` for each mode, for the backends that run it in a session."""
+    """Makes a step's `EstimatorSpec` for each mode."""
 
     def __init__(self, program: Program, features: Features, mode: str, params: Mapping[str, Any]) -> None:
         mesh_impl, placer = program.backend.mesh_impl(params), program.backend.variable_placer(params)
@@ -52,39 +59,26 @@ class _Specs(Step):
 
         with mtf.utils.outside_all_rewrites():
             ready = tf.constant([], tf.string)  # the default asks every variable, in a graph as large as the model's
-            saver = make_saver()
+            saver = tf.train.Saver(tf.global_variables(), sharded=True)
             return tf.train.Scaffold(
                 tf.no_op(), init_fn=load, saver=saver, ready_op=ready, ready_for_local_init_op=ready
             )
 
-    def _restore_hooks(self, lowering: mtf.Lowering) -> list[Any]:
-        releases = [] if self._is_on_tpu else [ReleaseMasters(self._mesh_impl.release_masters())]
-        return [mtf.MtfRestoreHook(lowering), *releases]
-
-    def train(self) -> Any:
-        program, counts = self._program, count_batch(self._features)
-        lowering, figures, writes = self.lower_update()
-        figures |= {"real_token_share": counts["tokens"] / self.positions, **counts}
-        # The step moves last, after everything that reads it.
-        with tf.control_dependencies([*writes, *figures.values()]):
-            train_op = tf.train.get_global_step().assign_add(1, read_value=False)
-
-        scaffold = self._scaffold()
+    def train(self, watcher: Watcher | None) -> Any:
+        program, (lowering, metrics, train_op) = self._program, self.lower_training(self._features)
+        scaffold, loss, on_tpu = self._scaffold(), metrics["loss"], {}
+        program.record_training_step(describe_variables(lowering), self.flops())
         with mtf.utils.outside_all_rewrites():
-            restore, *releases = self._restore_hooks(lowering)
-            hooks, on_tpu = [restore, *releases], {}
-            program.record_training_step(describe_variables(lowering), self.flops())
-            if program.monitor:
-                if self._is_on_tpu:
-                    hooks.append(reporter := LoopReporter(program.monitor, figures, program.backend.host))
-                    on_tpu["host_call"] = reporter.host_call
-                else:
-                    hooks.append(StepReporter(program.monitor, figures))
-            listeners = [mtf.MtfCheckpointSaverListener(lowering), *releases]
-            listeners += [SaveReporter(program.monitor)] if program.monitor else []
-            hooks.append(CheckpointHook(program.folder, program.saving, scaffold.saver, listeners))
-        # Estimator stops at a loss that is not finite. Such a step was skipped, and the monitor judges how many may be.
-        loss = tf.where_v2(tf.is_finite(figures["loss"]), figures["loss"], 0.0) if program.monitor else figures["loss"]
+            listener = mtf.MtfCheckpointSaverListener(lowering)
+            checkpointer = Checkpointer(program.folder, program.keeping)
+            saving = CheckpointHook(program.folder, checkpointer, scaffold.saver, listener)
+            hooks = [mtf.MtfRestoreHook(lowering), saving]
+            if watcher:
+                queue = MetricsQueue(metrics, program.backend.host)
+                hooks.append(watcher(queue, saving))
+                on_tpu["host_call"] = queue.host_call
+        if watcher:  # Estimator stops at a loss that is not finite. Such a step was skipped, and the monitor judges it.
+            loss = tf.where_v2(tf.is_finite(loss), loss, 0.0)
         return self._spec(scaffold, loss=loss, train_op=train_op, training_hooks=hooks, **on_tpu)
 
     def evaluate(self) -> Any:
@@ -101,12 +95,12 @@ class _Specs(Step):
             return {name: tf.metrics.mean(on_host[name], on_host[f"{name}_weight"]) for name in losses}
 
         how = {"eval_metrics": (metrics, values)} if self._is_on_tpu else {"eval_metric_ops": metrics(**values)}
-        return self._spec(self._scaffold(), loss=values["loss"], evaluation_hooks=self._restore_hooks(lowering), **how)
+        return self._spec(self._scaffold(), loss=values["loss"], evaluation_hooks=[mtf.MtfRestoreHook(lowering)], **how)
 
     def predict(self) -> Any:
         lowering, outputs = self.lower(self.result.outputs)
         outputs[IS_REAL] = self._features[IS_REAL]
-        return self._spec(self._scaffold(), predictions=outputs, prediction_hooks=self._restore_hooks(lowering))
+        return self._spec(self._scaffold(), predictions=outputs, prediction_hooks=[mtf.MtfRestoreHook(lowering)])
 
     def _spec(self, scaffold: tf.train.Scaffold, **parts: Any) -> Any:
         if self._is_on_tpu:

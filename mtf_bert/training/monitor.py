@@ -2,23 +2,24 @@
 
 import contextlib
 import math
+import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from mtf_bert.compat import tf
+from mtf_bert import world
 from mtf_bert.messages import UserError, progress_bar, say, warn
 from mtf_bert.optim.loss_scale import LOWEST_SCALE
 from mtf_bert.storage import checkpoints, files, run_folder
-from mtf_bert.storage.logs import SECONDS_BETWEEN_UPLOADS, StepLog
+from mtf_bert.storage.logs import StepLog
 from mtf_bert.storage.run_folder import RunFolder
 from mtf_bert.storage.structured import write_json
 from mtf_bert.training.curves import draw_curves
+from mtf_bert.training.events import EventLog
 
 MAX_SKIPPED_STEPS = 5  # in a row
 _SECONDS_BETWEEN_PICTURES = 60
-_QUEUED_EVENTS = 100_000  # training waits when the queue is full, as it may be during an upload
 _BAR = "{desc} {n_fmt}/{total_fmt} |{bar}| {elapsed}, {remaining} left{postfix}"
 
 
@@ -27,9 +28,12 @@ class _Work:
     steps: int = 0
     tokens: int = 0
     seconds: float = 0.0
+    save_seconds: float = 0.0
 
 
 class Monitor:
+    """Only the first process has one."""
+
     def __init__(
         self,
         folder: RunFolder,
@@ -43,19 +47,21 @@ class Monitor:
         """How long a step's matmuls would take at the devices' peak rate, if that is known."""
         self._folder, self._last_step, self._log_every, self._started = folder, last_step, log_every, started
         self.traced_step, self._drawn_at = traced_step, time.monotonic()
-        self._events: Any = None
+        self._events, self._drawing = EventLog(folder.path), threading.Lock()
         self._bar: Any = None
-        self.reports_warm_start = True
+        self._reports_warm_start = True
         self._has_described = False
         self._unlogged = _Work()
         self._step = self._skipped = self.furthest_step = 0
         self._log: StepLog | None = None
-        self._described = folder.description()
+        with world.alone():
+            self._described = folder.description()
 
+    @world.alone()
     def _check_folder(self) -> None:
         """Checks that the folder is still this run's.
 
-        TensorFlow's saver would create it again, or write into a new run that has taken its name.
+        A save would create it again, or write into a new run that has taken its name.
         """
         if self._described:
             now = self._folder.description()
@@ -76,15 +82,21 @@ class Monitor:
 
     def record_warm_start(self, report: str) -> None:
         """Says once what came from the source, though every graph before the first checkpoint loads it."""
-        if self.reports_warm_start:
+        if self._reports_warm_start:
             say(report)
-        self.reports_warm_start = False
+        self._reports_warm_start = False
+
+    @contextlib.contextmanager
+    def without_warm_start_report(self) -> Iterator[None]:
+        self._reports_warm_start = False
+        yield
+        self._reports_warm_start = True
 
     def start(self, step: int) -> None:
         """Records that a session has begun, after `step` steps."""
         self._step = step
         if self._log:
-            self._log.flush()
+            self._log.file.flush()
         self._log = StepLog(self._folder.file(run_folder.METRICS), step)
         self._progress = StepLog(self._folder.file(run_folder.PROGRESS), step)
         saved = self._progress.last if step else {"step": 0, "tokens_seen": 0, "examples_seen": 0}
@@ -94,8 +106,7 @@ class Monitor:
             self._started -= self._log.last.get("elapsed_seconds", 0)
             self._bar = progress_bar("step", self._last_step, initial=step, bar_format=_BAR)
         self._bar.n = step
-        # Makes TensorBoard drop the steps that were never saved.
-        self._writer().add_session_log(tf.SessionLog(status=tf.SessionLog.START), step + 1)
+        self._events.start(step + 1)
 
     def record_steps(self, steps: Sequence[Mapping[str, float]], seconds: float) -> None:
         for metrics in steps:
@@ -113,12 +124,13 @@ class Monitor:
         self._judge(metrics, bool(metrics.pop("is_taken")))
         metrics |= self._speed()
         if self._step in (1, self._last_step) or self._step % self._log_every == 0:
+            stall = {"save_seconds": round(self._unlogged.save_seconds, 3)} if self._unlogged.save_seconds else {}
             self._unlogged = _Work()
             elapsed = round(time.time() - self._started, 3)
             if not files.is_remote(self._folder.path):
                 self._check_folder()
-            self._log.append_lazily({"step": self._step, **metrics, **self._seen, "elapsed_seconds": elapsed})
-            self._write_events(metrics, self._step, "train")
+            self._log.append_lazily({"step": self._step, **metrics, **self._seen, **stall, "elapsed_seconds": elapsed})
+            self._events.add(metrics, self._step, "train")
         shown = f"loss {metrics['loss']:.3f}, {metrics['tokens_per_second']:,.0f} tokens/s"
         if "mfu" in metrics:
             shown += f", {metrics['mfu']:.1%} of peak"
@@ -145,6 +157,7 @@ class Monitor:
                 raise self._diverged("gradients have not been finite since", self._step - MAX_SKIPPED_STEPS)
             warn(f"step {self._step} was skipped: its loss or gradients are not finite.")
 
+    @world.alone()
     def _diverged(self, what: str, step: int) -> UserError:
         advice = "Try a lower --learning_rate, or more warm-up."
         if before := [saved for saved in checkpoints.steps_saved(self._folder) if saved < step - 1]:
@@ -155,18 +168,23 @@ class Monitor:
             advice += f" To go back and leave these batches out: --resume_from_step {before[-1]} --skip_batches {count}"
         return UserError(f"training diverged: {what} step {step}.\n{advice}")
 
-    def record_save(self) -> None:
-        """Records a save before the checkpoint is written, so the logs are complete up to any step that can resume."""
-        self._check_folder()
-        if self._log:
-            self._log.flush()
-        if self._seen:
-            self._progress.append({"step": self._step, **self._seen})
-        self.draw_now_and_then()
+    def record_save(self) -> Callable[[], None]:
+        """Returns what to call, on any thread, before the checkpoint is written: logs reach any step that resumes."""
+        progress = {"step": self._step, **self._seen} if self._seen else None
 
-    @property
-    def wants_trace(self) -> bool:
-        return self._step + 1 == self.traced_step
+        def store() -> None:
+            self._check_folder()
+            if self._log:
+                self._log.file.flush()
+            self._events.file.flush()
+            if progress:
+                self._progress.append(progress)
+            self.draw_now_and_then()
+
+        return store
+
+    def record_stall(self, seconds: float) -> None:
+        self._unlogged.save_seconds += seconds
 
     def record_trace(self, trace: str) -> None:
         path = self._folder.file(f"trace-{self.traced_step}.json")
@@ -174,38 +192,26 @@ class Monitor:
         say(f"Wrote {path}")
 
     def draw_now_and_then(self) -> None:
-        if time.monotonic() - self._drawn_at > _SECONDS_BETWEEN_PICTURES:
-            draw_curves(self._folder)
-            self._drawn_at = time.monotonic()
+        with self._drawing:
+            if time.monotonic() - self._drawn_at > _SECONDS_BETWEEN_PICTURES:
+                draw_curves(self._folder)
+                self._drawn_at = time.monotonic()
 
     def record_evaluation(self, results: Mapping[str, float], step: int) -> None:
         self._check_folder()
-        self._write_events(results, step, "eval")
-        self._writer().flush()
+        self._events.add(results, step, "eval")
+        self._events.file.flush()
 
-    def _writer(self) -> Any:
-        if self._events is None:
-            seconds = SECONDS_BETWEEN_UPLOADS if files.is_remote(self._folder.path) else 30
-            with tf.Graph().as_default():  # it refuses to be made in eager mode
-                self._events = tf.summary.FileWriter(self._folder.path, max_queue=_QUEUED_EVENTS, flush_secs=seconds)
-        return self._events
-
-    def _write_events(self, values: Mapping[str, float], step: int, group: str) -> None:
-        summary = tf.Summary(
-            value=[{"tag": f"{group}/{name}", "simple_value": value} for name, value in values.items()]
-        )
-        self._writer().add_summary(summary, step)
-
+    @world.alone()
     def close(self) -> None:
         """Closes the logs. If the run folder has gone, that error replaces whichever one it caused."""
         if self._bar is not None:
             self._bar.close()
-        if self._events is not None:
-            with contextlib.suppress(tf.errors.OpError):
-                self._events.close()
-        if self._log:
-            self._log.flush_or_warn()
         with contextlib.suppress(OSError):  # it must not hide why the run ended
             self._check_folder()
-            if self._bar is not None:
+        self._events.file.flush_or_warn()
+        if self._log:
+            self._log.file.flush_or_warn()
+        if self._bar is not None:
+            with contextlib.suppress(OSError), self._drawing:
                 draw_curves(self._folder)

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -60,6 +60,14 @@ def _with_donations(text: str, results_of_arguments: Mapping[int, int]) -> str:
     return text[:start] + re.sub(r"%arg(\d+): tensor<[^>]*>", marked, text[start:end]) + text[end:]
 
 
+def batch_slicing(shape: Sequence[int], dtype: str, plan: Plan, micro_batches: int) -> Slicing:
+    """Says how a feature lies on the mesh, once its rows are cut into micro-batches."""
+    rows, rest = shape[0] // micro_batches, list(shape[1:])
+    axis = list(plan.mesh).index(plan.rules["batch"]) if "batch" in plan.rules else None
+    whole, own = ([micro_batches, count, *rest] for count in (rows, rows // plan.parts("batch")))
+    return Slicing(whole, own, list(plan.mesh.values()), [None, axis, *[None] * len(rest)], dtype)
+
+
 class PortableGraph:
     """Makes the step and the features arguments of the default graph. Build on `features`, and then call `write`.
 
@@ -67,21 +75,19 @@ class PortableGraph:
     """
 
     def __init__(self, batch: Mapping[str, tf.Tensor | np.ndarray], plan: Plan, micro_batches: int = 1) -> None:
-        self._sizes, self._parts, self._micro_batches = list(plan.mesh.values()), plan.parts("batch"), micro_batches
-        self._batch_axis = list(plan.mesh).index(plan.rules["batch"]) if "batch" in plan.rules else None
-        self._inputs = {STEP: (tf.placeholder(tf.int32, []), Slicing([], [], self._sizes, [], "int32"))}
+        self._plan, self._micro_batches = plan, micro_batches
+        self._inputs = {STEP: (tf.placeholder(tf.int32, []), Slicing([], [], list(plan.mesh.values()), [], "int32"))}
         tf.add_to_collection(tf.GraphKeys.GLOBAL_STEP, self._inputs[STEP][0])
         self.features: Features = dict(self._features(batch))
 
     def _features(self, batch: Mapping[str, tf.Tensor | np.ndarray]) -> Iterator[tuple[str, tf.Tensor]]:
         """Yields each feature. A processor is sent only its own rows, which it sees repeated for every processor."""
         for name, values in sorted(batch.items()):
-            (rows, *rest), dtype, count = map(int, values.shape), tf.as_dtype(values.dtype), self._micro_batches
-            shape, own = [count, rows // count, *rest], [count, rows // count // self._parts, *rest]
-            argument = tf.placeholder(dtype, own)
-            axes = [None, self._batch_axis, *[None] * len(rest)]
-            self._inputs[name] = argument, Slicing(shape, own, self._sizes, axes, dtype.name)
-            yield name, tf.reshape(tf.tile(argument, [1, self._parts, *[1] * len(rest)]), [rows, *rest])
+            shape = list(map(int, values.shape))
+            slicing = batch_slicing(shape, tf.as_dtype(values.dtype).name, self._plan, self._micro_batches)
+            argument = tf.placeholder(slicing.dtype, slicing.slice_shape)
+            self._inputs[name] = argument, slicing
+            yield name, tf.reshape(tf.tile(argument, [1, self._plan.parts("batch"), *[1] * len(shape[1:])]), shape)
 
     def write(self, lowering: mtf.Lowering, outputs: Features) -> WrittenProgram:
         """Writes the program, with only the arguments that its results need.

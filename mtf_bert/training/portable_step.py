@@ -66,8 +66,7 @@ def _cached_step(definition: StepDefinition, batch: Mapping[str, Any], target: T
 
 def step_for(backend: PjrtBackend, definition: StepDefinition, batch: Mapping[str, Any]) -> PortableStep:
     """Returns the step, with fused attention only if that is right on the backend's devices."""
-    with backend.processors.group.busy():
-        step = _cached_step(definition, batch, backend.written_for)
+    step = _cached_step(definition, batch, backend.written_for)
     if backend.check_attention(step.attention_calls):
         return step
     return step_for(backend, definition, batch)

@@ -10,9 +10,9 @@ from mtf_bert.optim.schedule import Recipe
 from mtf_bert.sharding.backend import Backend
 from mtf_bert.sharding.placement import describe_placement
 from mtf_bert.storage.run_folder import RunFolder
+from mtf_bert.training.checkpointer import Keeping
 from mtf_bert.training.context import GraphSettings
 from mtf_bert.training.monitor import Monitor
-from mtf_bert.training.saving import Saving
 from mtf_bert.training.step_definition import StepDefinition
 from mtf_bert.training.task import Task
 from mtf_bert.training.task_graph import Batching
@@ -28,10 +28,11 @@ class Program:
     recipe: Recipe
     seed: int = 0
     precision: str = "float32"
-    saving: Saving = field(default_factory=Saving)
+    keeping: Keeping = field(default_factory=Keeping)
     source: Source | None = None
     """This supplies the initial weights, until the folder has a checkpoint."""
     monitor: Monitor | None = None
+    """Only the first process has one."""
     batching: Batching = field(default_factory=Batching)
     recompute: bool = False
     local_start: bool = False

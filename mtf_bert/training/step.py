@@ -15,12 +15,6 @@ from mtf_bert.training.task_graph import TaskGraph
 _DECAY = 0.9  # of a task's running means, each step
 
 
-def count_batch(features: Features) -> Features:
-    """Counts a whole batch's real tokens and examples."""
-    tokens = tf.cast(features["input_mask"], tf.float32) * features[IS_REAL][:, None]
-    return {"tokens": tf.reduce_sum(tokens), "examples": tf.reduce_sum(features[IS_REAL])}
-
-
 class Step(TaskGraph):
     def __init__(self, definition: StepDefinition, features: Features, mesh_impl: Any, placer: Any = None) -> None:
         super().__init__(definition.task, features, definition.settings, mesh_impl, definition.batching, placer)
@@ -47,6 +41,16 @@ class Step(TaskGraph):
         ]
         tasks = len(self.result.losses)
         return mtf.sqrt((mtf.add_n(means) + float(tasks - len(means))) / tasks)
+
+    def lower_training(self, features: Features) -> tuple[mtf.Lowering, Features, tf.Operation]:
+        """Returns the lowering of a step for a session, all its metrics, and the operation that takes it."""
+        lowering, metrics, writes = self.lower_update()
+        tokens = tf.reduce_sum(tf.cast(features["input_mask"], tf.float32) * features[IS_REAL][:, None])
+        metrics |= {"real_token_share": tokens / self.positions, "tokens": tokens}
+        metrics["examples"] = tf.reduce_sum(features[IS_REAL])
+        # The step moves last, after everything that reads it.
+        with tf.control_dependencies([*writes, *metrics.values()]):
+            return lowering, metrics, tf.train.get_global_step().assign_add(1, read_value=False)
 
     def lower_update(self) -> tuple[mtf.Lowering, Features, list[tf.Operation]]:
         """Returns the lowering of a training step, the figures to log, and the operations that write variables."""

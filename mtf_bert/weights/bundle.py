@@ -1,11 +1,10 @@
-"""Writes a TensorFlow checkpoint while holding one tensor at a time. TensorFlow's saver needs a file's all at once.
+"""Writes a TensorFlow checkpoint, from one process or several, while holding one tensor at a time.
 
-The data file is the tensors' bytes, one after another. The index is a LevelDB table from names to their places.
+Each writer's data file is its tensors' bytes, one after another. One index lists them all.
 """
 
-import struct
-from collections.abc import Iterable, Mapping
-from typing import BinaryIO
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import google_crc32c
 import numpy as np
@@ -15,60 +14,65 @@ from mtf_bert.data.tfrecord import masked
 from mtf_bert.families.stored import Stored
 from mtf_bert.storage import files
 from mtf_bert.storage.partial import start_writing_back
+from mtf_bert.weights.bundle_index import slice_key, write_table
 
 _CHUNK_BYTES = 1 << 22
-_TABLE_MAGIC, _HANDLES_BYTES = 0xDB4775248B80FB57, 40
+_Entry = internals.tensor_bundle_pb2.BundleEntryProto
+
+Listing = list[dict[str, Any]]
+"""Says, as JSON, where each part is in a data file."""
 
 
-def _varint(number: int) -> bytes:
-    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)
+class Part(NamedTuple):
+    """A tensor, or a slice of one."""
+
+    name: str
+    whole_shape: Sequence[int]
+    starts: Sequence[int]
+    read: Callable[[], np.ndarray]
 
 
-def _block(entries: Iterable[tuple[bytes, bytes]]) -> bytes:
-    """No key borrows letters from the one before it, so a search may start at any."""
-    content, starts = bytearray(), []
-    for key, value in entries:
-        starts.append(len(content))
-        content += _varint(0) + _varint(len(key)) + _varint(len(value)) + key + value
-    starts = starts or [0]
-    return bytes(content) + struct.pack(f"<{len(starts) + 1}I", *starts, len(starts))
+def data_path(prefix: str, shard: int, shards: int) -> str:
+    return f"{prefix}.data-{shard:05}-of-{shards:05}"
 
 
-def _table(entries: Mapping[bytes, bytes]) -> bytes:
-    content = bytearray()
+def write_data(path: str, parts: Iterable[Part]) -> Listing:
+    listing, offset = [], 0
+    with files.writing(path) as file:
+        for part in parts:
+            values, checksum = np.asarray(part.read(), order="C"), 0
+            content = values.reshape(-1).view(np.uint8)
+            for start in range(0, content.size, _CHUNK_BYTES):
+                file.write(content[start : start + _CHUNK_BYTES].data)
+                checksum = google_crc32c.extend(checksum, content[start : start + _CHUNK_BYTES])
+            start_writing_back(file)
+            place = {"offset": offset, "size": content.size, "crc32c": masked(checksum)}
+            shapes = {"whole": list(part.whole_shape), "starts": list(part.starts), "shape": list(values.shape)}
+            listing.append({"name": part.name, "dtype": values.dtype.name, "place": place, **shapes})
+            offset += content.size
+            del part, values, content
+    return listing
 
-    def add(block: bytes) -> bytes:
-        handle, uncompressed = _varint(len(content)) + _varint(len(block)), block + b"\0"
-        content.extend(uncompressed + struct.pack("<I", masked(google_crc32c.value(uncompressed))))
-        return handle
 
-    data = add(_block(sorted(entries.items())))
-    handles = add(_block([])) + add(_block([(max(entries), data)]))
-    return bytes(content) + handles.ljust(_HANDLES_BYTES, b"\0") + struct.pack("<Q", _TABLE_MAGIC)
+def _entry(dtype: str, shape: Sequence[int], **place: int) -> Any:
+    return _Entry(dtype=tf.as_dtype(dtype).as_datatype_enum, shape=tf.TensorShape(shape).as_proto(), **place)
 
 
-def _write_tensor(file: BinaryIO, offset: int, values: np.ndarray) -> tuple[bytes, int]:
-    """Returns its entry in the index, and where the next tensor starts."""
-    content, checksum = np.ascontiguousarray(values).reshape(-1).view(np.uint8), 0
-    for start in range(0, content.size, _CHUNK_BYTES):
-        file.write(chunk := content[start : start + _CHUNK_BYTES].tobytes())
-        checksum = google_crc32c.extend(checksum, chunk)
-    entry = internals.tensor_bundle_pb2.BundleEntryProto(
-        dtype=tf.as_dtype(values.dtype).as_datatype_enum,
-        shape=tf.TensorShape(values.shape).as_proto(),
-        offset=offset,
-        size=content.size,
-        crc32c=masked(checksum),
-    )
-    return entry.SerializeToString(), offset + content.size
+def write_index(prefix: str, listings: Sequence[Listing]) -> None:
+    """The index comes last, so a checkpoint that has one is whole."""
+    entries = {b"": internals.tensor_bundle_pb2.BundleHeaderProto(num_shards=len(listings), version={"producer": 1})}
+    for shard, listing in enumerate(listings):
+        for part in listing:
+            key = part["name"].encode()
+            if part["shape"] != part["whole"]:
+                extents = list(zip(part["starts"], part["shape"], strict=True))
+                whole = entries.setdefault(key, _entry(part["dtype"], part["whole"]))
+                whole.slices.add(extent=[{"start": start, "length": length} for start, length in extents])
+                key = slice_key(part["name"], extents)
+            entries[key] = _entry(part["dtype"], part["shape"], shard_id=shard, **part["place"])
+    files.write(f"{prefix}.index", write_table({key: each.SerializeToString() for key, each in entries.items()}))
 
 
 def write_checkpoint(prefix: str, tensors: Mapping[str, Stored]) -> None:
-    """The index comes last, so a checkpoint that has one is whole."""
-    header = internals.tensor_bundle_pb2.BundleHeaderProto(num_shards=1, version={"producer": 1})
-    entries, offset = {b"": header.SerializeToString()}, 0
-    with files.writing(f"{prefix}.data-00000-of-00001") as file:
-        for name in sorted(tensors):
-            entries[name.encode()], offset = _write_tensor(file, offset, tensors[name].read())
-            start_writing_back(file)
-    files.write(f"{prefix}.index", _table(entries))
+    parts = (Part(name, each.shape, [0] * len(each.shape), each.read) for name, each in sorted(tensors.items()))
+    write_index(prefix, [write_data(data_path(prefix, 0, 1), parts)])

@@ -46,8 +46,6 @@ def _in_folder(folder: str, config: BertConfig | None) -> Source:
     if ONNX_DESCRIPTION in names:
         raise UserError(f"{folder} is an ONNX export, which can only be run. Name the model that it was made from.")
     if ("config.json" in names and run_folder.CONFIG not in names) or {*_WEIGHT_FILES, MODULES} & set(names):
-        if files.is_remote(folder):
-            raise UserError(f"a Hugging Face model must be local or on the hub. Copy {folder} to this machine.")
         return hugging_face_source(folder, in_folder(folder))
     if prefix := _only_or_latest_checkpoint(folder):
         return foreign_source(folder, prefix, config)

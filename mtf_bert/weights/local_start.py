@@ -60,8 +60,12 @@ def with_local_start(name: str, weights: np.ndarray, config: BertConfig) -> np.n
     return weights
 
 
+def is_started_locally(name: str) -> bool:
+    return bool(_CHANGED.fullmatch(name))
+
+
 def start_locally(session: tf.Session, masters: Iterable[tf.Variable], config: BertConfig) -> None:
     for master in masters:
-        if _CHANGED.fullmatch(master.op.name):
+        if is_started_locally(master.op.name):
             weights = with_local_start(master.op.name, session.run(master), config)
             session.run(master.initializer, {master.initializer.inputs[1]: weights})

@@ -1,7 +1,8 @@
 """Starts a model from a source's weights."""
 
+import math
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,6 +13,19 @@ from mtf_bert.messages import UserError
 from mtf_bert.weights.source import Source, summarise
 
 _VALUES_A_PORTION = 1 << 23
+
+
+def in_portions(shapes: Mapping[str, Sequence[int]]) -> list[list[str]]:
+    """Returns groups that are small enough to hold twice, and few: each call to a session walks the whole graph."""
+    portions: list[list[str]] = []
+    room = 0
+    for name, shape in shapes.items():
+        if math.prod(shape) > room or not portions:
+            portions.append([])
+            room = _VALUES_A_PORTION
+        portions[-1].append(name)
+        room -= math.prod(shape)
+    return portions
 
 
 class Wanted(NamedTuple):
@@ -69,22 +83,9 @@ class WarmStart:
         """Those of the source's tensors that the model takes."""
         return {name: self.stored[name] for name in self.variables if name in self.stored}
 
-    def portions(self, names: Iterable[str]) -> list[list[str]]:
-        """Small enough to hold twice, and few: each call to a session walks the whole graph."""
-        portions: list[list[str]] = []
-        room = 0
-        for name in names:
-            size = self.variables[name].shape.num_elements()
-            if size > room or not portions:
-                portions.append([])
-                room = _VALUES_A_PORTION
-            portions[-1].append(name)
-            room -= size
-        return portions
-
-    def load(self, session: tf.Session, names: Iterable[str] | None = None) -> None:
+    def load(self, session: tf.Session) -> None:
         """By feeding: a constant would count against the graph's limit of 2 GB."""
-        for portion in self.portions(filter(self.stored.__contains__, self.variables if names is None else names)):
+        for portion in in_portions({name: each.shape for name, each in self.loaded.items()}):
             initializers = {name: self.variables[name].initializer for name in portion}
             values = {each.inputs[1]: self.stored[name].read() for name, each in initializers.items()}
             session.run(list(initializers.values()), values)

@@ -36,7 +36,7 @@ def stored(folder):
         ({"best_is": "highest"}, "--best_metric"),
         ({"profile_step": 7}, "a launch that takes that step"),
         ({"tpu_zone": "europe-west4-a"}, "--use_tpu"),
-        ({"retry_seconds": 5}, "--workers"),
+        ({"retry_seconds": 5}, "--platform"),
     ],
     ids=lambda each: next(iter(each)) if isinstance(each, dict) else "",
 )

@@ -14,7 +14,7 @@ import pytest
 from numpy.testing import assert_equal
 
 from mtf_bert import UserError, pretrain
-from mtf_bert.storage.lock import locked
+from mtf_bert.storage.lock import holding
 from mtf_bert.training.monitor import Monitor
 from tests.support.finetuning import from_nothing, write_table
 from tests.support.processes import start, steps_logged, wait_for
@@ -62,7 +62,7 @@ def test_going_back_skips_batches_once(one_device, capsys):
 
 def test_a_second_trainer_is_refused(one_device):
     shutil.copytree(one_device.output_dir, "run")
-    with locked("run"), pytest.raises(UserError, match="another run is training in"):
+    with holding("run"), pytest.raises(UserError, match="another run is training in"):
         pretrain(output_dir="run", num_train_steps=9)
     assert pretrain(output_dir="run").step == 6
 

@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mtf_bert import UserError
+from mtf_bert import UserError, pretrain
 from mtf_bert.config.mesh import MeshSettings
 from mtf_bert.config.run import RunSettings
-from mtf_bert.layout.hardware import backend_name, check_backend_flags, plan_for
-from mtf_bert.layout.launchers import Rank, find_rank, first_slurm_host
+from mtf_bert.layout.hardware import check_backend_flags, plan_for
+from mtf_bert.layout.launchers import Rank, find_rank, first_slurm_host, refuse_lone_rank
 from mtf_bert.runs import processes
 from tests.support.processes import needs_jax
 
@@ -19,6 +19,8 @@ TORCH = {"RANK": "3", "WORLD_SIZE": "4", "MASTER_ADDR": "node0", "MASTER_PORT": 
 MPI = {"OMPI_COMM_WORLD_RANK": "3", "OMPI_COMM_WORLD_SIZE": "4", "PMIX_NAMESPACE": "77"}
 SBATCH = {"SLURM_PROCID": "3", "SLURM_NTASKS": "4", "SLURM_JOB_ID": "9", "SLURM_JOB_NODELIST": "n[01-09]"}
 SRUN = SBATCH | {"SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "4", "SLURM_STEP_NODELIST": "n[07-08],m1"}
+PET = {"PET_NNODES": "4", "PET_NODE_RANK": "3", "PET_MASTER_ADDR": "job-0.job", "PET_MASTER_PORT": "29500"}
+SLICES = {"MEGASCALE_NUM_SLICES": "2", "MEGASCALE_SLICE_ID": "1", "MEGASCALE_COORDINATOR_ADDRESS": "t0:8080"}
 CLUSTER = {"worker": ["a:1", "b:1", "c:1"], "chief": ["z:2222"]}
 
 
@@ -48,13 +50,21 @@ def rank_in(monkeypatch):
         (SRUN, "n07:2"),
         (tf_config("worker", 2), "z:2222"),
         ({"TPU_WORKER_ID": "3", "TPU_WORKER_HOSTNAMES": "t0,t1,t2,t3"}, "t0:28476"),
+        (SLICES | {"TPU_WORKER_ID": "1", "TPU_WORKER_HOSTNAMES": "u0,u1"}, "t0:28476"),
+        ({"JAX_NUM_PROCESSES": "4", "JAX_PROCESS_ID": "3", "JAX_COORDINATOR_ADDRESS": "job-0.job:29500"}, "job-0.job:"),
+        (PET, "job-0.job:29500"),
+        (PET | {"PET_NNODES": "2", "PET_NODE_RANK": "1"} | TORCH, "node0:29500"),
     ],
 )
 def test_the_fourth_of_four(rank_in, environment, coordinator):
     rank = rank_in(environment)
     assert (rank.index, rank.size) == (3, 4) and rank.coordinator.startswith(coordinator)
     assert rank_in(environment, coordinator="x:1").coordinator == "x:1"
-    assert rank_in(environment, platform=None) == rank_in(environment, process_count=1) == Rank()
+    assert rank_in(environment, process_count=1) == Rank()
+    with pytest.raises(UserError, match=r"one of 4 processes.*train alone"):
+        pretrain(output_dir="run")
+    assert os.listdir() == []
+    refuse_lone_rank(MeshSettings(process_count=1))
 
 
 def test_a_jobs_processes_agree_on_a_port_and_other_jobs_get_another(rank_in):
@@ -66,10 +76,12 @@ def test_a_batch_script_is_one_process_that_may_start_others(rank_in):
     assert rank_in(SBATCH | {"SLURM_STEPMGR": "n01"}) == Rank() and rank_in(SBATCH, process_count=2) == Rank(0, 2)
 
 
-def test_without_a_platform_tf_config_still_lists_workers(rank_in):
-    rank_in(tf_config("chief", 0))
-    assert backend_name(MeshSettings()) == "cluster" and plan_for(MeshSettings()).size == 3
-    assert backend_name(MeshSettings(platform="cpu")) == "pjrt" and plan_for(MeshSettings(platform="cpu")).size == 4
+def test_tpu_estimator_is_one_client_whatever_hosts_the_tpu_has(rank_in):
+    rank_in({"TPU_WORKER_ID": "0", "TPU_WORKER_HOSTNAMES": "t0,t1"})
+    refuse_lone_rank(MeshSettings(use_tpu=True))
+    rank_in(SRUN)
+    with pytest.raises(UserError, match="train alone"):
+        refuse_lone_rank(MeshSettings(use_tpu=True))
 
 
 @needs_jax
@@ -96,7 +108,7 @@ def test_a_tpu_vm_finds_its_pod_in_its_metadata(monkeypatch):
         ({}, {"process_count": 2, "process_index": 1, "coordinator": "a"}, "host:port"),
         ({}, {"process_count": 2, "platform": None}, "needs --platform"),
         ({}, {"process_count": 2, "mesh_shape": "all:3"}, "can't share equally"),
-        ({}, {"workers": ("a:1",)}, "different backends"),
+        ({}, {"use_tpu": True}, "different backends"),
         ({"TPU_ACCELERATOR_TYPE": "v6e-8"}, {"use_tpu": True, "platform": None}, "use --platform tpu"),
         ({}, {"simulate_tpu": True, "tpu_topology": "v5p-8", "platform": None}, "use --platform tpu"),
         (TORCH | {"RANK": "x"}, {}, r"\$RANK is 'x'"),

@@ -1,7 +1,5 @@
 """Our calls of cuDNN are those that JAX writes, and the check on the device notices a kernel that is wrong."""
 
-import contextlib
-
 import pytest
 
 jax = pytest.importorskip("jax")
@@ -9,9 +7,9 @@ jax = pytest.importorskip("jax")
 from jax._src.cudnn import fused_attention_stablehlo as theirs  # noqa: E402
 
 from mtf_bert.runtime import attention_check, cudnn, jax_internals  # noqa: E402
-from mtf_bert.runtime.group import Group  # noqa: E402
 from mtf_bert.runtime.processors import Processors  # noqa: E402
 from tests.support.cudnn import calls_in, without_cudnn  # noqa: E402
+from tests.support.processes import on_processes  # noqa: E402
 
 PLAIN = cudnn.Attention(3, 32, 48, 2, 16, "bfloat16")
 FORMS = {
@@ -86,17 +84,18 @@ def test_the_check_passes_only_a_kernel_that_is_right(form, fault, finding, monk
     if fault != "absent":
         working = jax_internals.Compiler.compile
         monkeypatch.setattr(jax_internals.Compiler, "compile", lambda self, x: working(self, without_cudnn(x, fault)))
-    with contextlib.closing(Group()) as group:
-        processors = Processors(group, "cpu")
-        processors.arrange([1])
-        found = attention_check.disagreement(processors, [1], FORMS[form])
+    processors = Processors("cpu")
+    processors.arrange([1])
+    found = attention_check.disagreement(processors, [1], FORMS[form])
     assert finding in found if finding else found is None
 
 
 @pytest.mark.slow
 def test_several_processes_go_on_after_a_kernel_is_refused():
-    with contextlib.closing(Group(2)) as group:
-        processors = Processors(group, "cpu")
+    def work():
+        processors = Processors("cpu")
         processors.arrange([2])
-        assert "XLA refused it" in attention_check.disagreement(processors, [2], PLAIN)
-        assert len(processors.arrange([2])) == 2
+        return attention_check.disagreement(processors, [2], PLAIN), processors.start_sum([3])()
+
+    refusal, total = on_processes(2, work)
+    assert "XLA refused it" in refusal and total == [6]

@@ -1,13 +1,10 @@
 """The parts of the runtime that need no devices."""
 
-import contextlib
 import itertools
 import os
-import queue
-import socket
 import subprocess
 import sys
-import time
+from dataclasses import dataclass
 from pathlib import Path
 from platform import libc_ver
 
@@ -15,14 +12,11 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from hypothesis.extra import numpy as st_numpy
 from numpy.testing import assert_array_equal
 
 from mtf_bert import UserError, pretrain
-from mtf_bert.messages import DeviceLost
-from mtf_bert.runtime import cache, link, tuning
-from mtf_bert.runtime.group import Follower, Group
-from mtf_bert.runtime.portable import Slicing
+from mtf_bert.runtime import cache, tuning
+from mtf_bert.runtime.portable import Slicing, index_of
 from tests.support.processes import needs_jax
 from tests.support.samples import ROOT
 
@@ -40,35 +34,16 @@ def test_slices_are_numpys_split_and_give_the_whole_back(mesh, shape, data):
         for n, axis in enumerate(axes):
             expected = expected if axis is None else np.split(expected, parts[n], n)[place[axis]]
         assert_array_equal(found, expected.astype(np.float32), strict=True)
-    joined = np.zeros(shape)
-    for processor in slicing.holders():
-        slicing.paste(joined, processor, slices[processor])
+    joined, everything = np.zeros(shape), [*map(range, shape)]
+    for processor, *_ in slicing.holders():
+        joined[index_of(slicing.region(processor), everything)] += slicing.without_padding(slices[processor], processor)
     assert_array_equal(joined, whole)
-    assert len(slicing.holders()) == np.prod(parts)
 
-
-_SHAPES = st_numpy.array_shapes(min_dims=0, min_side=0)
-
-
-@given(st_numpy.arrays(st.sampled_from(["float32", "int32", "int64", "bool"]), _SHAPES), st.text())
-def test_a_link_carries_arrays_and_text_and_tells_of_its_end(array, text):
-    (near, far), events = map(link.Link, socket.socketpair()), queue.SimpleQueue()
-    far.start(events.put, events.put)
-    near.send({"text": text, "arrays": [array, array.T, array]})
-    message = events.get(timeout=10)
-    near.close()
-    assert message["text"] == text and events.get(timeout=10) == "its connection closed"
-    for found, expected in zip(message["arrays"], [array, array.T, array], strict=True):
-        assert_array_equal(found, expected, strict=True)
-
-
-@given(st.binary(max_size=40), st.booleans())
-def test_a_stranger_is_turned_away(content, is_framed):
-    near, far = socket.socketpair()
-    with near, far, pytest.raises(OSError):
-        near.sendall((b"mtf-bert" + len(content).to_bytes(8, "little")) * is_framed + content)
-        near.shutdown(socket.SHUT_WR)
-        link.Link(far).greeting(1)
+    some = data.draw(st.lists(st.integers(0, np.prod(mesh) - 1), min_size=1, unique=True))
+    for processor, found in zip(
+        some, slicing.cut(whole[index_of(slicing.bounds(some), everything)], some), strict=True
+    ):
+        assert_array_equal(found, slices[processor], strict=True)
 
 
 def test_the_cache_passes_over_damage_and_forgets_what_is_oldest(monkeypatch):
@@ -113,14 +88,22 @@ for megabytes in (100, 100, 100, 200):
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["0", "1", "1", "0"]
 
 
-def test_a_loss_breaks_through_handlers_of_other_errors():
-    group, (near, far) = Group(2), socket.socketpair()
-    with pytest.raises(DeviceLost, match=r"process 1 \(there\)"), group.interrupting():
-        group.add(1, Follower(link.Link(near), {"host": "there"}))
-        with contextlib.suppress(Exception):
-            far.close()
-            for _ in range(1000):
-                time.sleep(0.01)
+@needs_jax
+def test_only_the_first_axis_crosses_tpu_slices():
+    from mtf_bert.runtime.devices import in_mesh_order
+
+    @dataclass(frozen=True)
+    class Chip:
+        id: int
+        slice_index: int
+        coords: tuple
+        platform, device_kind, core_on_chip, process_index = "tpu", "TPU v5 lite", 0, 0
+
+    chips = [Chip(2 * place + number, number, (place % 2, place // 2, 0)) for place in range(4) for number in range(2)]
+    mesh = np.reshape([each.slice_index for each in in_mesh_order(chips, [4, 2])], (4, 2))
+    assert mesh.tolist() == [[0, 0], [0, 0], [1, 1], [1, 1]]
+    with pytest.raises(UserError, match="2 TPU slices can't share"):
+        in_mesh_order(chips, [1, 8])
 
 
 def test_the_missing_extra_is_named(monkeypatch):
@@ -140,25 +123,6 @@ import benchmarks.accelerator.run
 from mtf_bert.runtime import devices, jax_internals, tuning
 module = "func.func public @main(%x: tensor<f32>) -> tensor<f32> { return %x : tensor<f32> }"
 jax_internals.Compiler(jax.devices("cpu"), tuning.xla_options("gpu", True)).compile(module)
-with jax_internals.joined(None, 0, 1, [2, 3]):
-    assert jax.config.values["jax_cuda_visible_devices"] == "2,3" and jax.devices()
-assert jax.config.values["jax_cuda_visible_devices"] == "all"
 """
     environment = os.environ | {"JAX_PLATFORMS": "cpu"}
     assert subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=environment).returncode == 0
-
-
-def test_a_loss_that_lands_in_a_finalizer_still_interrupts(capfd):
-    class Slow:
-        def __del__(self):
-            group._failure = DeviceLost("process 1 is gone")
-            group._interrupt()
-            sum(range(1000))
-
-    group = Group()
-    group.count = 2
-    with pytest.raises(DeviceLost, match="process 1"), group.interrupting():
-        Slow()
-        for _ in range(500):
-            time.sleep(0.01)
-    assert "Traceback" not in capfd.readouterr().err

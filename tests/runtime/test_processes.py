@@ -1,7 +1,9 @@
 """Runs of several real processes, on loopback or in network namespaces that the tests make."""
 
+import json
 import os
 import random
+import re
 import shutil
 import signal
 import subprocess
@@ -13,11 +15,17 @@ import psutil
 import pytest
 from numpy.testing import assert_allclose, assert_equal
 
-from mtf_bert import pretrain
+from mtf_bert import UserError, finetune, pretrain, register_layout, world
 from mtf_bert.messages import DeviceLost
-from tests.support.processes import free_addresses, needs_jax, start, steps_logged, wait_for
+from mtf_bert.runtime.processors import Processors
+from mtf_bert.storage import files
+from tests.support.coreference import write_documents
+from tests.support.finetuning import from_nothing
+from tests.support.processes import free_addresses, needs_jax, on_processes, start, steps_logged, wait_for
 from tests.support.recipes import DROPOUT, assert_same
-from tests.support.samples import ROOT, logged, placement, saved, write_config
+from tests.support.retrieval import triplets, write_rows
+from tests.support.s3 import download
+from tests.support.samples import ROOT, logged, make_corpus, make_vocabulary, placement, saved, write_config
 
 pytestmark = needs_jax
 slow = pytest.mark.slow
@@ -62,22 +70,137 @@ def sixty_steps(inputs, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "mesh",
+    ("count", "mesh"),
     [
-        *(pytest.param(each, marks=slow) for each in ({}, {"layout": "megatron"}, {"split_weights": True})),
-        {"mesh_shape": "b:2,m:2"},
+        *(pytest.param(2, each, marks=slow) for each in ({}, {"layout": "megatron"}, {"split_weights": True})),
+        *(pytest.param(4, each, marks=slow) for each in ({"split_weights": True}, {"mesh_shape": "b:2,m:2"})),
+        pytest.param(2, {"mesh_shape": "m:2,b:2", "layout": "batch:b,num_heads:m,vocab:m"}, marks=slow),
+        (2, {"mesh_shape": "b:2,m:2", "split_weights": True, "num_accumulation_steps": 2}),
     ],
     ids=str,
 )
-def test_two_processes_match_one_device_with_dropout(sixty_steps, mesh):
+def test_processes_match_one_device_with_dropout_and_share_the_writing(sixty_steps, count, mesh):
     settings, expected = sixty_steps
     before = psutil.Process().children()
-    run = pretrain(**settings, **mesh, platform="cpu", process_count=2)
+    run = pretrain(**settings, **mesh, platform="cpu", process_count=count, save_checkpoints_secs=0.2)
     assert_same(run, expected)
+    for key in ("tokens_seen", "examples_seen"):
+        assert logged(run, key) == logged(expected, key)
     for name, values in saved(run).items():
         assert_allclose(values, saved(expected)[name], atol=2e-3, err_msg=name)
-    assert {name.partition("/")[0] for name in placement(run)["devices"]} == {"process:0", "process:1"}
+    assert {name.partition("/")[0] for name in placement(run)["devices"]} == {f"process:{n}" for n in range(count)}
+    sizes = [path.stat().st_size for path in Path(run.output_dir).glob("model.ckpt-60.data*")]
+    assert len(sizes) == count and max(sizes) < 1.1 * min(sizes)
     assert psutil.Process().children() == before
+
+
+def _task_settings(name, all_tasks):
+    if name == "heads":
+        return all_tasks | {"best_metric": "topic_eval_loss", "num_train_epochs": 2}
+    common = from_nothing(".") | {"task_name": name, "num_train_steps": 6, "train_batch_size": 4, "max_seq_length": 32}
+    if name == "coreference":
+        path, common["cluster_epochs"] = write_documents("stories.conll", 8), 1
+    else:
+        path = write_rows("rows.jsonl", triplets(24))
+    return common | {"train_file": path, "eval_file": path}
+
+
+@slow
+@pytest.mark.parametrize("mesh", [{"process_count": 2}, {"process_count": 4, "split_weights": True}], ids=str)
+@pytest.mark.parametrize("name", ["heads", "embedding", "reranking", "coreference"])
+def test_every_task_matches_one_device(all_tasks, name, mesh):
+    settings = _task_settings(name, all_tasks) | {"learning_rate": 1e-3, "log_every_steps": 1}
+    found, expected = finetune(**settings, **mesh, platform="cpu"), finetune(**settings)
+    assert_allclose(logged(found), logged(expected), atol=1e-4, rtol=0)
+    assert found.metrics == pytest.approx(expected.metrics, abs=1e-3)
+    assert len(found.predictions) == len(expected.predictions) and found.best.get("step") == expected.best.get("step")
+
+    def names(run):
+        return {name for name in os.listdir(run.output_dir) if not name.startswith("events") and ".data-" not in name}
+
+    assert names(found) == names(expected)
+    again = finetune(output_dir=found.output_dir, do_eval=True, process_count=2, platform="cpu")
+    assert again.metrics == pytest.approx(expected.metrics, abs=1e-3)
+
+
+@slow
+def test_a_program_gives_its_own_task_texts_and_layouts_to_its_processes(inputs, one_device):
+    """The program has no `if __name__` guard, and its task is defined in it."""
+    program = (
+        Path(ROOT, "tests/support/own_task.py").read_text()
+        + f"""
+import json, mtf_bert
+rows = [{{"text": f"w{{n}} w7", "target": n / 9, "shift": [0.0, 1.0]}} for n in range(8)]
+settings = dict(init_checkpoint={one_device.output_dir!r}, num_train_steps=3, train_batch_size=4, max_seq_length=16)
+for more in ({{}}, dict(platform="cpu", process_count=2)):
+    print(json.dumps(mtf_bert.finetune(OWN(), rows, rows, **settings, **more).metrics))
+"""
+    )
+    name = program.partition("class ")[2].partition("(")[0]
+    Path("program.py").write_text(program.replace("OWN", name))
+    lines = subprocess.check_output([sys.executable, "program.py"], text=True).splitlines()
+    expected, found = (json.loads(line) for line in lines if line.startswith("{"))
+    assert expected and found == pytest.approx(expected, abs=1e-4)
+
+    register_layout("heads_of_a_test", "num_heads:all")
+    Path("vocab.txt").write_text(make_vocabulary().to_text())
+    given = {name: value for name, value in inputs.items() if name != "input_train_files"}
+    given |= {"vocab_file": "vocab.txt", "max_seq_length": 24}
+    texts = make_corpus(60).split("\n\n")
+    run = pretrain(texts=(each for each in texts), **given, platform="cpu", process_count=2, layout="heads_of_a_test")
+    assert_same(run, pretrain(texts=texts, **given))
+
+
+def _exchange_after(action):
+    """Returns work that makes one exchange, lets process 1 take an action, and makes another."""
+
+    def work():
+        processors = Processors("cpu")
+        processors.arrange([2])
+        assert processors.start_sum([1])() == [2]
+        if world.current().index == 1:
+            action()
+        processors.start_sum([1])()
+
+    return work
+
+
+def _mistake():
+    raise UserError("a row is wrong")
+
+
+@pytest.mark.parametrize(
+    ("action", "code", "message"),
+    [
+        (_mistake, 1, r"^process 1 \(.*\): a row is wrong$"),
+        (lambda: os.kill(os.getpid(), signal.SIGKILL), 75, r"^process 1 \(.*\) is lost[^\n]*same command[^\n]*$"),
+        pytest.param(lambda: time.sleep(600), 75, r"^a step has hung for \d+ s. Run the same command", marks=slow),
+        pytest.param(lambda: 1 / 0, 1, r"process 1 .* failed \(ZeroDivisionError", marks=slow),
+        pytest.param(os.abort, 134, r"process 1 .* crashed with signal 6", marks=slow),
+    ],
+    ids=["mistake", "killed", "hung", "fault", "crash"],
+)
+def test_only_what_a_restart_can_cure_has_code_75(action, code, message):
+    with pytest.raises(UserError, match=message) as caught:
+        on_processes(2, _exchange_after(action), patience=10)
+    assert caught.value.exit_code == code and isinstance(caught.value, DeviceLost) == (code == 75)
+
+
+def test_processes_that_go_different_ways_are_stopped():
+    def work():
+        world.require_same("nothing", 7, "")
+        with pytest.raises(UserError, match=r"process 1 .* differ in their index\. Mend it\."):
+            world.require_same("their index", world.current().index, "Mend it.")
+        world.all_gather(f"turn {world.current().index}", None)
+
+    with pytest.raises(UserError, match=r"different ways: process 0 is at turn 0, and process 1 .* at turn 1"):
+        on_processes(2, work)
+
+
+def test_a_pipe_is_refused_since_each_process_would_read_it(inputs):
+    os.mkfifo("pipe")
+    with pytest.raises(UserError, match=r"pipe.*several processes --train_file"):
+        finetune(train_file="pipe", platform="cpu", process_count=2)
 
 
 def test_processes_that_differ_are_refused_by_name(launch, inputs):
@@ -91,45 +214,50 @@ def test_processes_that_differ_are_refused_by_name(launch, inputs):
     assert "--learning_rate is 0.5 on process 1" in errors[0] and "--input_train_files is" in errors[0]
 
 
-@pytest.mark.parametrize(("index", "message"), [(0, "did not join.*process 1"), (1, "no answer from process 0")])
-def test_a_process_that_waits_in_vain_says_for_whom(inputs, index, message):
+def family(process):
+    return [parent := psutil.Process(process.pid), *parent.children()]
 
-    ranks = {"process_count": 2, "process_index": index, "coordinator": free_addresses(1)[0]}
-    with pytest.raises(DeviceLost, match=message):
-        pretrain(**inputs, **ranks, platform="cpu", retry_seconds=0.1)
+
+def listening(process):
+    connections = (each for member in family(process) for each in member.net_connections())
+    return {each.laddr.ip.removeprefix("::ffff:") for each in connections if each.status == "LISTEN"}
 
 
 @slow
-@pytest.mark.parametrize("index", [0, 1])
-def test_sigterm_to_either_saves_one_step_and_only_the_given_address_listens(launch, index):
+@pytest.mark.parametrize(("index", "receivers"), [(0, slice(1)), (1, slice(1, 2)), (1, slice(2))])
+def test_sigterm_to_either_saves_one_step_and_only_the_given_address_listens(launch, index, receivers):
+    """A scheduler may signal the parent, its child, or both."""
     host = "127.0.0.7"
     processes = launch(coordinator=free_addresses(1)[0].replace("127.0.0.1", host), **ENDLESS)
     wait_for(processes[0], lambda: steps_logged() > 3)
-    listening = [
-        {
-            each.laddr.ip.removeprefix("::ffff:")
-            for each in psutil.Process(process.pid).net_connections()
-            if each.status == "LISTEN"
-        }
-        for process in processes
-    ]
-    assert listening == [{host}, {"127.0.0.1"}]  # a follower's is the one from which it reaches the leader
-    assert "tensorflow" not in Path(f"/proc/{processes[1].pid}/maps").read_text()
-    processes[index].terminate()
+    assert listening(processes[0]) - {"127.0.0.1"} == {host} and listening(processes[1]) == {"127.0.0.1"}
+    assert "tensorflow" not in Path(f"/proc/{processes[index].pid}/maps").read_text()
+    for member in family(processes[index])[receivers]:
+        member.terminate()
     assert ended(processes)[0] == [143, 143]
     assert saved("run")["global_step"] == steps_logged()
 
 
 @slow
-@pytest.mark.parametrize("victim", ["leader", "follower"])
+@pytest.mark.parametrize("victim", [0, 1, 2])
 def test_processes_that_were_started_here_end_together(launch, victim):
-    (leader,) = launch({"process_count": 2}, **ENDLESS)
-    wait_for(leader, lambda: steps_logged() > 3)
-    (follower,) = psutil.Process(leader.pid).children()
-    (leader if victim == "leader" else follower).kill()
-    (code,), (errors,) = ended([leader], 30)
-    assert not psutil.pid_exists(follower.pid) or follower.status() == "zombie" or follower.wait(10) is None
-    assert code == -signal.SIGKILL if victim == "leader" else code == 75 and "process 1" in errors
+    (parent,) = launch({"process_count": 2}, **ENDLESS)
+    wait_for(parent, lambda: steps_logged() > 3)
+    (members := family(parent))[victim].kill()
+    (code,), (errors,) = ended([parent], 30)
+    time.sleep(1)
+    assert not any(each.is_running() and each.status() != "zombie" for each in members)
+    assert code == 75 and f"process {victim - 1}" in errors if victim else code == -signal.SIGKILL
+
+
+@slow
+def test_a_stranger_who_joins_first_is_refused_and_the_run_trains(launch, one_device):
+    common = {"process_count": 2, "coordinator": free_addresses(1)[0]}
+    first, stranger = launch(common | {"process_index": 0}, common | {"process_index": 1, "output_dir": "other"})
+    (code,), (errors,) = ended([stranger])
+    assert code == 1 and "was refused" in errors and not Path("other").exists()
+    assert ended([first, *launch(common | {"process_index": 1})], 300)[0] == [0, 0]
+    assert_allclose(logged("run"), logged(one_device), atol=1e-4, rtol=0)
 
 
 @pytest.fixture
@@ -151,25 +279,77 @@ def namespaces():
             subprocess.run(["ip", "netns", "delete", name])
 
 
-@slow
-def test_killed_ten_times_in_two_namespaces_it_ends_as_an_unbroken_run(launch, namespaces):
-    settings = {"num_train_steps": 300, "save_checkpoints_steps": 7, "keep_checkpoint_max": 2, "layout": "megatron"}
-    settings |= {"bert_config_file": write_config("dropout.json", **DROPOUT), "mode": "train"}
-    settings |= {"coordinator": "10.77.0.1:2222", "launchers": namespaces}
-    assert ended(launch(**settings, output_dir="unbroken"), 300)[0] == [0, 0]
+def _kill_ten_times(launch, settings, folder):
+    """Each kill comes after a new checkpoint, at a random time: with a save every three steps, most are in one."""
     draw = random.Random(0)
-    for step in sorted(draw.sample(range(1, 260), 10)):
-        processes, before, victim = launch(**settings), steps_logged(), draw.randrange(2)
-        wait_for(processes[0], lambda step=step, before=before: step <= steps_logged() != before)
-        time.sleep(draw.random() * 0.05)
-        processes[victim].kill()
+
+    def listed():
+        return files.read(f"{folder}/checkpoint") if files.exists(f"{folder}/checkpoint") else None
+
+    for _ in range(10):
+        before, processes, victim = listed(), launch(**settings, output_dir=folder), draw.randrange(2)
+        while listed() == before:
+            assert processes[0].poll() is None, ended(processes)
+            time.sleep(0.02)
+        time.sleep(draw.random() * 0.2)
+        draw.choice(family(processes[victim])).kill()
         killed, (codes, errors) = time.monotonic(), ended(processes)
-        print(f"process {victim} killed at step {steps_logged()}; the other ended in {time.monotonic() - killed:.1f} s")
-        assert codes[1 - victim] == 75 and f"process {victim}" in errors[1 - victim], errors
-    assert ended(launch(**settings), 300)[0] == [0, 0]
+        print(f"process {victim} killed at {listed().split()[1]}; the other ended in {time.monotonic() - killed:.1f} s")
+        assert codes[1 - victim] == 75 and f"error: process {victim}" in errors[1 - victim].splitlines()[-1], errors
+    assert ended(launch(**settings, output_dir=folder), 600)[0] == [0, 0]
+
+
+@slow
+@pytest.mark.parametrize("place", ["namespaces", "bucket"])
+def test_killed_ten_times_it_ends_as_an_unbroken_run(launch, request, place):
+    settings = {"num_train_steps": 300, "save_checkpoints_steps": 3, "keep_checkpoint_max": 2, "split_weights": True}
+    settings |= {"bert_config_file": write_config("dropout.json", **DROPOUT), "mode": "train"}
+    folder = f"{request.getfixturevalue(place)}/run" if place == "bucket" else "run"
+    if place == "namespaces":
+        settings |= {"coordinator": "10.77.0.1:2222", "launchers": request.getfixturevalue(place)}
+    assert ended(launch(**settings, output_dir="unbroken"), 300)[0] == [0, 0]
+    _kill_ten_times(launch, settings, folder)
+    if place == "bucket":
+        download(folder, "run")
     for key in ("step", "loss", "tokens_seen"):
         assert logged("run", key) == logged("unbroken", key)
     assert_equal(saved("run"), saved("unbroken"))
+    assert sorted(Path("run").glob("model.ckpt-300*")) and not [*Path("run").glob(".*")]
+
+
+@slow
+def test_a_name_that_is_loopback_on_its_own_machine_strands_no_one(launch, namespaces, one_device):
+    launchers = []
+    for index, address in enumerate(["127.0.1.1", "10.77.0.1"]):
+        Path(f"hosts{index}").write_text(f"127.0.0.1 localhost\n{address} node0\n")
+        own_hosts = f'mount --bind hosts{index} /etc/hosts && exec "$@"'  # `ip netns exec` gives it mounts of its own
+        launchers.append((*namespaces[index], "sh", "-c", own_hosts, "sh"))
+    assert ended(launch(coordinator="node0:2222", launchers=launchers), 300)[0] == [0, 0]
+    assert_allclose(logged("run"), logged(one_device), atol=1e-4, rtol=0)
+
+
+@slow
+def test_what_process_0_sends_beside_collectives_does_not_grow(launch, namespaces):
+    """Its own connections and JAX's service are those on which no bytes of a tensor travel."""
+    sent = []
+    for number, (batch, width) in enumerate([(8, 32), (64, 256)]):
+        config = write_config("config.json", hidden_size=width, intermediate_size=4 * width)
+        more = {"train_batch_size": batch, "bert_config_file": config, "output_dir": f"run{number}"}
+        processes = launch(
+            coordinator="10.77.0.1:2222", launchers=namespaces, **ENDLESS, **more, save_checkpoints_steps=5
+        )
+        wait_for(processes[0], lambda number=number: steps_logged(f"run{number}") >= 22)
+        members = [each for process in processes for each in family(process)]
+        for member in members:
+            member.suspend()
+        table = subprocess.check_output([*namespaces[0], "ss", "-tinHO", "dst", "10.77.0.2"], text=True)
+        sent.append(sorted(int(count) for count in re.findall(r"bytes_sent:(\d+)", table)))
+        for member in members:
+            member.kill()
+    print(f"bytes sent on each connection: {sent}")
+    small, large = sent
+    others = [sum(count for count in each if count < small[-1] / 10) for each in sent]
+    assert large[-1] > 10 * small[-1] and 0 < others[1] < 1.2 * others[0]
 
 
 @slow
@@ -180,29 +360,6 @@ def test_a_cut_link_ends_both_within_two_minutes(launch, namespaces):
     cut, (codes, errors) = time.monotonic(), ended(processes)
     print(f"both ended in {time.monotonic() - cut:.0f} s: {errors}")
     assert codes == [75, 75] and all("same command" in each for each in errors)
-
-
-@slow
-def test_a_cut_link_is_noticed_even_by_a_follower_that_was_asked_to_wait(namespaces):
-    script = """
-import queue, sys
-from mtf_bert.runtime import joining, link
-if sys.argv[1] == "0":
-    near = link.Link(link.listen("10.77.0.1", 2222).accept()[0])
-    near.ask_patience(3600), near.send({}), input()
-else:
-    events = queue.SimpleQueue()
-    joining.join("10.77.0.1", 2222, 1, 2, {}, 60).start(events.put, events.put)
-    print(events.get(), flush=True), events.get(timeout=120)
-"""
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": ROOT}
-    leader, follower = (
-        subprocess.Popen([*namespaces[n], sys.executable, "-c", script, str(n)], **pipes) for n in (0, 1)
-    )
-    follower.stdout.readline()
-    subprocess.run([*namespaces[0], "ip", "link", "set", "wire", "down"], check=True)
-    follower.communicate(), leader.communicate("\n")
-    assert follower.returncode == 0
 
 
 @slow

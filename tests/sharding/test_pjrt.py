@@ -4,7 +4,6 @@ import json
 import re
 from pathlib import Path
 from types import SimpleNamespace
-from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -13,7 +12,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 from mtf_bert import BertConfig, BertModel, Loss, Task, TaskOutput, UserError, finetune, load, pretrain
 from mtf_bert.compat import mtf, stablehlo, tf
 from mtf_bert.config.target import Target
-from mtf_bert.runtime.group import Group
 from mtf_bert.runtime.processors import Processors
 from mtf_bert.sharding import one_processor
 from tests.support.meshes import on_pjrt, tensor
@@ -136,10 +134,16 @@ def test_recomputation_survives_the_compiler(inputs, compiled):
 
 
 def test_load_takes_a_platform_and_outlives_an_interrupted_call(one_device, monkeypatch):
-    texts = ["w1 w2x", "w5 [MASK] ."]
+    texts, asarray = ["w1 w2x", "w5 [MASK] ."], np.asarray
+
+    def interrupted_at_a_result(values, *more, **options):
+        if hasattr(values, "block_until_ready"):
+            raise KeyboardInterrupt
+        return asarray(values, *more, **options)
+
     with load(one_device.output_dir) as plain, load(one_device.output_dir, **SPLIT) as split:
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(Group, "wait", Mock(side_effect=KeyboardInterrupt))
+            patch.setattr(np, "asarray", interrupted_at_a_result)
             split.encode(texts)
         assert_allclose(split.encode(texts).sequence_output, plain.encode(texts).sequence_output, atol=1e-4)
         found, expected = (model.fill_mask(texts[1])[0][0] for model in (split, plain))

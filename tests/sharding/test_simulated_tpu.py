@@ -11,7 +11,7 @@ from mtf_bert.compat import mtf, tf
 from mtf_bert.config.mesh import MeshSettings
 from mtf_bert.sharding.simulator import open_simulated_tpu
 from mtf_bert.sharding.tpu import ExactSimdMeshImpl
-from mtf_bert.training.tpu_runner import make_estimator
+from mtf_bert.training.tpu_executor import make_estimator
 from tests.support.meshes import run, tensor
 from tests.support.programs import input_fn, make_program
 from tests.support.samples import CONFIG, copy_as_of_step_3, logged, placement, write_config

@@ -15,7 +15,7 @@ from mtf_bert.layout.hardware import plan_for
 from mtf_bert.messages import DeviceLost
 from mtf_bert.sharding import liveness
 from mtf_bert.sharding.simulator import open_simulated_tpu
-from mtf_bert.training.tpu_runner import make_estimator
+from mtf_bert.training.tpu_executor import make_estimator
 from tests.support.programs import input_fn, make_program
 from tests.support.samples import CONFIG, logged, placement
 

@@ -75,11 +75,11 @@ def test_shipping_under_an_odd_folder(one_device):
         assert_allclose(found.encode("w1").pooled_output, expected.encode("w1").pooled_output, atol=1e-6)
 
 
-@pytest.mark.parametrize("settings", [{"output_dir": "ram://exp[1]"}, {"output_dir": "a*", "workers": "127.0.0.1:1"}])
-def test_where_no_link_can_stand_in_it_is_refused_first(settings):
-    with pytest.raises(UserError, match="for a pattern"):
-        pretrain(**settings)
-    assert not files.exists(settings["output_dir"])
+@pytest.mark.parametrize(("folder", "message"), [("gs://exp[1]", "for a pattern"), ("memory://a", "can't reach")])
+def test_a_folder_that_a_tpus_hosts_cannot_use_is_refused_first(folder, message, monkeypatch):
+    monkeypatch.setattr("mtf_bert.storage.remote._open", None)  # no store is asked
+    with pytest.raises(UserError, match=message):
+        pretrain(output_dir=folder, simulate_tpu=True)
 
 
 # Each word of a command that holds an @ is a path, made odd in its folder and in its own name.

@@ -84,7 +84,6 @@ def bytes_summed_on_a_tpu(workload, plan):
     with tf.Graph().as_default():
         assignment = SimulatedTPU(f"v3-{plan.size}").device_assignment
         mesh_impl = ExactSimdMeshImpl(plan.mesh_shape, plan.layout, None, assignment)
-        mesh_impl.release_masters = tf.no_op
         sums = [op.inputs for op in _operations_of_a_step(workload, plan, mesh_impl) if op.type == "CrossReplicaSum"]
     return sum((2 - 2 / groups.shape.as_list()[1]) * x.shape.num_elements() * x.dtype.size for x, groups in sums)
 

@@ -1,12 +1,9 @@
 """Runs a small mtf graph on a mesh."""
 
-import contextlib
-
 import numpy as np
 
 from mtf_bert.compat import mtf, tf
 from mtf_bert.layout.plan import make_plan
-from mtf_bert.runtime.group import Group
 from mtf_bert.runtime.processors import Processors
 from mtf_bert.sharding.backend import session_config
 from mtf_bert.sharding.one_processor import OneProcessorMeshImpl
@@ -60,10 +57,9 @@ def on_pjrt(build, mesh_shape, layout, target, steps=(0,)):
         results = {name: mtf.anonymize(x) for name, x in build(mesh).items()}
         lowering = mtf.Lowering(mesh.graph, {mesh: OneProcessorMeshImpl(mesh_shape, layout, target)})
         written = portable.write(lowering, {name: lowering.export_to_tf_tensor(x) for name, x in results.items()})
-    with contextlib.closing(Group()) as group:
-        processors = Processors(group, "cpu", plan.size)
-        processors.arrange(list(plan.mesh.values()))
-        for name, variable in written.variables.items():
-            processors.put(name, variable.slicing, variable.initial_value())
-        compiled = processors.compile(written.program, written.inputs)
-        return [processors.run(compiled, {"global_step": step}) for step in steps]
+    processors = Processors("cpu", plan.size)
+    processors.arrange(list(plan.mesh.values()))
+    for name, variable in written.variables.items():
+        processors.put(name, variable.slicing, variable.initial_value())
+    compiled = processors.compile(written.program, written.inputs)
+    return [processors.run(compiled, {"global_step": step}) for step in steps]

@@ -5,11 +5,16 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
 import pytest
 
+from mtf_bert.layout.launchers import Rank
+from mtf_bert.runs.launch import Launch
+from mtf_bert.runs.parent import run_in_children
+from mtf_bert.runs.request import RunResult
 from tests.support.samples import ROOT
 
 needs_jax = pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="needs the extra `cluster`")
@@ -31,6 +36,18 @@ def start(command, settings, launcher=(), environment=None, **options):
         text=True,
         **{"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL} | options,
     )
+
+
+def on_processes(count, work, patience=300):
+    """Calls `work` on each of a job's processes, and returns what it gives on the first."""
+
+    class Plain(Launch):
+        def run(self):
+            return RunResult(self.folder, 0, {}, [work()])
+
+    with tempfile.TemporaryDirectory() as folder:
+        launch = Plain(None, {"platform": "cpu", "output_dir": folder}, set(), folder)
+        return run_in_children(launch, Rank(0, count), {}, patience).predictions[0]
 
 
 def wait_for(process, condition):

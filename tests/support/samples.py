@@ -50,6 +50,10 @@ def logged(folder, key="loss"):
     return [json.loads(line)[key] for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
 
 
+def steps_in(path):
+    return [json.loads(line)["step"] for line in Path(path).read_text().splitlines()]
+
+
 def placement(run):
     return json.loads(Path(run.output_dir, "placement.json").read_text())
 

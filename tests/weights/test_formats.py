@@ -49,9 +49,9 @@ def test_out_to_google_and_on_to_hugging_face(one_device, finetuned, head, monke
 
 
 def test_a_remote_destination(one_device):
-    convert(one_device.output_dir, "ram://models/google", to="google")
-    assert "vocab.txt" in files.names_in("ram://models/google")
-    assert values("ram://models/google").keys() == values(one_device.output_dir).keys()
+    convert(one_device.output_dir, "memory://models/google", to="google")
+    assert "vocab.txt" in files.names_in("memory://models/google")
+    assert values("memory://models/google").keys() == values(one_device.output_dir).keys()
 
 
 def test_googles_checkpoint_with_adam_slots(shared):

@@ -16,7 +16,8 @@ from mtf_bert.layout.plan import Plan
 from mtf_bert.runs.run_plan import RunPlan
 from mtf_bert.storage import files
 from mtf_bert.tokenization.tokenizer import Row
-from mtf_bert.training.runner import Feed, Runner
+from mtf_bert.training.executor import Executor
+from mtf_bert.training.feed import Feed
 from mtf_bert.training.task import TEXT_LENGTHS, Outputs, Task, all_features
 
 _SHUFFLE_SIZE = 1 << 20
@@ -27,9 +28,9 @@ class Batches(NamedTuple):
     row_numbers: np.ndarray
     """These are the rows' numbers, in the order of one unshuffled pass."""
 
-    def outputs(self, runner: Runner, checkpoint: str | None) -> Iterator[tuple[int, Outputs]]:
+    def outputs(self, executor: Executor, checkpoint: str | None) -> Iterator[tuple[int, Outputs]]:
         """Yields each row's number and its outputs."""
-        batches = runner.real_outputs(self.feed, math.ceil(len(self.row_numbers) / self.feed.batch_size), checkpoint)
+        batches = executor.real_outputs(self.feed, math.ceil(len(self.row_numbers) / self.feed.batch_size), checkpoint)
         rows = (dict(zip(batch, row, strict=True)) for batch in batches for row in zip(*batch.values(), strict=True))
         return ((int(self.row_numbers[place]), row) for place, row in enumerate(rows))
 
@@ -60,7 +61,6 @@ class Feeds:
             all_features(task), rows, padded_length(rows, self.run.model.max_seq_length, parts), defaults
         )
         skipped = self.run.skipped_batches if order.shuffled else 0
-        files.make_folder(self.place)
         if not settings.pack:
             dataset = functools.partial(row_batches, write_rows(rows, form, stem), form, order)
             return Batches(Feed(size, dataset, task=task, skipped_batches=skipped), np.arange(len(rows)))

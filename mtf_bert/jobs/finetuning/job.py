@@ -13,6 +13,7 @@ from mtf_bert.layout.hardware import plan_for
 from mtf_bert.messages import UserError, say, warn
 from mtf_bert.runs import resuming
 from mtf_bert.runs.claim import FolderClaim
+from mtf_bert.runs.launch import Job
 from mtf_bert.runs.processes import run_job
 from mtf_bert.runs.request import Request, RunResult
 from mtf_bert.runs.resolution import Model, check_frozen, check_model, open_weights, resolve_config, resolve_vocabulary
@@ -43,8 +44,8 @@ def finetune(
     `datasets.Dataset`, with the columns that a file would have. A `task` of your own takes lists of what it encodes.
     """
     examples = {"train_examples": train_examples, "eval_examples": eval_examples, "predict_examples": predict_examples}
-    cls = with_task_settings(FinetuneSettings)
-    from_file, flags = parsed_apart(cls, settings)
+    settings_class = functools.partial(with_task_settings, FinetuneSettings)
+    from_file, flags = parsed_apart(settings_class(), settings)
     settings = flags | {"config": from_file}  # the file may be a pipe, so it is read once
     own, tables = None, {}
     if task:
@@ -52,8 +53,8 @@ def finetune(
     else:
         tables = tables_in_memory(examples, settings)
         examples = {str(table): table.rows for table in tables.values()}
-    job = functools.partial(_finetune, own, tables)
-    return run_job(cls, settings, "finetuning", ("tasks", "task_name"), job, examples)
+    job = Job("finetuning", settings_class, ("tasks", "task_name"), functools.partial(_finetune, own, tables))
+    return run_job(job, settings, examples)
 
 
 def _own_problem(task: "Task", examples: Mapping[str, Any], chosen: Mapping[str, Any]) -> Problem:

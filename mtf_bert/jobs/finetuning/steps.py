@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mtf_bert import world
 from mtf_bert.compat.environment import no_collection
 from mtf_bert.config.finetuning import FinetuneSettings
 from mtf_bert.config.heads import Head, heads_to_json
@@ -40,7 +41,8 @@ from mtf_bert.tasks.multitask import MultiTask
 from mtf_bert.tasks.problem import Problem
 from mtf_bert.tasks.registry import kind_of_head
 from mtf_bert.tokenization.tokenizer import Row, Tokenizer, warn_of_lost_text
-from mtf_bert.training.runner import Feed, Runner
+from mtf_bert.training.executor import Executor
+from mtf_bert.training.feed import Feed
 from mtf_bert.training.task import Outputs, Task, Trained, all_features, decoded, in_order
 from mtf_bert.weights.source import Source
 from mtf_bert.weights.tensorflow_formats import run_source
@@ -102,8 +104,8 @@ class FineTuning:
             rows += [self._whole.row_of(number, row) for row in own] if isinstance(self._whole, MultiTask) else own
         return rows, examples
 
-    def _feeds(self, runner: Runner) -> Feeds:
-        return Feeds(self._run, runner.program.backend.plan, self._records)
+    def _feeds(self, executor: Executor) -> Feeds:
+        return Feeds(self._run, executor.program.backend.plan, self._records)
 
     def _digest(self, as_json: Any) -> str:
         digest, names = hashlib.sha256(), all_features(self._whole)
@@ -135,9 +137,11 @@ class FineTuning:
         segments = math.ceil(longest / self._tokenizer.max_seq_length)
         with contextlib.ExitStack() as stack:
             if not rows:  # such a launch holds no lock, so it keeps clear of the records that others are reading
-                self._records = stack.enter_context(files.scratch_folder(run.folder.file("records/launch")))
+                scratch = files.scratch_folder(run.folder.file("records/launch"))
+                self._records = world.on_first(stack.enter_context)(scratch)
             return execute(run, self._whole, self._work, segments=segments)
 
+    @world.on_first
     def _keep_sides(self) -> str:
         """Stores which texts the run trains on and holds out, and returns how they were split."""
         lineage = Lineage.of(self._run, self._run.model.source)
@@ -147,24 +151,24 @@ class FineTuning:
         keep_sides(self._run.folder, self._problems[0].sides)
         return BY_CONTENT
 
-    def _train_feed(self, runner: Runner) -> Feed:
+    def _train_feed(self, executor: Executor) -> Feed:
         whole, defaults = self._whole, self._feature_examples[0]
         if isinstance(whole, MultiTask):
             defaults = {k: v for n, row in enumerate(self._feature_examples) for k, v in whole.row_of(n, row).items()}
-        return self._feeds(runner).for_training(whole, self._train_rows, defaults)
+        return self._feeds(executor).for_training(whole, self._train_rows, defaults)
 
-    def _work(self, runner: Runner) -> RunResult:
+    def _work(self, executor: Executor) -> RunResult:
         run, settings = self._run, self._settings
         has_evaluation = any(problem.evaluations for problem in self._problems)
         evaluator = None
         if has_evaluation:
-            measure = functools.partial(self._measure, runner)
+            measure = functools.partial(self._measure, executor)
             evaluator = Evaluator(scoring_of(run, self._problems), metrics_of(run, self._problems), measure)
-        evaluations = Evaluations(run, runner, evaluator, trains=bool(self._train_rows))
+        evaluations = Evaluations(run, executor, evaluator, trains=bool(self._train_rows))
         if self._train_rows:
             an_epoch = math.ceil(len(self._train_rows) / settings.train_batch_size)
             every = settings.steps_per_eval or (an_epoch if settings.keeps_best else self._run.steps)
-            metrics = evaluations.train(functools.cache(lambda: self._train_feed(runner)), self._run.steps, every)
+            metrics = evaluations.train(functools.cache(lambda: self._train_feed(executor)), self._run.steps, every)
         else:
             self._tasks = self._make_tasks(run.model.source if has_evaluation else None)
             metrics = evaluations.evaluate()
@@ -175,9 +179,9 @@ class FineTuning:
             say(f"The best weights are those of step {run.folder.best()['step']:,}: use {run.folder.file('best')}.")
         checkpoint = best or run.folder.latest_checkpoint()
         step = step_of(checkpoint) if checkpoint else 0
-        self._report(runner, best, step, evaluations.results_folder(run.folder.saved_step()))
+        self._report(executor, best, step, evaluations.results_folder(run.folder.saved_step()))
         trained = run_source(run.folder, checkpoint) if checkpoint else run.model.source
-        predict = functools.partial(self._predict_once, runner, checkpoint)
+        predict = functools.partial(self._predict_once, executor, checkpoint)
         for problem, task in zip(self._problems, self._tasks, strict=True):
             if problem.train and trained:
                 held_out = problem.evaluations.get("", ())
@@ -186,7 +190,7 @@ class FineTuning:
             self._tasks = self._make_tasks(trained)
         for number, problem in enumerate(self._problems):
             for prefix, examples in problem.tests.items():
-                predictions = self._predict(runner, number, prefix, True, best).predictions
+                predictions = self._predict(executor, number, prefix, True, best).predictions
                 first_predictions = first_predictions or predictions
                 if problem.head:
                     texts = kind_of_head(problem.head).prediction_files(examples, predictions)
@@ -195,6 +199,7 @@ class FineTuning:
                     self._write({start + name: text for name, text in texts.items()}, origin)
         return run.result(metrics, first_predictions)
 
+    @world.on_first
     def _write(self, texts: dict[str, str], origin: dict[str, Any]) -> None:
         with editing_origins(self._run.folder) as origins:
             for name, text in texts.items():
@@ -202,24 +207,28 @@ class FineTuning:
                 origins[name] = origin
         say(f"Wrote {', '.join(texts)} in {self._run.folder.path}")
 
-    def _report(self, runner: Runner, best: str | None, step: int, folder: RunFolder) -> None:
+    def _report(self, executor: Executor, best: str | None, step: int, folder: RunFolder) -> None:
         """Reports by class on the weights that the run predicts with, and leaves the heads with their thresholds."""
         if step != self._run.folder.saved_step() and self._breakdowns:
-            self._measure(runner, best)
+            self._measure(executor, best)
         elif not self._breakdowns:
-            self._set_thresholds(runner, best)
+            self._set_thresholds(executor, best)
+        self._write_reports(step, folder)
+
+    @world.on_first
+    def _write_reports(self, step: int, folder: RunFolder) -> None:
         for (number, prefix), breakdown in self._breakdowns.items():
             problem = self._problems[number]
             with editing_origins(folder) as origins:
                 written = report(breakdown, problem, folder, own_prefix(problem, self._problems) + prefix, step)
                 origins |= dict.fromkeys(written, origin_of(self._run, step, *evaluation_named(problem, prefix)))
 
-    def _set_thresholds(self, runner: Runner, checkpoint: str | None) -> None:
+    def _set_thresholds(self, executor: Executor, checkpoint: str | None) -> None:
         step = step_of(checkpoint) if checkpoint else self._run.folder.saved_step()
 
         def evaluate(number: int) -> Breakdown | None:
             return self._predict(
-                runner, number, next(iter(self._problems[number].evaluations)), False, checkpoint
+                executor, number, next(iter(self._problems[number].evaluations)), False, checkpoint
             ).breakdown
 
         for number, (problem, task) in enumerate(zip(self._problems, self._tasks, strict=True)):
@@ -228,15 +237,15 @@ class FineTuning:
                 task.head = replace(problem.head, threshold=threshold)
                 self._problems[number] = replace(problem, head=task.head)
 
-    def _measure(self, runner: Runner, checkpoint: str | None = None) -> Measured:
+    def _measure(self, executor: Executor, checkpoint: str | None = None) -> Measured:
         results: dict[str, float] = {}
         records: list[dict[str, Any]] = []
-        self._set_thresholds(runner, checkpoint)
+        self._set_thresholds(executor, checkpoint)
         for number, (problem, task) in enumerate(zip(self._problems, self._tasks, strict=True)):
             for prefix, examples in problem.evaluations.items():
                 is_test = problem.evaluations is problem.tests
                 whole_prefix = own_prefix(problem, self._problems) + prefix
-                outputs, verdicts, predictions, breakdown = self._predict(runner, number, prefix, is_test, checkpoint)
+                outputs, verdicts, predictions, breakdown = self._predict(executor, number, prefix, is_test, checkpoint)
                 scores = {**task.metrics(outputs), **task.score(examples, verdicts)}
                 if breakdown:
                     scores |= breakdown.scores()
@@ -249,7 +258,7 @@ class FineTuning:
         return Measured(results, lambda: records)
 
     def _predict(
-        self, runner: Runner, number: int, prefix: str, is_test: bool, checkpoint: str | None = None
+        self, executor: Executor, number: int, prefix: str, is_test: bool, checkpoint: str | None = None
     ) -> _Predicted:
         problem = self._problems[number]
         examples = (problem.tests if is_test else problem.evaluations)[prefix]
@@ -259,18 +268,18 @@ class FineTuning:
         if self._last_predicted[:1] == (key,):  # a file to predict may be scored too
             return self._last_predicted[1]
         size = (is_test and self._settings.predict_batch_size) or self._settings.evaluation_batch_size
-        ready = task.after_first_pass(examples, functools.partial(self._predict_once, runner, checkpoint))
+        ready = task.after_first_pass(examples, functools.partial(self._predict_once, executor, checkpoint))
         if name not in self._prepared or ready is not examples:
             rows = self._encode(task, ready, f"to {purpose}")
             defaults = self._feature_examples[number]
-            self._prepared[name] = rows, self._feeds(runner).in_order(task, rows, defaults, name, size)
+            self._prepared[name] = rows, self._feeds(executor).in_order(task, rows, defaults, name, size)
         rows, batches = self._prepared[name]
         if not self._train_rows or folder.saved_step() >= self._run.steps or ready is not examples:
-            runner.close(but=batches.feed)  # each graph holds its own copy of the weights
+            executor.close(but=batches.feed)  # each graph holds its own copy of the weights
         kept: dict[str, np.ndarray] = {}
 
         def computed() -> Iterator[tuple[int, Outputs]]:
-            for row, outputs in batches.outputs(runner, checkpoint):
+            for row, outputs in batches.outputs(executor, checkpoint):
                 for output in outputs.keys() & (outputs if task.metric_outputs is None else task.metric_outputs):
                     value = outputs[output]
                     if output not in kept:
@@ -292,9 +301,11 @@ class FineTuning:
         self._last_predicted = key, _Predicted(kept, verdicts, predictions if is_read else [], breakdown)
         return self._last_predicted[1]
 
-    def _predict_once(self, runner: Runner, checkpoint: str | None, task: Task, examples: Sequence[Any]) -> list[Any]:
+    def _predict_once(
+        self, executor: Executor, checkpoint: str | None, task: Task, examples: Sequence[Any]
+    ) -> list[Any]:
         """Returns the predictions of a helper task, over the same weights as the main one."""
         rows, size = self._encode(task, examples, "to predict"), self._settings.evaluation_batch_size
-        batches = self._feeds(runner).in_order(task, rows, task.feature_examples(), "first-pass", size)
-        runner.close()
-        return in_order(decoded(task, examples, rows, batches.outputs(runner, checkpoint)))
+        batches = self._feeds(executor).in_order(task, rows, task.feature_examples(), "first-pass", size)
+        executor.close()
+        return in_order(decoded(task, examples, rows, batches.outputs(executor, checkpoint)))

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from mtf_bert import world
 from mtf_bert.config.declare import Setting, declared
 from mtf_bert.config.effects import Facts, Need
 from mtf_bert.config.finetuning import FinetuneSettings, TaskSettings
@@ -131,6 +132,7 @@ def with_task_files(run: Run, tasks: Sequence[TaskSettings]) -> Run:
     return replace(run, task_changes=changes, to_store=to_store)
 
 
+@world.on_first
 def keep_null_thresholds(run: Run, problems: Sequence[Problem]) -> None:
     """Stores a new --null_score_diff_threshold, so that the model that is served answers as it was scored."""
     changed = {each.setting.name for each in run.changes}

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from mtf_bert import world
 from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.config.pretraining import PretrainSettings, learns_next_sentence_unasked
 from mtf_bert.data.google_records import GoogleFormat, inspect_google_records
@@ -68,6 +69,7 @@ def _listed(paths: tuple[str, ...]) -> str:
     return ", ".join(paths[:3]) + (f" and {len(paths) - 3:,} more" if paths[3:] else "")
 
 
+@world.on_first
 def _warn_of_seen_text(data: PretrainingData, lineage: Lineage) -> None:
     """The builder keeps a run's own held-out text unseen. Of any other text, a sample is looked up."""
     evaluation, train = data.evaluation, data.train
@@ -178,12 +180,13 @@ def prepare_data(
 
     corpus = _listed(settings.corpus) or "Python's language reference"
     if train is None and not only_evaluates and own_records.scores_other_corpus(run, lineage):
-        folder = own_records.build_other_corpus(run, model, claim)
+        folder = RecordFolder(own_records.build_other_corpus(run, model, claim))
         evaluation, vocabulary = Input(folder.path, folder, corpus=corpus, is_other_corpus=True), folder.vocabulary()
     elif train is None and not only_evaluates:
         if evaluation and evaluation.google and vocabulary is None:
             raise UserError("--input_eval_files are in Google's format: give their vocabulary with --vocab_file.")
-        folder, vocabulary = own_records.build(run, model, claim, evaluation is not None)
+        folder = RecordFolder(own_records.build(run, model, claim, evaluation is not None))
+        vocabulary = vocabulary or (source.required_vocabulary() if source else folder.vocabulary())
         train = Input(folder.path, folder, corpus=corpus)
         source, config = resolve_config(run, source, len(vocabulary))
     if settings.objective == "electra" and config.embedding_size and not source:

@@ -3,10 +3,11 @@
 import functools
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from mtf_bert import world
 from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.config.declare import declared
 from mtf_bert.config.effects import Change, Facts
@@ -15,7 +16,7 @@ from mtf_bert.config.pretraining import DEFAULT_STEPS, PretrainSettings
 from mtf_bert.data.manifest import RecordFolder
 from mtf_bert.data.ratios import ratios_text, read_ratios
 from mtf_bert.jobs.pretraining.data import Input, PretrainingData, learns_next_sentence, prepare_data
-from mtf_bert.jobs.pretraining.given_texts import with_texts
+from mtf_bert.jobs.pretraining.given_texts import SendableIterator, with_texts
 from mtf_bert.jobs.pretraining.own_records import commit_to
 from mtf_bert.layout.hardware import backend_name
 from mtf_bert.messages import UserError, quote, say, suggest, warn
@@ -24,6 +25,7 @@ from mtf_bert.runs.batch_changes import with_place_in_data
 from mtf_bert.runs.claim import FolderClaim
 from mtf_bert.runs.earlier import Difference
 from mtf_bert.runs.idle_settings import check_needs, warn_of_repeats
+from mtf_bert.runs.launch import Job
 from mtf_bert.runs.processes import run_job
 from mtf_bert.runs.request import Request, RunResult
 from mtf_bert.runs.resolution import Model, open_weights
@@ -46,8 +48,8 @@ def pretrain(*, texts: Iterable[Any] | None = None, **settings: Any) -> RunResul
 
     Raises `UserError` for what the command would report as an error.
     """
-    job = functools.partial(_pretrain, texts)
-    return run_job(PretrainSettings, settings, "pretraining", ("corpus", "input_train_files"), job)
+    work = functools.partial(_pretrain, SendableIterator(texts) if isinstance(texts, Iterator) else texts)
+    return run_job(Job("pretraining", lambda: PretrainSettings, ("corpus", "input_train_files"), work), settings)
 
 
 def _result_names(settings: PretrainSettings) -> list[str]:
@@ -109,6 +111,7 @@ def _ratios(run: Request[PretrainSettings], model: Model) -> list[float]:
     return read_ratios(run.folder.file(_RATIOS), model.vocabulary, None)
 
 
+@world.on_first
 def _keep_ratios(run: RunPlan[PretrainSettings], ratios: list[float]) -> None:
     """The run keeps a copy, since a resume must mask alike."""
     if ratios and run.settings.ratio_file and run.model.vocabulary:
@@ -126,12 +129,13 @@ def _with_new_texts(
         if run.settings.mode != "eval" and run.saved_step:
             resuming.check_takes_effect(run, _last_step(run))
     except UserError:
-        if os.path.basename(path := run.settings.corpus[0]) not in before:
+        if os.path.basename(path := run.settings.corpus[0]) not in before and world.current().index == 0:
             files.remove(path)
         raise
     return run
 
 
+@world.on_first
 def _stored_results(run: RunPlan[PretrainSettings], data: PretrainingData) -> dict[str, float] | None:
     """Returns the results of a run that has no step to take, or None if it must be evaluated."""
     results = run.folder.eval_results()

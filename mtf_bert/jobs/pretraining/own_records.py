@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from mtf_bert import world
 from mtf_bert.config.declare import declared, parse_values
 from mtf_bert.config.pretraining import PretrainSettings
 from mtf_bert.config.text import RecordSettings
@@ -69,6 +70,7 @@ def _is_gone(corpus: tuple[str, ...]) -> bool:
         return True
 
 
+@world.on_first
 def scores_other_corpus(run: Request[PretrainSettings], lineage: Lineage) -> bool:
     """Says whether the launch only evaluates, on a corpus that has no part which was held out from the weights."""
     if run.settings.mode != "eval":
@@ -79,7 +81,8 @@ def scores_other_corpus(run: Request[PretrainSettings], lineage: Lineage) -> boo
     return bool("corpus" in run.chosen and records and HELD_OUT not in records.parts)
 
 
-def build_other_corpus(run: Request[PretrainSettings], model: Model, claim: FolderClaim) -> RecordFolder:
+@world.on_first
+def build_other_corpus(run: Request[PretrainSettings], model: Model, claim: FolderClaim) -> str:
     """Builds records of the same text whatever the run has stored, so that any two models compare on it."""
     assert model.source
     filters = ("held_out_fraction", "drop_duplicates", "min_document_chars")
@@ -88,7 +91,7 @@ def build_other_corpus(run: Request[PretrainSettings], model: Model, claim: Fold
     vocabulary = model.vocabulary or model.source.required_vocabulary()
     claim.make_folder(run)
     place = run.folder.file(f"{_OTHER_TEXT}/{digest_of([settings.corpus, model.max_seq_length])}")
-    return build_records(corpus, vocabulary, model.max_seq_length, place, settings)
+    return build_records(corpus, vocabulary, model.max_seq_length, place, settings).path
 
 
 def _corpus(run: Request[PretrainSettings], claim: FolderClaim) -> tuple[PretrainSettings, Corpus]:
@@ -121,9 +124,9 @@ def _earlier(settings: PretrainSettings, lineage: Lineage, vocabulary: Vocabular
     return ByPosition(None)
 
 
-def build(
-    run: Request[PretrainSettings], model: Model, claim: FolderClaim, has_evaluation: bool
-) -> tuple[RecordFolder, Vocabulary]:
+@world.on_first
+def build(run: Request[PretrainSettings], model: Model, claim: FolderClaim, has_evaluation: bool) -> str:
+    """Returns the folder of the run's records, which it builds unless they are there."""
     source, _, vocabulary, length = model
     lineage, before = Lineage.of(run, source), parse_values(PretrainSettings, run.description.get("settings", {}))
     in_use = _in_use(run.folder.description() or {})
@@ -134,7 +137,7 @@ def build(
     if there and all(run.chosen[name] == before.get(name) for name in given):
         is_usable = there.max_seq_length == length and not there.first_damaged()
         if vocabulary and is_usable and ("corpus" not in given or _is_gone(run.settings.corpus)):
-            return there, vocabulary
+            return there.path
         has_evaluation &= HELD_OUT not in there.parts  # what was held out stays so
     if run.settings.mode == "eval" and run.saved_step:
         spare = run.folder.file("records/for-evaluation")
@@ -159,9 +162,10 @@ def build(
             description["records"] = in_use or _FIRST
         spare = ""
     settings = replace(settings, corpus=run.settings.corpus)
-    return build_records(corpus, vocabulary, length, place, settings, spare, earlier), vocabulary
+    return build_records(corpus, vocabulary, length, place, settings, spare, earlier).path
 
 
+@world.on_first
 def commit_to(run: RunPlan[PretrainSettings], trained_on: str) -> None:
     """Describes the run, and only then removes the records that it built for an earlier launch."""
     earlier, own = _in_use(run.folder.description() or {}), trained_on.removeprefix(run.folder.file(""))

@@ -13,7 +13,7 @@ from mtf_bert.config.training import predictions_per_example
 from mtf_bert.data.masking import Masking
 from mtf_bert.data.pretraining_batches import google_batches, own_batches
 from mtf_bert.data.records import RecordSet
-from mtf_bert.data.stream import Order, rebatched
+from mtf_bert.data.stream import Order, Share, rebatched
 from mtf_bert.jobs.pretraining.data import Input, PretrainingData
 from mtf_bert.jobs.pretraining.scoring import most_rows, rows_masked_together, scoring_of
 from mtf_bert.runs.evaluation import Evaluations, Evaluator, Measured
@@ -23,7 +23,8 @@ from mtf_bert.runs.run_plan import RunPlan
 from mtf_bert.tasks.self_supervised.adversarial import Adversarial
 from mtf_bert.tasks.self_supervised.electra import Electra
 from mtf_bert.tasks.self_supervised.masked_lm import MaskedLM
-from mtf_bert.training.runner import Feed, Runner
+from mtf_bert.training.executor import Executor
+from mtf_bert.training.feed import Feed
 from mtf_bert.training.task import Task
 
 _STEPS_PER_EVAL = 1000
@@ -83,9 +84,9 @@ def train_and_evaluate(
             return Feed(settings.train_batch_size, dataset, skipped_batches=run.skipped_batches)
         whole, size = rows_masked_together(run, source), settings.evaluation_batch_size
 
-        def in_parts(size: int, first_step: int) -> Any:
+        def in_parts(size: int, first_step: int, share: Share) -> Any:
             """Masks are drawn for whole batches, so that accumulation changes no result."""
-            return rebatched(dataset(whole, first_step), whole, size)
+            return rebatched(dataset(whole, first_step, share), whole, size)
 
         most = (most_rows(run, source) or 0) // size or None
         return Feed(size, in_parts, most, _task(settings, source, data.train))
@@ -93,23 +94,24 @@ def train_and_evaluate(
     train = feed(data.train, True) if data.train else None
     evaluation = feed(data.evaluation, False) if data.evaluation else None
 
-    def work(runner: Runner) -> dict[str, float]:
+    def work(executor: Executor) -> dict[str, float]:
         def measure(checkpoint: str | None, batches: Feed | None = evaluation) -> Measured:
             assert batches and batches.task
-            found = list(runner.real_outputs(batches, None, checkpoint))
+            found = list(executor.real_outputs(batches, None, checkpoint))
             outputs = {name: np.concatenate([batch[name] for batch in found]) for name in found[0]}
             rows = zip(*outputs.values(), strict=True)
             return Measured(batches.task.metrics(outputs), lambda: [dict(zip(outputs, x, strict=True)) for x in rows])
 
         evaluator = None
         if data.evaluation:
-            evaluator = Evaluator(scoring_of(run, data.evaluation, records[data.evaluation]), Metrics(run), measure)
-        evaluations = Evaluations(run, runner, evaluator, trains=train is not None)
+            scoring = scoring_of(run, data.evaluation, records[data.evaluation])
+            evaluator = Evaluator(scoring, Metrics(run), measure, needs_files=False)
+        evaluations = Evaluations(run, executor, evaluator, trains=train is not None)
         if train is None:
             return evaluations.evaluate()
         if evaluation and not run.folder.saved_step() and (task := _first_task(run)):
             evaluations.record_start(lambda: measure(None, replace(evaluation, task=task)))
-            runner.close()
+            executor.close()
         return evaluations.train(lambda: train, run.steps, settings.steps_per_eval or _STEPS_PER_EVAL)
 
     paths = [path for each in records.values() for path in each.paths]

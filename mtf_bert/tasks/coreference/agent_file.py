@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mtf_bert import world
 from mtf_bert.config.shapes import head_scope
 from mtf_bert.messages import UserError, warn
 from mtf_bert.storage import files
@@ -25,12 +26,14 @@ def _fingerprint(source: Source, head: str) -> str:
     return hashlib.sha256(stored.read().tobytes()).hexdigest() if stored else ""
 
 
+@world.on_first
 def save_agent(agent: Agent, source: Source, head: str, history: list[dict[str, float]]) -> None:
     described = {"format": _FORMAT, "format_version": _VERSION, "checkpoint": os.path.basename(source.name)}
     weights = {"hidden": agent.hidden.tolist(), "output": agent.output.tolist()}
     write_json(_path(source), described | {"fingerprint": _fingerprint(source, head), "history": history} | weights)
 
 
+@world.on_first
 def trained_epochs(source: Source, head: str) -> int:
     """Returns how many epochs an agent has been trained for on these weights."""
     stored = read_versioned(_path(source), _FORMAT, _VERSION) if files.exists(_path(source)) else {}

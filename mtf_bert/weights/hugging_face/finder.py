@@ -1,10 +1,11 @@
 """Finds the files of a Hugging Face model, in a folder or on the hub."""
 
 import contextlib
+import functools
 import logging
-import os
 
 from mtf_bert.messages import UserError, warn
+from mtf_bert.storage import files
 from mtf_bert.tokenization import pretrained
 from mtf_bert.tokenization.pretrained import Finder
 
@@ -13,7 +14,14 @@ _TOKENIZER_FILES = ("tokenizer_config.json", "vocab.txt", "tokenizer.json")
 
 
 def in_folder(folder: str) -> Finder:
-    return lambda name: os.path.join(folder, name) if os.path.isfile(os.path.join(folder, name)) else None
+    """A remote folder's files are downloaded as they are asked for."""
+
+    @functools.cache
+    def find(name: str) -> str | None:
+        path = files.join(folder, name)
+        return files.local_copy(path) if files.exists(path) and not files.is_folder(path) else None
+
+    return find
 
 
 def below(find: Finder, folder: str) -> Finder:

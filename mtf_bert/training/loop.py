@@ -1,0 +1,101 @@
+"""The training loop of every backend: step, log, save, evaluate, stop."""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from mtf_bert import world
+from mtf_bert.messages import DeviceLost, Stopped, say, stop_by
+from mtf_bert.training.executor import Executor, Finished
+from mtf_bert.training.feed import Feed
+from mtf_bert.training.stopping import StopSignal
+
+
+@dataclass(frozen=True)
+class Schedule:
+    last_step: int
+    steps_per_save: int
+    steps_per_evaluation: int
+    seconds_per_save: float = math.inf
+    seconds_per_evaluation: float = math.inf
+    evaluation_needs_files: bool = True
+    """Whether an evaluation reads its checkpoint's files, and so must wait for them."""
+
+
+class _Timer:
+    """Says when something is due again, by steps or by seconds."""
+
+    def __init__(self, steps: int, seconds: float, step: int) -> None:
+        self._steps, self._seconds = steps, seconds
+        self.restart(step)
+
+    def restart(self, step: int) -> None:
+        self._step, self._time = step, time.monotonic()
+        self.next_step = (step // self._steps + 1) * self._steps
+
+    def request(self) -> int:
+        """Each process has its own clock. A request names its period, so that one which arrives late is ignored."""
+        return self._step + 1 if time.monotonic() - self._time >= self._seconds else 0
+
+    def is_due(self, step: int, request: int) -> bool:
+        return step >= self.next_step or request > self._step
+
+
+@contextlib.contextmanager
+def _finishing_the_save(executor: Executor) -> Iterator[None]:
+    """A checkpoint that is on its way is worth waiting for, unless a process that it needs has gone."""
+    try:
+        yield
+    except DeviceLost:
+        raise
+    except (Stopped, SystemExit):
+        executor.checkpointer.wait()
+        if executor.step:
+            say(f"Stopped at step {executor.step:,}, which is saved.")
+        raise
+    except Exception:
+        with contextlib.suppress(Exception):  # it must not hide why the run ended
+            executor.checkpointer.wait()
+        raise
+    executor.checkpointer.wait()
+
+
+def train(executor: Executor, feed: Feed, schedule: Schedule, evaluate: Callable[[int], bool]) -> None:
+    """Trains until the last step, or until `evaluate` says at some step that the run should end."""
+    monitor, stop = executor.program.monitor, StopSignal()
+
+    def record(finished: Sequence[Finished]) -> None:
+        for each in finished:
+            if monitor:
+                monitor.record_steps(*each)
+
+    executor.prepare_training(feed)
+    if monitor:
+        monitor.start(executor.step)
+    saves = _Timer(schedule.steps_per_save, schedule.seconds_per_save, executor.step)
+    evaluations = _Timer(schedule.steps_per_evaluation, schedule.seconds_per_evaluation, executor.step)
+    with stop.caught(), _finishing_the_save(executor):
+        while True:
+            record(executor.train(feed, min(evaluations.next_step, schedule.last_step)))
+            executor.checkpointer.check()
+            step = executor.step
+            signal, save, evaluation = executor.agree([stop.number, saves.request(), evaluations.request()])
+            is_last = step == schedule.last_step
+            evaluates = is_last or evaluations.is_due(step, evaluation)
+            if signal or evaluates or saves.is_due(step, save):
+                record(executor.finish_steps())
+                began = time.perf_counter()
+                executor.save(waits=bool(signal) or is_last or (evaluates and schedule.evaluation_needs_files))
+                if monitor:
+                    monitor.record_stall(time.perf_counter() - began)
+                saves.restart(step)
+            if signal or (evaluates and (signal := max(world.all_gather("signals", stop.number)))):
+                raise stop_by(signal)
+            if evaluates:
+                with stop.at_once():
+                    if evaluate(step) or is_last:
+                        return
+                    executor.prepare_training(feed)
+                evaluations.restart(step)
