@@ -7,6 +7,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_may_repeat = {signal.SIGHUP}  # a terminal that closes sends it twice: through the system, and through the shell
+
+
+def take_repeats_as_one() -> None:
+    """Is for a child, which may get one signal from a scheduler and again from its parent. That acts on a second."""
+    _may_repeat.update(SIGNALS)
 
 
 @contextlib.contextmanager
@@ -22,7 +28,7 @@ def first_signal_to(receiver: Callable[[int], None]) -> Iterator[None]:
 
     def hand_over(number: int, _: Any) -> None:
         receiver(number)
-        if number != signal.SIGHUP:  # a terminal that closes sends it twice: through the system, and through the shell
+        if number not in _may_repeat:
             restore()
 
     for number in earlier:

@@ -18,14 +18,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import cloudpickle
 
-from mtf_bert import process, world
+from mtf_bert import process, signals, world
 from mtf_bert.layout.launchers import Rank
-from mtf_bert.layout.registry import NamedLayout, registered_layouts
 from mtf_bert.messages import DeviceLost, UserError, stop_by
 from mtf_bert.runs.launch import Launch
 from mtf_bert.runs.request import RunResult
 from mtf_bert.runtime import ending, rendezvous, tuning
-from mtf_bert.signals import SIGNALS
 
 if TYPE_CHECKING:
     from mtf_bert.runtime.distributed import SignedStore
@@ -44,7 +42,8 @@ class Assignment(NamedTuple):
     argv: Sequence[str]
     terminals: Mapping[str, bool]
     """Whether each of the parent's streams is a terminal."""
-    layouts: Mapping[str, NamedLayout]
+    has_tensorflow: bool
+    """Whether the parent has loaded it, so that the job may refer to it."""
 
 
 class _Parent:
@@ -112,7 +111,6 @@ class _Process:
         self._is_running, self._is_signalled = True, False
 
     def _on_signal(self, number: int, _: Any) -> None:
-        """It may come from a scheduler and from the parent too. Only the parent acts on a second one."""
         if self._is_running and not self._is_signalled:
             self._is_signalled = True
             raise stop_by(number)
@@ -120,6 +118,20 @@ class _Process:
     def _on_failure_elsewhere(self, *_: Any) -> None:
         if self._is_running:
             raise _Ended
+
+    def _unpickled(self, job: bytes) -> Launch:
+        if self._assignment.has_tensorflow:
+            import mtf_bert.compat  # noqa: F401 - without it, Mesh-TensorFlow does not import
+
+        try:
+            extensions, launch = pickle.loads(job)
+        except (ImportError, AttributeError) as error:
+            raise UserError(
+                f"the job's processes can't import what it refers to ({error}). "
+                "Define your task in the main program, or in a module on `sys.path`."
+            ) from None
+        extensions.register()
+        return launch
 
     def _join(self, launch: Launch) -> Launch:
         from mtf_bert.runtime import distributed
@@ -192,10 +204,10 @@ class _Process:
         try:
             try:
                 signal.signal(signal.SIGUSR1, self._on_failure_elsewhere)
-                for number in SIGNALS:
+                for number in signals.SIGNALS:
                     if signal.getsignal(number) != signal.SIG_IGN:
                         signal.signal(number, self._on_signal)
-                result = self._join(pickle.loads(job)).run()
+                result = self._join(self._unpickled(job)).run()
                 self._is_signalled = True  # the work is done
                 world.all_gather("the end", None)
             finally:
@@ -213,7 +225,7 @@ def main(descriptor: int) -> NoReturn:
         tuning.keep_freed_memory()
     parent.die_together()
     sys.argv[:] = assignment.argv
-    registered_layouts().update(assignment.layouts)
+    signals.take_repeats_as_one()
     gc.set_threshold(process.ALLOCATIONS_A_COLLECTION)
     if assignment.rank.index == 0:  # the others would say the same
         sys.stdout, sys.stderr = (_Stream(parent, name, assignment.terminals[name]) for name in ("stdout", "stderr"))

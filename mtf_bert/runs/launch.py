@@ -2,12 +2,34 @@
 
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from mtf_bert.config.run import RunSettings
+from mtf_bert.families.architectures import ARCHITECTURES
+from mtf_bert.families.registry import FAMILIES
+from mtf_bert.layout.registry import registered_layouts
 from mtf_bert.runs.claim import FolderClaim
 from mtf_bert.runs.request import Request, RunResult, make_request
 from mtf_bert.storage.run_folder import RunFolder
+from mtf_bert.tasks.registry import KINDS
+
+
+class Extensions(NamedTuple):
+    """The registries, with whatever the user's program has added to them."""
+
+    kinds: list[Any]
+    families: list[Any]
+    architectures: Mapping[str, Any]
+    layouts: Mapping[str, Any]
+
+    @classmethod
+    def of_this_process(cls) -> Self:
+        return cls(KINDS, FAMILIES, ARCHITECTURES, registered_layouts())
+
+    def register(self) -> None:
+        KINDS[:], FAMILIES[:] = self.kinds, self.families
+        ARCHITECTURES.update(self.architectures)
+        registered_layouts().update(self.layouts)
 
 
 @dataclass(frozen=True)

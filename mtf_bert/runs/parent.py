@@ -24,10 +24,9 @@ import cloudpickle
 
 from mtf_bert.layout.addresses import join_address
 from mtf_bert.layout.launchers import LOOPBACK, Rank
-from mtf_bert.layout.registry import registered_layouts
 from mtf_bert.messages import OUT_OF_MEMORY_FIX, RESUME_FIX, DeviceLost, UserError, error_with_code, quote, stop_by
 from mtf_bert.runs.child import Assignment
-from mtf_bert.runs.launch import Launch
+from mtf_bert.runs.launch import Extensions, Launch
 from mtf_bert.runs.request import RunResult
 from mtf_bert.runtime.rendezvous import Terms, free_port
 from mtf_bert.signals import first_signal_to
@@ -63,10 +62,7 @@ class _Child:
             command = [sys.executable, "-P", "-m", "mtf_bert.runs.child", str(theirs.fileno())]
             streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE}
             streams |= {"stderr": subprocess.STDOUT, "text": True, "errors": "replace"}
-            # In a session of its own, it gets the terminal's signals only once, through its parent.
-            self.process = subprocess.Popen(
-                command, env=environment, pass_fds=[theirs.fileno()], start_new_session=True, **streams
-            )
+            self.process = subprocess.Popen(command, env=environment, pass_fds=[theirs.fileno()], **streams)
         self._connection = Connection(ours.detach())
 
     def start(self, *messages: bytes) -> None:
@@ -93,8 +89,7 @@ class _Child:
         self._events.put((self, "exit", None))
 
     def kill(self) -> None:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.process.pid, signal.SIGKILL)  # with the workers that build its records
+        self.process.kill()
         self.process.wait()
 
     def cause_of_death(self) -> BaseException:
@@ -102,7 +97,7 @@ class _Child:
         number, output = -self.process.returncode, "".join(self._native_lines)
         name = self.names[self.index] if self.names else f"process {self.index}"
         if _ABORTED_BY_JAX in output and self.names:
-            silent = re.search(r"stopped sending heartbeats:\s*/job:\w+/replica:0/task:(\d+)", output)
+            silent = re.search(r"stopped sending heartbeats\):\s*(?:\S+task:)?(\d+)", output)
             return DeviceLost(f"{self.names[int(silent[1]) if silent else 0]} is lost. {RESUME_FIX}")
         if number == signal.SIGKILL and _kills_for_memory() != self._kills_before:
             return error_with_code(f"the system killed {name} for want of memory. {OUT_OF_MEMORY_FIX}", 128 + number)
@@ -119,7 +114,7 @@ class _Child:
 
 def _pickled(launch: Launch) -> bytes:
     try:
-        return cloudpickle.dumps(launch)
+        return cloudpickle.dumps((Extensions.of_this_process(), launch))
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise UserError(
             f"the job can't be sent to its processes ({quote(str(error), 200)}).\n"
@@ -156,7 +151,7 @@ def run_in_children(launch: Launch, rank: Rank, terms: Terms, patience: float) -
         ranks = [replace(rank, index=index, coordinator=address) for index in range(rank.size)]
     events, children = queue.SimpleQueue[_Event](), list[_Child]()
     job, is_verbose = _pickled(launch), bool(launch.chosen.get("verbose_logging"))
-    platform = launch.chosen["platform"]
+    platform, has_tensorflow = launch.chosen["platform"], "mtf_bert.compat" in sys.modules
     terminals = {name: getattr(sys, name).isatty() for name in ("stdout", "stderr")}
 
     def pass_on(number: int) -> None:
@@ -167,7 +162,7 @@ def run_in_children(launch: Launch, rank: Rank, terms: Terms, patience: float) -
         with first_signal_to(pass_on):
             children += [_Child(each.index, events, is_verbose) for each in ranks]
             for child, each in zip(children, ranks, strict=True):
-                assignment = Assignment(each, terms, patience, platform, sys.argv, terminals, registered_layouts())
+                assignment = Assignment(each, terms, patience, platform, sys.argv, terminals, has_tensorflow)
                 child.start(pickle.dumps(assignment), job)
             outcome = _outcome(children, events)
     finally:

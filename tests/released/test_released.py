@@ -13,6 +13,7 @@ from mtf_bert.data.manifest import RecordFolder
 from mtf_bert.data.tfrecord import read_examples
 from mtf_bert.tasks.coreference.reader import read_coref
 from tests.released import served
+from tests.support.processes import needs_jax
 from tests.support.samples import logged
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/expected.json"))
@@ -98,9 +99,10 @@ def test_a_cluster_ranker_links_as_it_did(expected):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "job"), [("pretraining", pretrain), ("finetuning", finetune)])
-def test_a_run_resumes_as_it_did(expected, name, job):
+@pytest.mark.parametrize("where", [{}, pytest.param({"platform": "cpu", "process_count": 2}, marks=needs_jax)], ids=str)
+def test_a_run_resumes_as_it_did(expected, name, job, where):
     losses, metrics = expected[name]["losses"], expected[name]["metrics"]
-    run = job(output_dir=name, num_train_steps=len(losses))
+    run = job(output_dir=name, num_train_steps=len(losses), **where)
     assert_allclose(logged(run), losses, atol=1e-4, rtol=0)
     assert {key: run.metrics[key] for key in metrics} == pytest.approx(metrics, abs=1e-4)
 

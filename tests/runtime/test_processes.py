@@ -16,6 +16,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_equal
 
 from mtf_bert import UserError, finetune, pretrain, register_layout, world
+from mtf_bert.families.family import Family
+from mtf_bert.families.registry import FAMILIES, family_named
 from mtf_bert.messages import DeviceLost
 from mtf_bert.runtime.processors import Processors
 from mtf_bert.storage import files
@@ -165,6 +167,13 @@ def _exchange_after(action):
     return work
 
 
+def _forge_a_failure():
+    from mtf_bert.runtime import jax_internals
+
+    jax_internals.key_value_client().key_value_set("mtf-bert/failure", "0" * 64 + json.dumps({"signal": 15}))
+    time.sleep(600)
+
+
 def _mistake():
     raise UserError("a row is wrong")
 
@@ -176,9 +185,11 @@ def _mistake():
         (lambda: os.kill(os.getpid(), signal.SIGKILL), 75, r"^process 1 \(.*\) is lost[^\n]*same command[^\n]*$"),
         pytest.param(lambda: time.sleep(600), 75, r"^a step has hung for \d+ s. Run the same command", marks=slow),
         pytest.param(lambda: 1 / 0, 1, r"process 1 .* failed \(ZeroDivisionError", marks=slow),
+        pytest.param(_forge_a_failure, 1, "does not know this job's secret", marks=slow),
+        pytest.param(lambda: os.kill(os.getpid(), signal.SIGSTOP), 75, r"^process 1 .* is lost", marks=slow),
         pytest.param(os.abort, 134, r"process 1 .* crashed with signal 6", marks=slow),
     ],
-    ids=["mistake", "killed", "hung", "fault", "crash"],
+    ids=["mistake", "killed", "hung", "fault", "forged", "frozen", "crash"],
 )
 def test_only_what_a_restart_can_cure_has_code_75(action, code, message):
     with pytest.raises(UserError, match=message) as caught:
@@ -186,6 +197,7 @@ def test_only_what_a_restart_can_cure_has_code_75(action, code, message):
     assert caught.value.exit_code == code and isinstance(caught.value, DeviceLost) == (code == 75)
 
 
+@slow
 def test_processes_that_go_different_ways_are_stopped():
     def work():
         world.require_same("nothing", 7, "")
@@ -195,6 +207,18 @@ def test_processes_that_go_different_ways_are_stopped():
 
     with pytest.raises(UserError, match=r"different ways: process 0 is at turn 0, and process 1 .* at turn 1"):
         on_processes(2, work)
+
+
+@slow
+def test_processes_know_what_the_program_has_registered():
+    class Own(Family):
+        model_type = "own"
+
+    FAMILIES.append(Own())
+    try:
+        assert on_processes(2, lambda: world.all_gather("", family_named("own", "").model_type)) == ["own"] * 2
+    finally:
+        FAMILIES.pop()
 
 
 def test_a_pipe_is_refused_since_each_process_would_read_it(inputs):
@@ -234,6 +258,7 @@ def test_sigterm_to_either_saves_one_step_and_only_the_given_address_listens(lau
     assert "tensorflow" not in Path(f"/proc/{processes[index].pid}/maps").read_text()
     for member in family(processes[index])[receivers]:
         member.terminate()
+        time.sleep(0.005)
     assert ended(processes)[0] == [143, 143]
     assert saved("run")["global_step"] == steps_logged()
 
@@ -359,7 +384,7 @@ def test_a_cut_link_ends_both_within_two_minutes(launch, namespaces):
     subprocess.run([*namespaces[1], "ip", "link", "set", "wire", "down"], check=True)
     cut, (codes, errors) = time.monotonic(), ended(processes)
     print(f"both ended in {time.monotonic() - cut:.0f} s: {errors}")
-    assert codes == [75, 75] and all("same command" in each for each in errors)
+    assert codes == [75, 75] and "error: process 1 " in errors[0] and "error: process 0 " in errors[1]
 
 
 @slow
