@@ -37,3 +37,10 @@ def first_signal_to(receiver: Callable[[int], None]) -> Iterator[None]:
         yield
     finally:
         restore()
+
+
+def call_handler(number: int) -> None:
+    """Passes a signal that was held back to the program's own handler, if it has one."""
+    handler = signal.getsignal(number) if number else None
+    if callable(handler) and handler is not signal.default_int_handler:
+        handler(number, None)

@@ -42,6 +42,8 @@ class World:
     """Seconds that a step may take, at the least, before it counts as hung."""
     expected: tuple[float, float] | None = None
     """When the wait for the running step began, by the monotonic clock, and how long it may last."""
+    is_stopping: bool = False
+    """Whether all have agreed to stop, so that each ends by itself."""
     _turns: dict[str, Iterator[int]] = field(default_factory=dict)
 
     @property

@@ -157,13 +157,16 @@ class _Process:
     def _watch_for_failures(self) -> None:
         assert self._store
         try:
-            self._store.get(ending.KEY)
+            is_signal = "signal" in self._store.get(ending.KEY)
             error: BaseException = _Ended()
         except UserError as fault:
-            error = fault
+            is_signal, error = False, fault
         self._is_failure_known.set()
         if not self._ending.locked():
             ending.answer(self._store, self._world)
+            time.sleep(_UNWINDING_SECONDS if is_signal else 0)  # it may be about to learn of an agreed stop
+            if is_signal and self._world.is_stopping:
+                return
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR1)
             time.sleep(_UNWINDING_SECONDS)  # which it can't do from inside a collective
             self._fail(error)

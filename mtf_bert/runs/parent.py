@@ -29,7 +29,7 @@ from mtf_bert.runs.child import Assignment
 from mtf_bert.runs.launch import Extensions, Launch
 from mtf_bert.runs.request import RunResult
 from mtf_bert.runtime.rendezvous import Terms, free_port
-from mtf_bert.signals import first_signal_to
+from mtf_bert.signals import call_handler, first_signal_to
 
 _KEPT_LINES, _SHOWN_LINES = 200, 8
 _ABORTED_BY_JAX = "JAX distributed service detected fatal errors"
@@ -154,7 +154,10 @@ def run_in_children(launch: Launch, rank: Rank, terms: Terms, patience: float) -
     platform, has_tensorflow = launch.chosen["platform"], "mtf_bert.compat" in sys.modules
     terminals = {name: getattr(sys, name).isatty() for name in ("stdout", "stderr")}
 
+    caught: list[int] = []
+
     def pass_on(number: int) -> None:
+        caught.append(number)
         for child in children:
             child.process.send_signal(number)
 
@@ -168,6 +171,8 @@ def run_in_children(launch: Launch, rank: Rank, terms: Terms, patience: float) -
     finally:
         for child in children:
             child.kill()
+    if caught and not isinstance(outcome, Exception):
+        call_handler(caught[0])
     if isinstance(outcome, BaseException):
         raise outcome
     return outcome

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from mtf_bert import __version__
+from mtf_bert import __version__, world
 from mtf_bert.config.declare import declared
 from mtf_bert.messages import UserError, quote
 from mtf_bert.storage import files
@@ -42,6 +42,13 @@ def _content(patterns: Sequence[str], flag: str) -> str:
                 file.seek(start)
                 digest.update(file.read(_SAMPLE_BYTES))
     return f"{len(paths):,} file{'s' * (len(paths) != 1)} of {total:,} bytes (digest {digest.hexdigest()[:8]})"
+
+
+def require_same_files(paths: Sequence[str], flag: str) -> None:
+    """Is for the files that a resume remembers, which were not compared when the processes joined."""
+    if world.current().size > 1:
+        content = _content([path for path in paths if not files.is_remote(path)], flag)
+        world.require_same(f"the files of --{flag}", content, "Give all the same copy.")
 
 
 def _plain(value: Any) -> Any:

@@ -6,6 +6,7 @@ and shows that all share the folder. Each connection carries three lines, and is
 
 import contextlib
 import errno
+import hashlib
 import ipaddress
 import json
 import queue
@@ -29,7 +30,7 @@ Terms = Mapping[str, Any]
 """All that the processes of a run must have in common, by names that the user knows."""
 
 SECONDS_AFTER_A_REFUSAL = 20.0
-"""Process 0 can't tell a stranger from one of its own that lacks the folder, so it waits this long for a better one."""
+"""A refused process with this job's own command most likely lacks the folder. Process 0 then waits only this long."""
 _PAUSE_SECONDS, _LINE_SECONDS = 0.1, 20.0
 _LONGEST_LINE = 1 << 22
 _MOST_NAMED = 5
@@ -58,6 +59,12 @@ class _Peer:
     def receive(self) -> str:
         with self.connection.makefile("rb") as lines:
             return lines.readline(_LONGEST_LINE).decode(errors="replace").rstrip("\n")
+
+
+def _refusal_of(size: int, terms: Terms) -> str:
+    """Returns the line of a process that can't read the secret. It tells which job that process was started for."""
+    job = [size, sorted(each for each in terms.items() if each[0] != "--output_dir")]
+    return f"{_CANNOT_READ} {hashlib.sha256(json.dumps(job).encode()).hexdigest()}"
 
 
 def _is_loopback(address: str) -> bool:
@@ -113,10 +120,16 @@ def _secret_in(folder: str) -> Iterator[tuple[str, bytes]]:
             files.remove_empty_folder(folder)
 
 
+class _Refused(NamedTuple):
+    origin: str
+    has_our_command: bool
+
+
 class _Host:
-    def __init__(self, rank: Rank, secret: bytes, invitation: Mapping[str, str]) -> None:
+    def __init__(self, rank: Rank, terms: Terms, secret: bytes, invitation: Mapping[str, str]) -> None:
         self._size, self._secret, self._invitation = rank.size, secret, invitation
-        self._arrivals: queue.SimpleQueue[tuple[_Peer, dict[str, Any]] | str] = queue.SimpleQueue()
+        self._arrivals: queue.SimpleQueue[tuple[_Peer, dict[str, Any]] | _Refused] = queue.SimpleQueue()
+        self._own_refusal = _refusal_of(rank.size, terms)
         self.admitted: dict[int, tuple[_Peer, dict[str, Any]]] = {}
         self._refused: str | None = None
 
@@ -129,8 +142,8 @@ class _Host:
             self._arrivals.put((peer, verified(self._secret, peer.nonce, line)))
         except (OSError, Unsigned):
             connection.close()
-            if line == _CANNOT_READ:
-                self._arrivals.put(origin)
+            if line.startswith(_CANNOT_READ):
+                self._arrivals.put(_Refused(origin, line == self._own_refusal))
 
     def answer(self, peer: _Peer, greeting: Mapping[str, Any], answer: Mapping[str, Any]) -> None:
         peer.send(signed(self._secret, greeting["nonce"], answer))
@@ -157,9 +170,10 @@ class _Host:
                 with contextlib.suppress(TimeoutError):
                     connection, (origin, *_) = listener.accept()
                     threading.Thread(target=self._greet, args=(connection, origin), daemon=True).start()
-            elif isinstance(arrival := self._arrivals.get(), str):
-                warn(f"refused a process at {arrival}, which can't read the secret in the run folder.")
-                self._refused, deadline = arrival, min(deadline, time.monotonic() + SECONDS_AFTER_A_REFUSAL)
+            elif isinstance(arrival := self._arrivals.get(), _Refused):
+                warn(f"refused a process at {arrival.origin}, which can't read the secret in the run folder.")
+                if arrival.has_our_command:
+                    self._refused, deadline = arrival.origin, min(deadline, time.monotonic() + SECONDS_AFTER_A_REFUSAL)
             else:
                 self._admit(*arrival)
 
@@ -191,7 +205,7 @@ def host(rank: Rank, folder: str, is_named: bool, terms: Terms, seconds: float) 
     assert rank.coordinator
     deadline = time.monotonic() + seconds
     with _listen(rank.coordinator, deadline) as listener, _secret_in(folder) as (name, secret):
-        door = _Host(rank, secret, {"secret": name} if is_named else {"secret": name, "folder": folder})
+        door = _Host(rank, terms, secret, {"secret": name} if is_named else {"secret": name, "folder": folder})
         answer: dict[str, Any] = {"error": "process 0 ended before all had joined."}
         try:
             door.wait_for_all(listener, seconds, deadline)
@@ -245,7 +259,7 @@ def join(rank: Rank, folder: str | None, terms: Terms, seconds: float) -> Meetin
         try:
             secret = files.read(files.join(folder, invitation["secret"]))
         except (UserError, OSError):
-            peer.send(_CANNOT_READ)
+            peer.send(_refusal_of(rank.size, terms))
             where = printable(folder, 200) or "a run folder, and has no --output_dir"
             problem = f"process {rank.index} was refused, since it can't read process 0's secret in {where}"
             raise UserError(f"{problem}.\n{_SHARE_IT}") from None

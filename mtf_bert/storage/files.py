@@ -218,6 +218,9 @@ def create(path: str, content: bytes, mode: int = 0o666) -> None:
 
 
 def read(path: str) -> bytes:
+    if is_remote(path) and kind_of(path) == "file":
+        with file_system(path) as (system, inner):
+            return system.cat_file(inner)  # an open file would fail if it were replaced meanwhile
     with open_read(path) as file:
         return file.read()
 

@@ -157,10 +157,12 @@ class RunFolder:
     def _latest_name(self) -> str | None:
         if not files.exists(self.file(CHECKPOINT_LIST)):
             return None
-        listed = self.listed_checkpoints()
-        if not listed or not files.exists(self.file(f"{listed[0]}.index")):
-            raise UserError(f"{self.file(CHECKPOINT_LIST)} names no checkpoint that exists. Restore the missing files.")
-        return listed[0]
+        earlier = None
+        while (listed := self.listed_checkpoints()) != earlier:  # a save may list a newer one, and remove this
+            if listed and files.exists(self.file(f"{listed[0]}.index")):
+                return listed[0]
+            earlier = listed
+        raise UserError(f"{self.file(CHECKPOINT_LIST)} names no checkpoint that exists. Restore the missing files.")
 
     @world.on_first
     def best(self) -> dict[str, Any]:

@@ -92,6 +92,7 @@ def train(executor: Executor, feed: Feed, schedule: Schedule, evaluate: Callable
                     monitor.record_stall(time.perf_counter() - began)
                 saves.restart(step)
             if signal or (evaluates and (signal := max(world.all_gather("signals", stop.number)))):
+                world.current().is_stopping = True
                 raise stop_by(signal)
             if evaluates:
                 with stop.at_once():

@@ -1,11 +1,10 @@
 """SIGTERM, SIGHUP and Ctrl-C, held back until the step is done and saved."""
 
 import contextlib
-import signal
 from collections.abc import Iterator
 
-from mtf_bert.messages import stop_by
-from mtf_bert.signals import first_signal_to
+from mtf_bert.messages import Stopped, stop_by
+from mtf_bert.signals import call_handler, first_signal_to
 
 
 class StopSignal:
@@ -25,10 +24,10 @@ class StopSignal:
         try:
             with first_signal_to(self._receive):
                 yield
-        finally:
-            handler = signal.getsignal(self.number) if self.number else None
-            if callable(handler) and handler is not signal.default_int_handler:
-                handler(self.number, None)
+        except (Stopped, SystemExit):  # and no error, which the handler's own exit would hide
+            call_handler(self.number)
+            raise
+        call_handler(self.number)
 
     @contextlib.contextmanager
     def at_once(self) -> Iterator[None]:

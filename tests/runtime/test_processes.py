@@ -19,6 +19,7 @@ from mtf_bert import UserError, finetune, pretrain, register_layout, world
 from mtf_bert.families.family import Family
 from mtf_bert.families.registry import FAMILIES, family_named
 from mtf_bert.messages import DeviceLost
+from mtf_bert.runs.terms import require_same_files
 from mtf_bert.runtime.processors import Processors
 from mtf_bert.storage import files
 from tests.support.coreference import write_documents
@@ -221,6 +222,17 @@ def test_processes_know_what_the_program_has_registered():
         FAMILIES.pop()
 
 
+@slow
+def test_files_that_a_resume_remembers_are_compared():
+    def work():
+        path = Path(f"copy{world.current().index}")
+        path.write_text(path.name)
+        require_same_files([str(path)], "records")
+
+    with pytest.raises(UserError, match="differ in the files of --records"):
+        on_processes(2, work)
+
+
 def test_a_pipe_is_refused_since_each_process_would_read_it(inputs):
     os.mkfifo("pipe")
     with pytest.raises(UserError, match=r"pipe.*several processes --train_file"):
@@ -260,7 +272,36 @@ def test_sigterm_to_either_saves_one_step_and_only_the_given_address_listens(lau
         member.terminate()
         time.sleep(0.005)
     assert ended(processes)[0] == [143, 143]
-    assert saved("run")["global_step"] == steps_logged()
+    assert saved("run")["global_step"] == steps_logged() and Path("run/curves.png").exists()
+
+
+@slow
+def test_a_save_that_fails_after_a_signal_is_an_error(launch):
+    (parent,) = launch({"process_count": 2}, **ENDLESS | {"log_every_steps": 1000})
+    wait_for(parent, steps_logged)
+    family(parent)[2].rlimit(psutil.RLIMIT_FSIZE, (1000, 1000))
+    parent.terminate()
+    (code,), (errors,) = ended([parent])
+    assert code == 1 and "File too large" in errors and not Path("run/checkpoint").exists()
+
+
+@slow
+def test_a_programs_own_signal_handler_is_called_once_the_processes_have_ended():
+    calls = []
+    earlier = signal.signal(signal.SIGTERM, lambda *_: calls.append(psutil.Process().children()))
+    before = psutil.Process().children()
+
+    def work():
+        if world.current().index == 0:
+            os.kill(os.getppid(), signal.SIGTERM)
+        time.sleep(600)
+
+    try:
+        with pytest.raises(SystemExit, match="143"):
+            on_processes(2, work)
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
+    assert calls == [before]
 
 
 @slow

@@ -38,12 +38,14 @@ def hosting(size=2, seconds=60, is_named=True):
         yield outcome, join
 
 
-def test_strangers_who_come_first_are_refused_and_the_job_goes_on(capsys):
+def test_strangers_who_come_first_are_refused_and_the_job_goes_on(capsys, monkeypatch):
+    monkeypatch.setattr(rendezvous, "SECONDS_AFTER_A_REFUSAL", 0)
     with hosting() as (first, join):
         (secret,) = Path("run").iterdir()
         assert stat.S_IMODE(secret.stat().st_mode) == 0o600
         with pytest.raises(UserError, match=r"(?s)can't read process 0's secret in elsewhere.*same run folder"):
-            join(folder="elsewhere")
+            join(folder="elsewhere", terms={"--seed": "3"})
+        time.sleep(0.2)
         for line in (b"GET / HTTP/1.0\n", b"\xff" * 99, None):
             with socket.create_connection(split_address(join.address)) as stranger, stranger.makefile("rb") as lines:
                 invitation = json.loads(lines.readline())

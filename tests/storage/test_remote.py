@@ -4,6 +4,7 @@ import os
 import re
 import sys
 import threading
+import uuid
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -38,6 +39,23 @@ def test_a_write_that_fails_keeps_the_old_file(bucket, failure):
         assert files.read(path) == b"old"
         files.write(path, "")
         assert files.read(path) == b""
+
+
+def test_a_file_is_read_whole_though_it_is_replaced_meanwhile(bucket, monkeypatch):
+    import s3fs
+
+    files.write(path := f"{bucket}/file", "old")
+    info = s3fs.S3FileSystem._info
+
+    async def replace_after_a_look(system, *arguments, **options):
+        found = await info(system, *arguments, **options)
+        await system._pipe_file(path, f"new {uuid.uuid4()}".encode())
+        return found
+
+    monkeypatch.setattr(s3fs.S3FileSystem, "_info", replace_after_a_look)
+    monkeypatch.setattr(s3fs.S3FileSystem, "cachable", False)
+    s3fs.S3FileSystem.clear_instance_cache()
+    assert len(files.read(path)) == 40
 
 
 def test_a_file_url_is_a_local_path():

@@ -1,6 +1,7 @@
 """Checkpoints are written while training goes on, and appear only when whole."""
 
 import errno
+import shutil
 import signal
 import threading
 from pathlib import Path
@@ -82,3 +83,10 @@ def test_a_save_that_fails_ends_the_run_and_leaves_the_one_before(one_device, mo
     assert RunFolder(folder).saved_step() == 3
     run = pretrain(output_dir=folder, mode="train", save_checkpoints_steps=3)
     assert logged(run) == logged(one_device) and not [*Path(folder).glob("model.ckpt-4*")]
+
+
+def test_the_latest_checkpoint_is_found_though_a_save_removes_it_meanwhile(one_device, monkeypatch):
+    folder = RunFolder(shutil.copytree(one_device.output_dir, "run"))
+    lists = iter([["model.ckpt-5"], folder.listed_checkpoints()])
+    monkeypatch.setattr(folder, "listed_checkpoints", lambda: next(lists))
+    assert folder.saved_step() == 6

@@ -30,6 +30,7 @@ from mtf_bert.runs.processes import run_job
 from mtf_bert.runs.request import Request, RunResult
 from mtf_bert.runs.resolution import Model, open_weights
 from mtf_bert.runs.run_plan import RunPlan
+from mtf_bert.runs.terms import require_same_files
 from mtf_bert.storage import files, logs
 from mtf_bert.storage.run_folder import EVALUATIONS
 
@@ -175,6 +176,9 @@ def _pretrain(texts: Iterable[Any] | None, run: Request[PretrainSettings], claim
     ratios = _ratios(run, model)
     claim.make_folder(run)
     records = {each: each.records(run) for each in inputs}
+    for flag in ("input_train_files", "input_eval_files"):
+        if flag not in run.chosen:
+            require_same_files(getattr(run.settings, flag), flag)
     run = _plan(run, model, data.train, records[data.train].count if data.train else 0)
     if data.train:
         resuming.check_takes_effect(run, run.steps)  # a single pass may end sooner
