@@ -7,9 +7,14 @@ import tempfile
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
 
 from mtf_bert.messages import UserError
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 QUIET_LOG = {"TF_CPP_MIN_LOG_LEVEL": "3"}
 """TensorFlow, JAX and each of JAX's plugins read this as they load."""
@@ -53,6 +58,18 @@ def default_variables(defaults: Mapping[str, str]) -> Iterator[None]:
             for name in ours:
                 if not _holders[name] and os.environ.get(name) == defaults[name]:
                     del os.environ[name]
+
+
+def read_ahead(read: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+    """Yields `read` of each item, and meanwhile reads the next on a thread."""
+    with ThreadPoolExecutor(1) as pool:
+        waiting: list[Future[R]] = []
+        for item in items:
+            waiting.append(pool.submit(read, item))
+            if len(waiting) > 1:
+                yield waiting.pop(0).result()
+        if waiting:
+            yield waiting.pop().result()
 
 
 def wants_quiet() -> bool:

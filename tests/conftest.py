@@ -3,6 +3,7 @@ import uuid
 import pytest
 from hypothesis import HealthCheck, settings
 
+from mtf_bert.runtime import fingerprint
 from tests.support import s3
 from tests.support.samples import SHARED, make_corpus, make_vocabulary
 
@@ -15,6 +16,18 @@ settings.load_profile("quick")
 @pytest.fixture(autouse=True)
 def _in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _with_no_cached_step_after_a_patch(monkeypatch):
+    """The cache knows the source files, and not what a test has put in their place."""
+    setattr_ = pytest.MonkeyPatch.setattr
+
+    def set_and_build_anew(patch, *arguments, **options):
+        setattr_(patch, fingerprint, "STARTED_NS", 0)  # as if the source had been edited
+        setattr_(patch, *arguments, **options)
+
+    setattr_(monkeypatch, pytest.MonkeyPatch, "setattr", set_and_build_anew)
 
 
 @pytest.fixture(scope="session", autouse=True)

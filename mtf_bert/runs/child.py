@@ -158,9 +158,8 @@ class _Process:
         assert self._store
         try:
             is_signal = "signal" in self._store.get(ending.KEY)
-            error: BaseException = _Ended()
-        except UserError as fault:
-            is_signal, error = False, fault
+        except UserError as error:
+            self._fail(error)
         self._is_failure_known.set()
         if not self._ending.locked():
             ending.answer(self._store, self._world)
@@ -169,7 +168,7 @@ class _Process:
                 return
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR1)
             time.sleep(_UNWINDING_SECONDS)  # which it can't do from inside a collective
-            self._fail(error)
+            self._fail(_Ended())
 
     def _watch_for_hangs(self) -> None:
         waited, earlier = 0.0, None  # counted, not read from a clock: this process may itself have been held up

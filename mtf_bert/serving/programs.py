@@ -14,7 +14,7 @@ from mtf_bert.sharding.pjrt import open_pjrt
 from mtf_bert.training.context import GraphSettings
 from mtf_bert.training.portable_graph import STEP
 from mtf_bert.training.portable_step import step_for
-from mtf_bert.training.session_variables import SessionVariables
+from mtf_bert.training.session_variables import SessionVariables, describe
 from mtf_bert.training.step_definition import StepDefinition
 from mtf_bert.training.task import Task
 from mtf_bert.training.task_graph import Batching, TaskGraph
@@ -44,9 +44,9 @@ class SessionPrograms:
             graph = TaskGraph(task, feeds, self._settings, self._mesh_impl, Batching())
             start = graph.warm_start(self._source)
             lowering, fetches = graph.lower(graph.result.outputs)
-            lacking = [name for name in start.variables if name not in self.loaded]
-            SessionVariables(self._session, lowering).load(lacking, {name: x.read for name, x in start.loaded.items()})
-            self.loaded.update(lacking)
+            lacking = describe(lowering, start.variables.keys() - self.loaded)
+        SessionVariables(self._session, lacking).load({name: each.read for name, each in start.loaded.items()})
+        self.loaded.update(lacking)
         return lambda values: self._session.run(fetches, {feeds[name]: x for name, x in values.items()})
 
     def close(self) -> None:

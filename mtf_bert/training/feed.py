@@ -1,12 +1,20 @@
 """The batches of one stage of a run."""
 
-from collections.abc import Callable
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
+from mtf_bert.compat import tf
 from mtf_bert.data.stream import WHOLE, Share
+from mtf_bert.sharding.backend import Backend
 from mtf_bert.training.program import Program
 from mtf_bert.training.task import Task
+
+Batch = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,3 +36,30 @@ class Feed:
         return replace(
             whole, task=self.task or whole.task, batching=replace(whole.batching, slot_lengths=self.slot_lengths)
         )
+
+
+class Input:
+    """Supplies a process's share of a feed's batches, which `tf.data` prefetches on its CPU."""
+
+    def __init__(self, feed: Feed, backend: Backend, first_step: int = 0, share: Share = WHOLE) -> None:
+        with tf.Graph().as_default(), tf.device(backend.host):
+            self._iterator = tf.data.make_initializable_iterator(feed.batches(first_step, share))
+            self._features = self._iterator.get_next()
+            self._session = tf.Session(config=backend.session_config())
+        size = feed.batch_size
+        self.whole_batch = {name: tf.TensorSpec([size, *x.shape[1:]], x.dtype) for name, x in self._features.items()}
+
+    def batches(self) -> Iterator[Batch]:
+        """Starts again from the first."""
+        self._session.run(self._iterator.initializer)
+        fetch = self._session.make_callable(self._features)
+        with contextlib.suppress(tf.errors.OutOfRangeError):
+            while True:
+                yield fetch()
+
+    @functools.cached_property
+    def training_batches(self) -> Iterator[Batch]:
+        return self.batches()
+
+    def close(self) -> None:
+        self._session.close()

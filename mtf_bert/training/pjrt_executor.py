@@ -1,6 +1,5 @@
 """Runs steps on PJRT devices. Variables stay there, where training and evaluation share them."""
 
-import contextlib
 import functools
 import itertools
 import math
@@ -14,52 +13,28 @@ import google_crc32c
 import numpy as np
 
 from mtf_bert import world
-from mtf_bert.compat import tf
 from mtf_bert.data.stream import IS_REAL, WHOLE, Share
+from mtf_bert.process import read_ahead
 from mtf_bert.runtime.portable import Slicing
 from mtf_bert.runtime.processors import Compiled, Running
 from mtf_bert.sharding.pjrt import PjrtBackend
 from mtf_bert.storage.run_folder import step_of
 from mtf_bert.training.executor import Executor, Finished
-from mtf_bert.training.feed import Feed
+from mtf_bert.training.feed import Batch, Feed, Input
 from mtf_bert.training.portable_graph import STEP, batch_slicing
 from mtf_bert.training.portable_step import PortableStep, step_for
 from mtf_bert.training.program import Program
 from mtf_bert.training.task import Outputs
 from mtf_bert.weights.bundle import Part
 
-Batch = dict[str, np.ndarray]
-
-
-class _Input:
-    """Supplies a process's share of a feed's batches, which `tf.data` prefetches on its CPU."""
-
-    def __init__(self, feed: Feed, first_step: int, share: Share, backend: PjrtBackend) -> None:
-        with tf.Graph().as_default(), tf.device(backend.host):
-            self._iterator = tf.data.make_initializable_iterator(feed.batches(first_step, share))
-            self._features = self._iterator.get_next()
-            self.session = tf.Session(config=backend.session_config())
-        size = feed.batch_size
-        self.whole_batch = {name: tf.TensorSpec([size, *x.shape[1:]], x.dtype) for name, x in self._features.items()}
-
-    def batches(self) -> Iterator[Batch]:
-        self.session.run(self._iterator.initializer)
-        with contextlib.suppress(tf.errors.OutOfRangeError):
-            while True:
-                yield self.session.run(self._features)
-
 
 @dataclass
 class _LiveProgram:
-    input: _Input
+    input: Input
     step: PortableStep
     compiled: Compiled
     rows: Slicing
     """How the rows of a batch lie on the mesh."""
-
-    @functools.cached_property
-    def training_batches(self) -> Iterator[Batch]:
-        return self.input.batches()
 
 
 class PjrtExecutor(Executor):
@@ -83,7 +58,7 @@ class PjrtExecutor(Executor):
         if is_training and len(own) < rows.shape[1]:
             places = np.arange(feed.batch_size).reshape(rows.shape)[:, own.start : own.stop]
             share = Share(tuple(places.ravel().tolist()), feed.batch_size)
-        source = _Input(feed, self.step if is_training else 0, share, self._backend)
+        source = Input(feed, self._backend, self.step if is_training else 0, share)
         step = step_for(self._backend, definition, source.whole_batch)
         if is_training:
             self.program.record_training_step(step.placement, step.flops)
@@ -98,12 +73,16 @@ class PjrtExecutor(Executor):
         lacking = {name: each for name, each in live.step.written.variables.items() if name not in self._held}
         if lacking and prefix:
             checkpoint = self._open(prefix, {name: each.slicing.shape for name, each in lacking.items()})
-            for name, (slicing, _) in lacking.items():
-                processors.put(name, slicing, checkpoint.read(name, processors.own_region(slicing)))
+            stored = read_ahead(
+                lambda name: checkpoint.read(name, processors.own_region(lacking[name].slicing)), lacking
+            )
+            for name, values in zip(lacking, stored, strict=True):
+                processors.put(name, lacking[name].slicing, values)
         elif lacking:
             given, checksum = self._first_weights(live.step.wanted, lambda name: lacking[name].initial_value()), 0
-            for name, (slicing, initial_value) in lacking.items():
-                processors.put(name, slicing, values := given.get(name, initial_value)())
+            firsts = read_ahead(lambda name: given.get(name, lacking[name].initial_value)(), lacking)
+            for name, values in zip(lacking, firsts, strict=True):
+                processors.put(name, lacking[name].slicing, values)
                 if self.program.source and name in given and world.current().size > 1:
                     checksum = google_crc32c.extend(checksum, np.ravel(values).view(np.uint8))
             world.require_same("the weights of --init_checkpoint", checksum, "Give all the same copy.")
@@ -133,7 +112,7 @@ class PjrtExecutor(Executor):
         assert live
         if not self._running:
             self._reported_at = time.perf_counter()
-        batch = next(live.training_batches)
+        batch = next(live.input.training_batches)
         running = self._processors.start(live.compiled, batch | {STEP: self.step})
         self._running.append((running, self._processors.start_sum(self._counts(batch, live.rows))))
         self.step, self._is_ahead = self.step + 1, True
@@ -204,7 +183,7 @@ class PjrtExecutor(Executor):
     def close(self, but: Feed | None = None) -> None:
         """Frees the programs. The variables stay for the next."""
         for feed in [feed for feed in self._evaluating if feed is not but]:
-            self._evaluating.pop(feed).input.session.close()
+            self._evaluating.pop(feed).input.close()
         if self._training:
-            self._training.input.session.close()
+            self._training.input.close()
             self._training = None

@@ -1,6 +1,5 @@
 """Writes a step for PJRT, or finds it where an earlier launch wrote it."""
 
-import pickle
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -8,18 +7,14 @@ from mtf_bert.compat import environment, tf
 from mtf_bert.config.target import Target
 from mtf_bert.ops.fused_attention import CALLS
 from mtf_bert.runtime import cudnn
-from mtf_bert.runtime.cache import CacheEntry
-from mtf_bert.runtime.fingerprint import fingerprint
-from mtf_bert.runtime.tuning import users_flags
 from mtf_bert.sharding.one_processor import OneProcessorMeshImpl
 from mtf_bert.sharding.pjrt import PjrtBackend
 from mtf_bert.sharding.placement import describe_variables
 from mtf_bert.training.portable_graph import PortableGraph, WrittenProgram
 from mtf_bert.training.step import Step
+from mtf_bert.training.step_cache import cached_step
 from mtf_bert.training.step_definition import StepDefinition
 from mtf_bert.weights.warm_start import Wanted
-
-_COMPILER_FLAGS = ("TF_XLA_FLAGS", "XLA_FLAGS")
 
 
 class PortableStep(NamedTuple):
@@ -50,23 +45,9 @@ def write_step(definition: StepDefinition, batch: Mapping[str, Any], target: Tar
         )
 
 
-def _cached_step(definition: StepDefinition, batch: Mapping[str, Any], target: Target) -> PortableStep:
-    shapes = [(name, [*map(int, x.shape)], tf.as_dtype(x.dtype).name) for name, x in sorted(batch.items())]
-    key = fingerprint(definition, shapes, target, [*map(users_flags, _COMPILER_FLAGS)])
-    if key is None:
-        return write_step(definition, batch, target)
-    entry = CacheEntry("step", key)
-    if stored := entry.read():
-        return pickle.loads(stored)
-    step = write_step(definition, batch, target)
-    if fingerprint() is not None:  # a module that was edited meanwhile may have been imported since
-        entry.write(pickle.dumps(step))
-    return step
-
-
 def step_for(backend: PjrtBackend, definition: StepDefinition, batch: Mapping[str, Any]) -> PortableStep:
     """Returns the step, with fused attention only if that is right on the backend's devices."""
-    step = _cached_step(definition, batch, backend.written_for)
+    step = cached_step(write_step, definition, batch, backend.written_for)
     if backend.check_attention(step.attention_calls):
         return step
     return step_for(backend, definition, batch)

@@ -6,44 +6,44 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from mtf_bert.compat import environment, internals, tf
-from mtf_bert.data.stream import IS_REAL
-from mtf_bert.sharding.placement import describe_variables
+from mtf_bert.compat import internals, sessions, tf
 from mtf_bert.training.executor import Executor, Finished, Readers
-from mtf_bert.training.feed import Feed
+from mtf_bert.training.feed import Batch, Feed, Input
 from mtf_bert.training.program import Program
+from mtf_bert.training.session_step import session_step
 from mtf_bert.training.session_variables import SessionVariables
-from mtf_bert.training.step import Step
 from mtf_bert.training.task import Outputs
 
 
 class _LiveGraph:
     def __init__(self, program: Program, feed: Feed, is_training: bool, first_step: int = 0) -> None:
         backend = program.backend
-        with tf.Graph().as_default(), environment.no_collection():
-            tf.set_random_seed(program.seed)
-            with tf.device(backend.host):
-                collections = [tf.GraphKeys.GLOBAL_VARIABLES, tf.GraphKeys.GLOBAL_STEP]
-                zero = tf.zeros_initializer()
-                tf.get_variable("global_step", [], tf.int64, zero, None, False, collections, use_resource=True)
-                self.batches = tf.data.make_initializable_iterator(feed.batches(first_step))
-                features = self.batches.get_next()
-            mesh_impl = backend.mesh_impl({})
-            mesh_impl.copies_masters = False
-            step = Step(feed.program(program).step(is_training), features, mesh_impl)
-            self.fetches: Any
-            if is_training:
-                lowering, metrics, update = step.lower_training(features)
-                self.fetches = metrics, update
-                program.record_training_step(describe_variables(lowering), step.flops())
-            else:
-                lowering, outputs = step.lower(step.result.outputs)
-                self.fetches = outputs | {IS_REAL: features[IS_REAL]}
-            self.wanted = step.wanted_weights()
-            self.session = tf.Session(config=backend.session_config())
-            self.variables = SessionVariables(self.session, lowering)
+        self.input = Input(feed, backend, first_step)
+        self.step = session_step(backend, feed.program(program).step(is_training), self.input.whole_batch)
+        self._session = tf.Session(graph=self.step.written.graph, config=backend.session_config())
+        self.variables = SessionVariables(self._session, self.step.variables)
         self.checkpoint: str | None = ""
         """The checkpoint whose values it holds; None for the first weights."""
+
+    def _call(self, **options: Any) -> Any:
+        step = self.step
+        return sessions.by_names(
+            self._session, [*step.inputs.values()], [*step.outputs.values()], step.updates, **options
+        )
+
+    @functools.cached_property
+    def _untraced(self) -> Any:
+        return self._call()
+
+    def run(self, batch: Batch, trace: tf.RunMetadata | None = None) -> Outputs:
+        call = self._untraced if trace is None else self._call(run_options={"trace_level": "FULL_TRACE"})
+        values = call(*(batch[name] for name in self.step.inputs), run_metadata=trace)
+        return dict(zip(self.step.outputs, values, strict=True))
+
+    def close(self) -> None:
+        self.input.close()
+        vars(self).pop("_untraced", None)  # which holds the step's kernels and their memory
+        self._session.close()
 
 
 class SessionExecutor(Executor):
@@ -58,32 +58,30 @@ class SessionExecutor(Executor):
             return
         given: Readers
         if prefix is None:
-            given = self._first_weights(live.wanted, variables.first_value)
+            given = self._first_weights(live.step.wanted, variables.first_value)
         elif trained and trained.checkpoint == prefix and variables.shapes.items() <= trained.variables.shapes.items():
             given = trained.variables.readers(variables.shapes)  # its files may still be on their way
         else:
             checkpoint = self._open(prefix, variables.shapes)
             given = {name: functools.partial(checkpoint.read, name) for name in variables.shapes}
-        variables.load(variables.shapes, given)
+        variables.load(given)
         live.checkpoint = prefix
 
     def prepare_training(self, feed: Feed) -> None:
         if self._training is None:
             live = _LiveGraph(self.program, feed, True, self.step)
+            self.program.record_training_step(live.step.placement, live.step.flops)
             self._restore(live, self._present_checkpoint)
-            live.session.run(live.batches.initializer)
             self._training = live
 
     def train(self, feed: Feed, until_step: int) -> list[Finished]:
         live, monitor, started = self._training, self.program.monitor, time.perf_counter()
         assert live
         self.step, live.checkpoint = self.step + 1, ""
-        if monitor and monitor.traced_step == self.step:
-            options, traced = tf.RunOptions(trace_level=tf.RunOptions.FULL_TRACE), tf.RunMetadata()
-            metrics, _ = live.session.run(live.fetches, options=options, run_metadata=traced)
-            monitor.record_trace(internals.Timeline(traced.step_stats).generate_chrome_trace_format(False))
-        else:
-            metrics, _ = live.session.run(live.fetches)
+        trace = tf.RunMetadata() if monitor and monitor.traced_step == self.step else None
+        metrics = live.run(next(live.input.training_batches), trace)
+        if monitor and trace is not None:
+            monitor.record_trace(internals.Timeline(trace.step_stats).generate_chrome_trace_format(False))
         return [Finished([{name: float(value) for name, value in metrics.items()}], time.perf_counter() - started)]
 
     def save(self, waits: bool) -> None:
@@ -96,16 +94,11 @@ class SessionExecutor(Executor):
             self._evaluating[feed] = _LiveGraph(self.program, feed, False)
         live = self._evaluating[feed]
         self._restore(live, checkpoint)
-        live.session.run(live.batches.initializer)
-        for _ in itertools.islice(itertools.count(), feed.max_batches):
-            try:
-                yield live.session.run(live.fetches)
-            except tf.errors.OutOfRangeError:
-                return
+        yield from map(live.run, itertools.islice(live.input.batches(), feed.max_batches))
 
     def close(self, but: Feed | None = None) -> None:
         for feed in [feed for feed in self._evaluating if feed is not but]:
-            self._evaluating.pop(feed).session.close()
+            self._evaluating.pop(feed).close()
         if self._training:
-            self._training.session.close()
+            self._training.close()
             self._training = None

@@ -12,17 +12,17 @@ from mtf_bert.families.stored import Stored
 from mtf_bert.messages import UserError
 from mtf_bert.weights.source import Source, summarise
 
-_VALUES_A_PORTION = 1 << 23
+_FEWEST_VALUES_A_PORTION, _PORTIONS = 1 << 23, 16
 
 
 def in_portions(shapes: Mapping[str, Sequence[int]]) -> list[list[str]]:
     """Returns groups that are small enough to hold twice, and few: each call to a session walks the whole graph."""
     portions: list[list[str]] = []
-    room = 0
+    room, size = 0, max(_FEWEST_VALUES_A_PORTION, sum(map(math.prod, shapes.values())) // _PORTIONS)
     for name, shape in shapes.items():
         if math.prod(shape) > room or not portions:
             portions.append([])
-            room = _VALUES_A_PORTION
+            room = size
         portions[-1].append(name)
         room -= math.prod(shape)
     return portions

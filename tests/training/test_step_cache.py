@@ -20,12 +20,18 @@ from mtf_bert.layout.plan import make_plan
 from mtf_bert.runtime import fingerprint
 from mtf_bert.sharding.backend import Backend
 from mtf_bert.tasks.self_supervised.masked_lm import MaskedLM
-from mtf_bert.training import portable_step
+from mtf_bert.training import portable_step, session_step
+from mtf_bert.training.step_cache import cached_step
 from mtf_bert.training.task_graph import Batching
 from tests.support.processes import needs_jax
 from tests.support.programs import make_program
 from tests.support.samples import ROOT, saved
 from tests.support.settings import TaskSettings
+
+
+@pytest.fixture(autouse=True)
+def _with_no_cached_step_after_a_patch():
+    """These tests patch in order to see that the cache is used."""
 
 
 @pytest.fixture(autouse=True)
@@ -41,13 +47,13 @@ def with_another(holder, name):
 
 
 def test_any_change_of_a_setting_or_a_shape_writes_a_new_program(monkeypatch):
-    monkeypatch.setattr(portable_step, "write_step", write := Mock(return_value="a program"))
+    write = Mock(return_value="a program")
     usual, rows = make_program(Backend(make_plan("all:1", ""), []), "run"), np.zeros((8, 24), np.int32)
 
     def is_written(rows=rows, target=Target("cpu"), is_training=True, **changes):  # noqa: B008
         write.reset_mock()
         definition = dataclasses.replace(usual, **changes).step(is_training)
-        assert portable_step._cached_step(definition, {"input_ids": rows}, target) == "a program"
+        assert cached_step(write, definition, {"input_ids": rows}, target) == "a program"
         return write.called
 
     def recipe(**changes):
@@ -116,3 +122,13 @@ def test_a_second_launch_writes_and_compiles_nothing_and_repeats_bit_for_bit(inp
     monkeypatch.setattr("mtf_bert.runtime.jax_internals.Compiler.compile", None)
     second = pretrain(**settings)
     assert_equal((saved(first), first.metrics), (saved(second), second.metrics))
+
+
+def test_a_second_launch_in_a_session_builds_nothing_and_repeats_bit_for_bit(inputs, monkeypatch):
+    settings = inputs | {"mesh_shape": "b:2,m:2"}
+    first = pretrain(**settings)
+    monkeypatch.setattr(session_step, "Step", None)
+    second = pretrain(**settings)
+    assert_equal((saved(first), first.metrics), (saved(second), second.metrics))
+    with pytest.raises(TypeError, match="NoneType"):
+        pretrain(**settings, xla=True)
