@@ -30,13 +30,16 @@ OUR_STEP = [
     *f"--init_checkpoint {ENCODER} --train_file train.tsv --output_dir run".split(),
     *["--train_batch_size", "8", "--num_train_steps", "1"],
 ]
+BACKENDS = {
+    "One device": [],
+    "`all:8`, with the heads split": ["--mesh_shape", "all:8", "--layout", "num_heads:all"],
+    "`--platform cpu`": ["--platform", "cpu"],
+}
 JOBS = {
     "step": {
         "`transformers`": [sys.executable, "-c", PYTORCH_STEP],
-        "One device": OUR_STEP,
-        "`all:8`, with the heads split": [*OUR_STEP, "--mesh_shape", "all:8", "--layout", "num_heads:all"],
-        "`--platform cpu`, from the second launch": [*OUR_STEP, "--platform", "cpu"],
-        "`--platform cpu`, first launch": ["env", "MTF_BERT_CACHE=", *OUR_STEP, "--platform", "cpu"],
+        **{name: [*OUR_STEP, *flags] for name, flags in BACKENDS.items()},
+        **{f"{name}, first launch": ["env", "MTF_BERT_CACHE=", *OUR_STEP, *flags] for name, flags in BACKENDS.items()},
     },
     "vector": {
         "sentence-transformers": [
@@ -61,9 +64,9 @@ def seconds(command):
 def compare(commands, turns):
     """The first turn fills the caches, and is not counted."""
     times = {name: [] for name in commands}
-    for _ in range(turns + 1):
+    for turn in range(turns + 1):
         for name, command in commands.items():
-            times[name].append(seconds(command))
+            times[name].append(seconds(command) if turn or "first launch" not in name else None)
     peer = next(iter(times.values()))[1:]
     print("| Code | Seconds | Times the peer's |\n| --- | --- | --- |")
     for name, (_, *own) in times.items():

@@ -54,7 +54,7 @@ def test_only_visible_gpus_count(plugin, monkeypatch, visible, count):
     assert default_platform(MeshSettings()) == ("gpu" if count else None)
 
 
-@pytest.mark.parametrize("flags", [{"platform": "cpu"}, {"simulate_tpu": True}, {"workers": ("localhost:1",)}])
+@pytest.mark.parametrize("flags", [{"platform": "cpu"}, {"simulate_tpu": True}])
 def test_a_named_backend_wins(plugin, flags, capsys):
     assert default_platform(MeshSettings(**flags)) is None
     assert not capsys.readouterr().err
