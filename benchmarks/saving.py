@@ -11,13 +11,13 @@ from pathlib import Path
 
 WIDE = {"hidden_size": 2048, "num_hidden_layers": 6, "num_attention_heads": 16, "intermediate_size": 8192}
 RUN = "--platform cpu --process_count 4 --split_weights --mode train --max_seq_length 32 --train_batch_size 4"
-EVERY, SAVES = 3, 3
+EVERY, SAVES = 2, 3
 
 
 def main():
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(WIDE))
-        last = EVERY * SAVES + 2
+        last = EVERY * SAVES + 1
         flags = [*RUN.split(), f"--output_dir={folder}/run", f"--bert_config_file={folder}/config.json"]
         flags += [f"--num_train_steps={last}", f"--save_checkpoints_steps={EVERY}", "--keep_checkpoint_max=1"]
         command = [sys.executable, "-m", "mtf_bert.cli.main", "run_pretraining", "--log_every_steps=1", *flags]

@@ -25,19 +25,25 @@ class Keeping:
     every_hours: float = 2.0
 
 
-def _copied(part: Part) -> Part:
-    values = part.read()
-    return part._replace(read=functools.partial(np.asarray, values if values.flags.owndata else values.copy()))
-
-
 class Checkpointer:
     def __init__(self, folder: RunFolder, keeping: Keeping) -> None:
         self._folder, self._keeping, self._processes = folder, keeping, world.current()
         self._writing: Future[None] | None = None
         self._has_room: bool | None = None
+        self._copies: dict[tuple[str, tuple[int, ...]], np.ndarray] = {}
+
+    def _copied(self, part: Part) -> Part:
+        """Copies a view into the memory of the last save's copy, since new pages are slow to touch."""
+        values, key = part.read(), (part.name, tuple(part.starts))
+        if not values.flags.owndata:
+            if key not in self._copies:
+                self._copies[key] = np.empty(values.shape, values.dtype)
+            np.copyto(self._copies[key], values)
+            values = self._copies[key]
+        return part._replace(read=functools.partial(np.asarray, values))
 
     def _can_copy(self, own_bytes: int) -> bool:
-        """It asks once, since the allocator may keep the first copy's memory for the next."""
+        """It asks once, since the first copy's memory is kept for the next."""
         if self._has_room is None:
             hosts = [each["host"] for each in self._processes.machines] or [""]
             needed = own_bytes * hosts.count(hosts[self._processes.index])
@@ -52,7 +58,7 @@ class Checkpointer:
         """
         self.wait()
         is_copied = not waits and self._can_copy(own_bytes)
-        parts = [*map(_copied, parts)] if is_copied else parts
+        parts = [*map(self._copied, parts)] if is_copied else parts
         self._writing = writing = Future[None]()
 
         def write() -> None:
