@@ -113,6 +113,8 @@ class PjrtExecutor(Executor):
         if not self._running:
             self._reported_at = time.perf_counter()
         batch = next(live.input.training_batches)
+        if self._running and self._processors.platform == "cpu":
+            self._running[-1][0]()  # there a queued step takes its working memory at once, beside the running one's
         running = self._processors.start(live.compiled, batch | {STEP: self.step})
         self._running.append((running, self._processors.start_sum(self._counts(batch, live.rows))))
         self.step, self._is_ahead = self.step + 1, True
