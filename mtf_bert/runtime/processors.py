@@ -79,7 +79,9 @@ class Processors:
             if isinstance(error, MemoryError) or re.search("RESOURCE_EXHAUSTED|Out of memory", cause):
                 raise UserError(f"out of memory ({cause.rstrip('.')}). {OUT_OF_MEMORY_FIX}") from None
             if _BROKEN_COLLECTIVE.search(str(error)):
-                raise ExchangeFailed(cause[-200:], is_first=not self._have_run) from None
+                failure = ExchangeFailed(cause[-200:], is_first=not self._have_run)
+                is_for_good = failure.is_first and self._world.size == 1  # there is no other process to have gone
+                raise UserError(str(failure)) if is_for_good else failure from None
             raise
 
     @contextlib.contextmanager

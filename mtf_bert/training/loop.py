@@ -52,7 +52,9 @@ def _finishing_the_save(executor: Executor) -> Iterator[None]:
         raise
     except (Stopped, SystemExit):
         executor.checkpointer.wait()
-        if executor.step:
+        with world.alone():
+            is_saved = executor.program.folder.saved_step() == executor.step
+        if is_saved:
             say(f"Stopped at step {executor.step:,}, which is saved.")
         raise
     except Exception:

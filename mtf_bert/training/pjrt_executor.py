@@ -95,7 +95,7 @@ class PjrtExecutor(Executor):
             world.all_gather("the first step", None)  # so that no process's clock counts another's slow start
 
     def train(self, feed: Feed, until_step: int) -> list[Finished]:
-        """Keeps one step queued behind the one that is running, so that the devices never wait for the host."""
+        """Returns while the step runs, so that the devices don't wait for the host's logging or its next batch."""
         monitor = self.program.monitor
         if monitor and monitor.traced_step == self.step + 1:
             finished = self.finish_steps()
