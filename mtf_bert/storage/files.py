@@ -208,7 +208,7 @@ def write(path: str, content: str | bytes) -> None:
 
 
 def create(path: str, content: bytes, mode: int = 0o666) -> None:
-    """Writes a small file, or raises `FileExistsError`. Of several that try at once, one succeeds."""
+    """Writes a small file, or raises an `OSError` if there is one. Of several that try at once, one succeeds."""
     if is_remote(path):
         with file_system(path) as (system, inner):
             system.pipe_file(inner, content, mode="create")

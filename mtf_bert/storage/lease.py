@@ -39,8 +39,12 @@ class Lease:
         self._number = max(earlier, default=0) + 1
         try:
             files.create(self._path(self._number), self._token)
-        except FileExistsError:
-            raise in_use(folder) from None
+        except OSError:  # stores word a lost race in their own ways, and may refuse the retry of a write that arrived
+            found = self._content(self._number)
+            if found is None:
+                raise
+            if found != self._token:
+                raise in_use(folder) from None
         for number in earlier:
             files.remove(self._path(number))
         _held[folder] = self

@@ -80,7 +80,7 @@ def test_a_mesh_may_outnumber_the_gpus_only_across_machines(plugin, capsys):
 
 
 def test_training_and_loading_both_open_it(one_device, inputs, plugin, monkeypatch):
-    def refuse(self, group, platform, cpu_devices):
+    def refuse(self, platform, cpu_devices):
         raise UserError(f"opened {platform}")
 
     monkeypatch.setattr(processors.Processors, "__init__", refuse)

@@ -32,7 +32,7 @@ def test_a_killed_holders_lease_goes_to_just_one_of_those_that_wait(bucket):
     with ThreadPoolExecutor(4) as pool:
         attempts = [pool.submit(lease.Lease, bucket) for _ in range(4)]
     (winner,) = (each.result() for each in attempts if not each.exception())
-    assert sum(isinstance(each.exception(), UserError) for each in attempts) == 3
+    assert [type(each.exception()) for each in attempts if each.exception()] == [UserError] * 3
     winner.close()
     assert files.names_in(bucket) == []
 
