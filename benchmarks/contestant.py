@@ -38,7 +38,7 @@ def prepare(job, name, *words):
             )
         return functools.partial(pytorch_step.make_step, job, precision, "onednn" in words)
     if "pjrt" in words or "processes" in words:
-        from mtf_bert.runtime import tuning
+        from mtf_bert.xla import tuning
 
         tuning.keep_freed_memory()  # as a command does, before TensorFlow starts its threads
     from benchmarks import mtf_step

@@ -4,18 +4,18 @@ import itertools
 
 import mtf_bert
 from mtf_bert import world
+from mtf_bert.backends.backend import session_config
+from mtf_bert.backends.one_processor import OneProcessorMeshImpl
+from mtf_bert.backends.shared_mesh import SharedMeshImpl
 from mtf_bert.compat import environment, mtf, tf
 from mtf_bert.config.target import Target
+from mtf_bert.executors.portable_graph import STEP, PortableGraph
 from mtf_bert.layout.plan import make_plan
 from mtf_bert.model.bert_model import Setup
 from mtf_bert.ops import graphs
 from mtf_bert.ops.variables import SplitWeightsMesh
 from mtf_bert.ops.weight_schedule import scheduled
-from mtf_bert.runtime.processors import Processors
-from mtf_bert.sharding.backend import session_config
-from mtf_bert.sharding.one_processor import OneProcessorMeshImpl
-from mtf_bert.sharding.shared_mesh import SharedMeshImpl
-from mtf_bert.training.portable_graph import STEP, PortableGraph
+from mtf_bert.xla.processors import Processors
 from tests.support.upstream import import_upstream
 
 

@@ -15,12 +15,12 @@ import time
 from pathlib import Path
 
 from mtf_bert import BertConfig
-from mtf_bert.config.planning import PlanSettings
+from mtf_bert.commands.plan_settings import ALL_PLAN_SETTINGS
+from mtf_bert.hardware import this_machine
+from mtf_bert.hardware.machines import this_cpu
 from mtf_bert.layout.plan import make_plan
-from mtf_bert.planner import this_machine
 from mtf_bert.planner.estimate import estimate
-from mtf_bert.planner.machines import this_cpu
-from mtf_bert.runs.auto_layout import workload_of
+from mtf_bert.trainer.workloads import workload_of
 
 BYTES_TOLERANCE, MEMORY_TOLERANCE = 0.05, 0.25
 EXPERTS = {"block_layers": "attention,moe", "moe_num_experts": 8, "moe_intermediate_size": 1024}
@@ -113,14 +113,14 @@ def train(folder, config, plan, flags):
 
 
 def described(preset, changes, mesh, layout, flags):
-    return workload_of(PlanSettings(**flags), BertConfig.preset(preset, **changes)), make_plan(mesh, layout)
+    return workload_of(ALL_PLAN_SETTINGS(**flags), BertConfig.preset(preset, **changes)), make_plan(mesh, layout)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--fitted", action="store_true", help="run the jobs that the constants were fitted to")
     jobs = FITTED if parser.parse_args().fitted else HELD_OUT
-    idle, measured = run("-c", "import mtf_bert.runs.execution")[0], {}
+    idle, measured = run("-c", "import mtf_bert.trainer.execution")[0], {}
     with tempfile.TemporaryDirectory() as folder:
         write_inputs(Path(folder))
         for name, each in jobs.items():

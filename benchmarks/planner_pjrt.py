@@ -9,10 +9,10 @@ import sys
 from dataclasses import replace
 
 from benchmarks.planner import BYTES_TOLERANCE, MEMORY_TOLERANCE, PRE_NORM, described, job
+from mtf_bert.hardware.machines import shared_by, this_cpu
 from mtf_bert.planner.estimate import estimate
-from mtf_bert.planner.machines import shared_by, this_cpu
-from mtf_bert.runs.dry_run import portable_step
-from mtf_bert.runtime.ahead_of_time import compile_ahead, target_devices
+from mtf_bert.trainer.dry_run import portable_step
+from mtf_bert.xla.ahead_of_time import compile_ahead, target_devices
 from tests.support.lowered import bytes_sent_by
 
 FEW_WORDS = {"vocab_size": 4096}

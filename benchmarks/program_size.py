@@ -7,18 +7,18 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 
 from mtf_bert import BertConfig
-from mtf_bert.config.planning import PlanSettings
+from mtf_bert.commands.plan_settings import ALL_PLAN_SETTINGS
 from mtf_bert.layout.plan import make_plan
-from mtf_bert.runs.auto_layout import workload_of
+from mtf_bert.trainer.workloads import workload_of
 
 
 def write(preset, mesh_shape, layout, length):
     """The trainer's own step, on 4 rows for each share of the batch."""
-    from mtf_bert.runs.dry_run import portable_step
+    from mtf_bert.trainer.dry_run import portable_step
 
     plan = make_plan(mesh_shape, layout)
     rows = 4 * plan.parts("batch")
-    settings = PlanSettings(max_seq_length=length, train_batch_size=rows, precision="bfloat16", platform="tpu")
+    settings = ALL_PLAN_SETTINGS(max_seq_length=length, train_batch_size=rows, precision="bfloat16", platform="tpu")
     started = time.perf_counter()
     text = portable_step(workload_of(settings, BertConfig.preset(preset)), plan).written.program.text
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9

@@ -43,7 +43,7 @@ def train(model, count):
         parent, peaks = psutil.Popen(command, stdout=subprocess.DEVNULL, env=uncached), {}
         while parent.poll() is None:
             with contextlib.suppress(psutil.Error, OSError, TypeError):  # one has just ended
-                children = [each for each in parent.children() if "mtf_bert.runs.child" in each.cmdline()]
+                children = [each for each in parent.children() if "mtf_bert.cluster.child" in each.cmdline()]
                 peaks |= {each.pid: peak(each) for each in (children if count > 1 else [parent])}
             time.sleep(0.1)
         if parent.returncode:

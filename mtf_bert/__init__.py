@@ -13,23 +13,25 @@ __version__ = "0.4.0"
 _HOMES = {
     "BertConfig": "config.bert_config",
     "BertModel": "model.bert_model",
-    "Loss": "training.task",
-    "Pretrained": "jobs.pretrained",
-    "QuickMeshImpl": "sharding.quick_mesh",
-    "RunResult": "runs.request",
-    "Task": "training.task",
-    "TaskOutput": "training.task",
-    "finetune": "jobs.finetuning.job",
-    "load": "jobs.inference",
-    "SimulatedTPU": "sharding.simulator",
+    "ExtraEncoder": "config.extra_encoder",
+    "Loss": "graph.loss",
+    "Pretrained": "commands.pretrained",
+    "QuickMeshImpl": "backends.quick_mesh",
+    "RunResult": "run_setup.request",
+    "Task": "graph.task",
+    "TaskOutput": "graph.task",
+    "finetune": "finetuning.job",
+    "load": "commands.inference",
+    "SimulatedTPU": "backends.simulator",
     "UserError": "messages",
     "create_optimizer": "optim.update",
-    "pretrain": "jobs.pretraining.job",
+    "pretrain": "pretraining.job",
     "register_layout": "layout.registry",
 }
 __all__ = [
     "BertConfig",
     "BertModel",
+    "ExtraEncoder",
     "Loss",
     "Pretrained",
     "QuickMeshImpl",
@@ -46,19 +48,21 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from mtf_bert.backends.quick_mesh import QuickMeshImpl
+    from mtf_bert.backends.simulator import SimulatedTPU
+    from mtf_bert.commands.inference import load
+    from mtf_bert.commands.pretrained import Pretrained
     from mtf_bert.config.bert_config import BertConfig
-    from mtf_bert.jobs.finetuning.job import finetune
-    from mtf_bert.jobs.inference import load
-    from mtf_bert.jobs.pretrained import Pretrained
-    from mtf_bert.jobs.pretraining.job import pretrain
+    from mtf_bert.config.extra_encoder import ExtraEncoder
+    from mtf_bert.finetuning.job import finetune
+    from mtf_bert.graph.loss import Loss
+    from mtf_bert.graph.task import Task, TaskOutput
     from mtf_bert.layout.registry import register_layout
     from mtf_bert.messages import UserError
     from mtf_bert.model.bert_model import BertModel
     from mtf_bert.optim.update import create_optimizer
-    from mtf_bert.runs.request import RunResult
-    from mtf_bert.sharding.quick_mesh import QuickMeshImpl
-    from mtf_bert.sharding.simulator import SimulatedTPU
-    from mtf_bert.training.task import Loss, Task, TaskOutput
+    from mtf_bert.pretraining.job import pretrain
+    from mtf_bert.run_setup.request import RunResult
 
 
 def __getattr__(name: str) -> Any:

@@ -126,7 +126,7 @@ def printable(text: str, limit: int = 40) -> str:
         is_control = unicodedata.category(letter) in ("Cc", "Cs", "Zl", "Zp") or letter in _DIRECTION_OVERRIDES
         return ascii(letter)[1:-1] if is_control else letter
 
-    return "".join(map(shown, text[:limit])) + "..." * (len(text) > limit)
+    return "".join(map(shown, text[:limit])) + ("..." if len(text) > limit else "")
 
 
 def suggest(word: str, choices: Iterable[str], prefix: str = "") -> str:

@@ -3,7 +3,7 @@ import uuid
 import pytest
 from hypothesis import HealthCheck, settings
 
-from mtf_bert.runtime import fingerprint
+from mtf_bert.xla import fingerprint
 from tests.support import s3
 from tests.support.samples import SHARED, make_corpus, make_vocabulary
 
@@ -67,7 +67,7 @@ def shared():
 @pytest.fixture(scope="session")
 def inputs(tmp_path_factory):
     """Settings for a very small pre-training run: 1,013 tokens, 8 heads, no dropout."""
-    from mtf_bert.jobs.preparation import build_dataset
+    from mtf_bert.commands.preparation import build_dataset
     from tests.support.samples import write_config
 
     folder = tmp_path_factory.mktemp("inputs")

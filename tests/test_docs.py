@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 
 from mtf_bert import pretrain
-from mtf_bert.cli.commands import SCRIPTS, SUBCOMMANDS
+from mtf_bert.cli.definitions import SCRIPTS, SUBCOMMANDS
 from mtf_bert.cli.flags import parse_flags
 from mtf_bert.cli.main import mtf_bert
+from mtf_bert.commands.preparation import build_dataset
 from mtf_bert.config.declare import parse_values
-from mtf_bert.jobs.preparation import build_dataset
 from tests.support.finetuning import sentences, write_conll, write_squad
 from tests.support.retrieval import triplets
 from tests.support.samples import ROOT, make_corpus, write_config
@@ -107,7 +107,7 @@ def test_the_readme_goes_from_text_to_a_prediction(capsys):
     for words in commands(PAGES[0]):
         capsys.readouterr()
         assert mtf_bert(at_small_size(words, "pretrained")) == 0, words
-    assert [json.loads(line)["label"] in "01" for line in capsys.readouterr().out.splitlines()] == [True] * 2
+    assert [json.loads(line)["label"] in ("0", "1") for line in capsys.readouterr().out.splitlines()] == [True] * 2
     assert Path("shipped/model.onnx").exists() and Path("for_transformers/model.safetensors").exists()
 
 

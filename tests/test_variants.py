@@ -1,21 +1,21 @@
-"""Each variant of the model, against everything that restates it: the shapes, the planner and the export."""
+"""Each variant of the model, against all that follows from its plain form: the weights, the planner and the export."""
 
-import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 from mtf_bert import BertModel
 from mtf_bert.compat import mtf, tf, tf2
 from mtf_bert.config.heads import Head
-from mtf_bert.config.shapes import weight_shapes
 from mtf_bert.config.using import LoadSettings
 from mtf_bert.export.saved_model import write_saved_model
+from mtf_bert.hardware.machines import find_machine
 from mtf_bert.layout.plan import make_plan
-from mtf_bert.planner.machines import find_machine
-from mtf_bert.planner.step_costs import count_parameters, tally_step
-from mtf_bert.planner.workload import Workload
+from mtf_bert.ops.variables import record_of
+from mtf_bert.plain.weights import weight_records
+from mtf_bert.planner.estimate import estimate
 from mtf_bert.serving.encoder import Encoder
 from mtf_bert.serving.engine import MeshEngine
+from mtf_bert.trainer.workloads import make_workload
 from tests.support.models import MODERN, random_source
 
 VARIANTS = {
@@ -47,17 +47,17 @@ def variables_of(config):
         model = BertModel(config, False, ids)
         model.get_masked_lm_output(ids, ids, ids)
         model.get_next_sentence_output(mtf.zeros(ids.mesh, shape[:1], tf.int32))
-        return {each.name: tuple(each.shape.to_integer_list) for each in graph.trainable_variables}
+        return {each.name: record_of(each) for each in graph.trainable_variables}
 
 
-def test_the_shapes_are_the_models(source):
-    listed = {name: weight.shape for name, weight in weight_shapes(source.config, {}).items()}
-    assert {name: shape for name, shape in listed.items() if "discriminator" not in name} == variables_of(source.config)
+def test_the_plain_form_has_the_models_weights_and_roles(source):
+    listed = weight_records(source.config, {})
+    assert {name: each for name, each in listed.items() if "discriminator" not in name} == variables_of(source.config)
 
 
 def test_the_planner_counts_the_models_parameters(source):
-    tally = tally_step(Workload(config=source.config, max_seq_length=8), make_plan(None, None), find_machine("a100")[0])
-    assert count_parameters(tally) == sum(map(np.prod, variables_of(source.config).values()))
+    planned = estimate(make_workload(source.config, max_seq_length=8), make_plan(None, None), find_machine("a100")[0])
+    assert planned.parameters == sum(each.size for each in variables_of(source.config).values())
 
 
 def test_the_export_gives_the_models_outputs(source):

@@ -33,9 +33,9 @@ _SECTIONS = {
 _HANDED_TO_USERS = {
     "Encoder": "serving.encoder",
     "Encoded": "serving.encoder",
-    "Context": "training.context",
+    "Context": "graph.context",
     "Tokenizer": "tokenization.tokenizer",
-    "Trained": "training.task",
+    "Trained": "graph.task",
 }
 _NOTES = {
     "pretrain": "[Settings](settings.md#run_pretraining) lists the flags.",

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mtf_bert.cli.commands import SCRIPTS, SUBCOMMANDS
+from mtf_bert.cli.definitions import SCRIPTS, SUBCOMMANDS
 from mtf_bert.cli.flags import describe
 from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.config.declare import Setting, declared

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.jobs import Job
-from mtf_bert.runtime.cudnn import Attention
-from mtf_bert.runtime.portable import PortableProgram, Slicing
+from mtf_bert.xla.cudnn import Attention
+from mtf_bert.xla.portable import PortableProgram, Slicing
 
 CHECK = "check"
 CHECK_WEIGHTS = "check.npz"

@@ -15,9 +15,9 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.accelerator import bundle
-from mtf_bert.planner.machines import accelerator_of_kind, this_cpu
-from mtf_bert.runtime import attention_check, tuning
-from mtf_bert.runtime.processors import Processors
+from mtf_bert.hardware.machines import accelerator_of_kind, this_cpu
+from mtf_bert.xla import attention_check, tuning
+from mtf_bert.xla.processors import Processors
 
 _TOLERANCE = 1e-4
 

@@ -12,7 +12,7 @@ from benchmarks.jobs import Job
 from mtf_bert.compat import stablehlo, tf
 from mtf_bert.layout.plan import make_plan
 from mtf_bert.ops.fused_attention import CALLS
-from mtf_bert.runtime.portable import PortableProgram
+from mtf_bert.xla.portable import PortableProgram
 
 _TIMED = {  # the batch follows from --tokens
     "base-128": Job(12, 768, 12, 0, 128, 20),

@@ -18,7 +18,7 @@ _GROUPS = {
     "Text and vocabulary": ("Text VocabularyKind Window LongText", r"vocab_|max_seq_length"),
     "Model": ("Source Load", r"bert_config|init_|resize|local_start"),
     "Training": ("Run Epoch", r"num_(train|warmup)_|mode$"),
-    "Objective": ("Pretrain", ""),
+    "Objective": ("Pretrain Objective NextSentence Electra", ""),
     "Masking": ("Masking", ""),
     "Optimizer": ("Optimizer", ""),
     "Evaluation": ("Evaluation", r"(eval|predict)_batch|max_eval"),

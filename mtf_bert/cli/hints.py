@@ -6,11 +6,12 @@ from collections.abc import Iterator
 
 from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.config.heads import dense_heads, heads_from_json
-from mtf_bert.runtime.extras import has_onnx
+from mtf_bert.objectives.registry import OBJECTIVES
 from mtf_bert.storage import files, run_folder
 from mtf_bert.storage.run_folder import RunFolder
 from mtf_bert.tasks import registry
 from mtf_bert.tasks.kind import TaskKind
+from mtf_bert.xla.extras import has_onnx
 
 
 def shown(path: str) -> str:
@@ -28,7 +29,7 @@ def after_pretraining(folder: RunFolder) -> Iterator[str]:
         yield "run_pretraining --corpus my_text/ --bert_config_file mini --output_dir my_run   # your own text"
     vocabulary = "" if described["casing"] else " --vocab_file vocab.txt"
     yield f"run_classifier --init_checkpoint {source}{vocabulary} --train_file train.csv   # fine-tune it"
-    if settings.get("objective") == "mlm":
+    if settings.get("objective") in OBJECTIVES and OBJECTIVES[settings["objective"]].fills_masks:
         yield f"mtf-bert fill-mask {source}{vocabulary} 'the [MASK] of a function'"
 
 
@@ -40,9 +41,11 @@ def after_finetuning(folder: RunFolder) -> Iterator[str]:
     if len(heads) == 1 and not files.exists(folder.file(run_folder.EVAL_RESULTS)):
         yield f"mtf-bert finetune --output_dir {path} --do_eval --eval_file my_dev_set   # score it"
     for name, head in heads.items():
-        usage = registry.kind_of_head(head).usage
-        usage = usage.replace("my_texts.txt", "my_pairs.tsv") if head.is_pair and usage == TaskKind.usage else usage
-        yield f"mtf-bert {usage.format(source)}" + f" --head {name}" * (len(heads) > 1)
+        usage = registry.kind_of_head(head).heads.usage
+        usage = (
+            usage.replace("my_texts.txt", "my_pairs.tsv") if head.is_pair and usage == TaskKind.heads.usage else usage
+        )
+        yield f"mtf-bert {usage.format(source)}" + (f" --head {name}" if len(heads) > 1 else "")
     if dense_heads(heads) or any(head.embedder for head in heads.values()):
         can_be_onnx = has_onnx() and not BertConfig.from_dict(described["model"], folder.path).has_experts
         yield f"mtf-bert export {source} my_export" + (" --to onnx" if can_be_onnx else "   # a SavedModel")

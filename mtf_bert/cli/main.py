@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Sequence
 
 from mtf_bert import __version__, process
-from mtf_bert.cli.commands import SCRIPTS, SUBCOMMANDS, Command
+from mtf_bert.cli.definitions import SCRIPTS, SUBCOMMANDS, Command
 from mtf_bert.cli.flags import parse_flags
 from mtf_bert.cli.help import help_text
 from mtf_bert.cli.streams import checked_output, outliving_its_reader

@@ -2,12 +2,10 @@
 
 import dataclasses
 import json
-import math
 import os
 from collections.abc import Mapping
 from typing import Any
 
-from mtf_bert.config.architecture import blocks, tables
 from mtf_bert.config.declare import declared, parse_values, setting, spellings
 from mtf_bert.config.foreign_keys import without_foreign_keys
 from mtf_bert.config.presets import PRESETS
@@ -16,7 +14,7 @@ from mtf_bert.storage.structured import read_json
 
 ACTIVATIONS = ("gelu", "gelu_tanh", "relu", "tanh", "linear")
 LAYER_KINDS = ("attention", "feedforward", "moe")
-_MAX_WIDTH, _MOST_LAYERS, _MOST_PARAMETERS = 1 << 20, 16, 2 * 10**12
+_MAX_WIDTH, _MOST_LAYERS = 1 << 20, 16
 
 
 def _size(default: int | None, help: str, *aliases: str, at_most: int = _MAX_WIDTH) -> Any:
@@ -128,14 +126,6 @@ class BertConfig:
             raise UserError(f"{source}: each token goes to two experts, so moe_num_experts must be at least 2.")
         if len(self.block_layers) > _MOST_LAYERS:
             raise UserError(f"{source}: a block may have {_MOST_LAYERS} layers. For more depth, raise num_blocks.")
-        if (size := self._rough_size()) > _MOST_PARAMETERS:
-            raise UserError(f"{source}: about {size:.0e} parameters is past the limit of 2e+12. Check the sizes.")
-
-    def _rough_size(self) -> int:
-        kernels = (each.inputs + each.outputs for layer in blocks(self)[0] for each in layer.dense.values())
-        rows = sum(size for _, size in tables(self).values()) + (self.d_model if self.embedding_size else 0)
-        a_block = sum(math.prod(size for _, size in shape) for shape in kernels)
-        return rows * (self.embedding_size or self.d_model) + self.num_blocks * a_block
 
     def __getattr__(self, name: str) -> Any:
         each = spellings(BertConfig).get(name)
@@ -184,7 +174,11 @@ class BertConfig:
 
     def layer_scopes(self) -> list[tuple[str, str]]:
         """Returns the scope and the kind of each layer of a block. A repeated kind is numbered."""
-        return [(layer.scope.rpartition("/")[2], layer.kind) for layer in blocks(self)[0]]
+        scopes = []
+        for place, kind in enumerate(self.block_layers):
+            earlier = self.block_layers[:place].count(kind)
+            scopes.append((f"{kind}_{earlier}" if earlier else kind, kind))
+        return scopes
 
     def narrowed(self, share: float) -> "BertConfig":
         """Returns a config of the same depth, with a `share` of the width and no experts.

@@ -5,8 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from mtf_bert.config.bert_config import BertConfig
-
 DISTANCE_BUCKETS, FARTHEST_BUCKET = 32, 128
 MASKED = -1e9
 """Added to a logit to rule it out. Never -inf: a TPU's maximum multiplies by a one-hot, and would give NaN."""
@@ -15,7 +13,7 @@ FEWEST_SEATS = 4
 MOST_STORED_SCORES = 1024 * 1024
 """For one head of one row. Past this, attention stores none for the backward pass."""
 _FEWEST_QUERIES = 64
-_TEACHER_BLOCKS = 2
+MUON_ITERATIONS = 5
 
 
 def distance_buckets() -> np.ndarray:
@@ -60,16 +58,3 @@ def expert_capacity(tokens: Any, experts: int, factor: float) -> Any:
 
 def expert_seats(length: int, experts: int, factor: float) -> int:
     return min(max(expert_capacity(length, experts, factor), FEWEST_SEATS), length)
-
-
-def generator_config(config: BertConfig, share: float) -> BertConfig:
-    """ELECTRA's generator, which shares the model's embeddings."""
-    return config.narrowed(share).replace(embedding_size=config.embedding_size or config.d_model)
-
-
-def teacher_config(config: BertConfig, share: float) -> BertConfig:
-    """The network that picks positions in adversarial masking."""
-    without_dropout = {key: 0.0 for key in config.to_dict() if key.endswith("dropout_prob")}
-    return config.narrowed(share).replace(
-        num_blocks=min(config.num_blocks, _TEACHER_BLOCKS), head_transform=False, **without_dropout
-    )

@@ -65,6 +65,8 @@ class Need:
     switches: tuple[str, ...] = ()
     """Commands for Google's scripts turn a stage off with one of these and keep its flags, so those only warn."""
     only_warns: bool = False
+    in_every_task: bool = False
+    """Whether each of several tasks must meet it, and not just one."""
 
 
 def chosen(name: str, *values: str) -> Need:

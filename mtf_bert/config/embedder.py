@@ -72,18 +72,6 @@ class Embedder:
             raise UserError(f"dimensions is {dimensions:,}, but this model's vectors have {width:,}. Ask for fewer.")
         return dimensions or min(self.dimensions or width, width)
 
-    def weight_shapes(self, hidden_size: int) -> dict[str, tuple[int, ...]]:
-        shapes: dict[str, tuple[int, ...]] = {}
-        width = len(self.pooling) * hidden_size
-        for scope, layer in self.inner_layers.items():
-            if layer.kind == "dense":
-                shapes[f"{scope}/kernel"], width = (width, layer.width), layer.width
-            if layer.kind == "layer_norm":
-                shapes[f"{scope}/layer_norm/scale"] = shapes[f"{scope}/layer_norm/bias"] = (width,)
-            elif layer.kind == "dense" and layer.has_bias:
-                shapes[f"{scope}/bias"] = (width,)
-        return shapes
-
     def prompt(self, text: str | None = None, name: str | None = None) -> str:
         """Returns the prompt that was given, or that of a `name`, or the default."""
         if text is not None and name is not None:

@@ -23,6 +23,7 @@ def _column(name: str) -> Need:
 _WHOLE_TEXTS = _head("classification or regression", lambda head: head.kind in TEXT_KINDS)
 _WINDOWS = _head("--long_texts windows, tagging or squad", lambda x: x.windowed or x.kind in ("tagging", "squad"))
 _CLASSES = _head("a task with labels", lambda head: bool(head.labels) and head.kind not in ("squad", "reranking"))
+_WEIGHTED = _head("classes or tags", lambda head: head.kind in ("classification", "multilabel", "tagging"))
 _THRESHOLD = _head("two classes, or several labels a text", lambda head: head.can_have_threshold)
 _READS_TRAINING_DATA = replace(TRAINING, holds=lambda facts: facts.trains or facts.settings.held_out_fraction)
 _COUNTS_EPOCHS = Need("a run without --num_train_steps", lambda x: not x.settings.num_train_steps, only_warns=True)
@@ -111,7 +112,7 @@ class ClassSettings:
         "For uneven classes or tags: balanced; a weight for each label, in order; or some by name, as in spam=5.",
         takes_numbers=True,
         change=Change.NEXT_STEP,
-        needs=(TRAINING, _CLASSES),
+        needs=(TRAINING, replace(_WEIGHTED, in_every_task=True)),
     )
     decision_threshold: str | None = setting(
         None,
@@ -120,7 +121,7 @@ class ClassSettings:
         "Default: 0.5.",
         takes_numbers=True,
         change=Change.FREE,
-        needs=(_THRESHOLD,),
+        needs=(replace(_THRESHOLD, in_every_task=True),),
     )
 
 

@@ -1,12 +1,13 @@
 """What a fine-tuned head predicts. It is stored with runs and exports."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from mtf_bert.config.embedder import Embedder
+from mtf_bert.config.variable_names import head_scope
 
 TEXT_KINDS = ("classification", "multilabel", "regression")
 
@@ -52,6 +53,11 @@ class Head:
     @property
     def can_have_threshold(self) -> bool:
         return self.kind == "multilabel" or (self.kind == "classification" and len(self.labels) == 2)
+
+
+def head_modules(name: str, head: Head) -> Embedder | None:
+    """Returns a head's `modules`, with their weights in its scope."""
+    return replace(head.modules, scope=head_scope(name)) if head.modules else None
 
 
 def heads_to_json(heads: Mapping[str, Head]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The settings of pre-training."""
+"""The settings of pre-training. Each objective adds its own, in `objectives/`."""
 
 from dataclasses import dataclass
 
@@ -22,7 +22,6 @@ from mtf_bert.config.training import MaskingSettings
 
 DEFAULT_STEPS = 10_000
 
-_ELECTRA = chosen("objective", "electra")
 _RANDOM_START = Need("a run without --init_checkpoint", lambda x: not x.settings.init_checkpoint, ("init_checkpoint",))
 _POSITION_TABLE = Need(
     "normalized position embeddings and an initializer_range", lambda x: x.can_start_locally, ("bert_config_file",)
@@ -30,7 +29,19 @@ _POSITION_TABLE = Need(
 
 
 @dataclass(frozen=True, kw_only=True)
-class PretrainSettings(MaskingSettings, VocabularyKindSettings, RecordSettings, RunSettings):
+class NextSentenceSettings:
+    next_sentence: bool = setting(
+        True,
+        "With mlm: also learn whether the second segment follows the first. Later families do so only if asked.",
+        change=Change.NEXT_STEP_OR_EVAL,
+        needs=(chosen("objective", "mlm"),),
+        neutral=False,
+        fixed_if=FixedIf("from off to on", lambda before, now: now.next_sentence),
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PretrainSettings(NextSentenceSettings, MaskingSettings, VocabularyKindSettings, RecordSettings, RunSettings):
     input_train_files: tuple[str, ...] = setting(
         (),
         "A folder from build_pretraining_dataset, or records in Google's format.",
@@ -56,17 +67,6 @@ class PretrainSettings(MaskingSettings, VocabularyKindSettings, RecordSettings, 
         choices=("train", "eval", "train_and_eval"),
         change=Change.LAUNCH,
     )
-    objective: str = setting(
-        "mlm", "Predict masked tokens, or detect replaced ones.", choices=("mlm", "electra"), change=Change.FIXED
-    )
-    next_sentence: bool = setting(
-        True,
-        "With mlm: also learn whether the second segment follows the first. Later families do so only if asked.",
-        change=Change.NEXT_STEP_OR_EVAL,
-        needs=(chosen("objective", "mlm"),),
-        neutral=False,
-        fixed_if=FixedIf("from off to on", lambda before, now: now.next_sentence),
-    )
     local_start: bool | None = setting(
         None,
         "Without --init_checkpoint: start with some heads looking at a token's neighbours, which saves a small model "
@@ -74,27 +74,6 @@ class PretrainSettings(MaskingSettings, VocabularyKindSettings, RecordSettings, 
         change=Change.FIXED,
         needs=(_RANDOM_START, _POSITION_TABLE),
         neutral=False,
-    )
-    generator_hidden_size: float = setting(
-        0.25,
-        "ELECTRA's generator, as a share of the model's width, heads and intermediate size.",
-        above=0,
-        at_most=1,
-        change=Change.FIXED,
-        needs=(_ELECTRA,),
-    )
-    gen_weight: float = setting(
-        1.0, "Weight of the generator's loss.", at_least=0, change=Change.NEXT_STEP, needs=(TRAINING, _ELECTRA)
-    )
-    disc_weight: float = setting(
-        50.0, "Weight of the discriminator's loss.", at_least=0, change=Change.NEXT_STEP, needs=(TRAINING, _ELECTRA)
-    )
-    temperature: float = setting(
-        1.0,
-        "Of the generator's samples; 0 takes its likeliest token.",
-        at_least=0,
-        change=Change.NEXT_STEP_OR_EVAL,
-        needs=(_ELECTRA,),
     )
     num_train_steps: int | None = setting(
         None,
@@ -106,7 +85,7 @@ class PretrainSettings(MaskingSettings, VocabularyKindSettings, RecordSettings, 
     )
     num_warmup_steps: int | None = setting(
         None,
-        "Steps over which the rate rises. Default: a tenth of the run, up to 10,000.",
+        "Steps over which the learning rate rises. Default: a tenth of the run, up to 10,000.",
         at_least=0,
         at_most=MAX_STEPS,
         change=Change.NEXT_STEP,

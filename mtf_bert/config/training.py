@@ -1,15 +1,15 @@
 """The settings of a training recipe: the optimizer, evaluation and masking."""
 
-import fnmatch
 import math
-import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
 from mtf_bert.config.declare import setting
 from mtf_bert.config.effects import EVAL_STAGE, EVALUATIONS, TRAINING, Change, FixedIf, Need, chosen
+from mtf_bert.config.weight_record import Weight
 from mtf_bert.messages import UserError, quote, suggest
 
+LOWEST, HIGHEST = "lowest", "highest"
 _DECAY = Need(
     "a learning rate that falls",
     lambda facts: facts.settings.lr_decay == "cosine" or facts.settings.lr_decay_power,
@@ -20,14 +20,6 @@ _UNMASKED = Need(
     "records other than Google's, which are already masked", lambda x: x.draws_masks, ("input_train_files",)
 )
 _TEACHER = chosen("masking_strategy", "adversarial", "mixed")
-
-
-def is_trained_by_muon(name: str) -> bool:
-    return bool(re.search(r"/encoder/block_\d+/\w+/(?!router/)\w+/kernel$", name))
-
-
-def is_frozen_by(pattern: str, name: str) -> bool:
-    return fnmatch.fnmatchcase(f"/{name}/", f"*/{pattern.strip('/')}/*")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,10 +130,15 @@ class OptimizerSettings:
     def rate_factor(self) -> float:
         return 10.0 if self.optimizer in ("lamb", "adafactor") else 1.0
 
-    def check_frozen(self, names: Collection[str]) -> None:
+    def trains(self, weight: Weight) -> bool:
+        if any(map(weight.is_named_by, self.freeze)):
+            return False
+        return not self.max_optimized_variable_size or weight.size <= self.max_optimized_variable_size
+
+    def check_frozen(self, weights: Collection[Weight]) -> None:
         for pattern in self.freeze:
-            if not any(is_frozen_by(pattern, name) for name in names):
-                parts = {part for name in names for part in name.split("/")}
+            if not any(weight.is_named_by(pattern) for weight in weights):
+                parts = {part for weight in weights for part in weight.name.split("/")}
                 raise UserError(
                     f"--freeze {quote(pattern)} matches no variable.{suggest(pattern, parts)} "
                     "Names look like bert/encoder/block_0/attention/query/kernel."

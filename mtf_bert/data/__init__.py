@@ -1,1 +1,1 @@
-"""This package turns a corpus into records, without TensorFlow, and records into `tf.data` batches."""
+"""Turns a corpus into records, without TensorFlow, and records into `tf.data` batches."""

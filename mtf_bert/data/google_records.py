@@ -4,12 +4,12 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from mtf_bert.data.features import PREDICTION_FEATURES
 from mtf_bert.data.tfrecord import read_examples
 from mtf_bert.messages import UserError
 from mtf_bert.storage import files
 from mtf_bert.tokenization.tokenizer import TOKEN_INPUTS
 
-PREDICTION_FEATURES = ("masked_lm_positions", "masked_lm_ids", "masked_lm_weights")
 LABEL_FEATURE = "next_sentence_labels"
 _RECORDS_TO_CHECK = 2000  # before training; the rest are checked as they are read
 

@@ -9,12 +9,6 @@ from mtf_bert.compat import tf
 from mtf_bert.data.stream import WHOLE, Features, Share, random_key
 from mtf_bert.tokenization.vocabulary import Vocabulary
 
-SAMPLE_SEEDS = "sample_seeds"
-TEACHER_FEATURES = {
-    **dict.fromkeys(("original_ids", "shown_ids", "is_candidate", "gumbel_noise"), ("seq",)),
-    "is_taught": (),
-}
-
 _SHARE_HIDDEN, _SHARE_REPLACED = 0.8, 0.1  # the rest stay as they are
 _SPAN_CHANCES = 0.8 ** np.arange(10)  # SpanBERT's lengths, in words: geometric with p = 0.2, up to 10
 

@@ -4,7 +4,8 @@ from mtf_bert.compat import tf
 from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.data import google_records
 from mtf_bert.data.examples import GUEST_FEATURES
-from mtf_bert.data.masking import SAMPLE_SEEDS, Masking, sample_seeds
+from mtf_bert.data.features import SAMPLE_SEEDS
+from mtf_bert.data.masking import Masking, sample_seeds
 from mtf_bert.data.records import RecordSet
 from mtf_bert.data.stream import WHOLE, Features, Order, Share, batches, random_key
 from mtf_bert.ops.lookup import require_below

@@ -20,7 +20,9 @@ MAX_RATIO = 1e15
 def _token(written: str, vocabulary: Vocabulary) -> str:
     """Finds a token in the vocabulary as it is written, or without a spreadsheet's quotes, or in lower case."""
     unquoted = written[1:-1].replace('""', '"') if re.fullmatch(r'".+"', written) else written
-    spellings = [written, unquoted, *[unquoted.lower()] * vocabulary.lower_case]
+    spellings = [written, unquoted]
+    if vocabulary.lower_case:
+        spellings.append(unquoted.lower())
     return next((each for each in spellings if each in vocabulary.ids), written)
 
 
@@ -56,7 +58,8 @@ def read_ratios(path: str, vocabulary: Vocabulary, encoding: str | None) -> list
             raise UserError(f"{place} is {quote(line)}, like a row of totals. Remove it.")
         if found.setdefault(token, ratio) != ratio:
             raise UserError(f"{place} gives {quote(token)} a second ratio. Keep one.")
-        with_commas += [written] * ("," in written)
+        if "," in written:
+            with_commas.append(written)
     if with_commas and all(re.fullmatch(r"[1-9]\d{0,2},\d{3}", each) for each in with_commas):
         raise UserError(
             f"{path}: {with_commas[0]} may have a decimal comma or a thousands comma. Write it without one."

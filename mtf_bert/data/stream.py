@@ -16,7 +16,7 @@ from mtf_bert.storage import files
 
 Features = dict[str, tf.Tensor]
 IS_REAL = "is_real"
-"""This feature is 0 for the rows that pad the last batch."""
+"""The feature that is 0 for the rows that pad the last batch."""
 
 as_written = tf.autograph.experimental.do_not_convert
 """Nothing here branches on a tensor, and rewriting its source would take seconds."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from mtf_bert.config.heads import dense_heads
 from mtf_bert.config.mesh import LayoutSettings
+from mtf_bert.graph.task import in_order
 from mtf_bert.messages import say, warn
 from mtf_bert.serving.encoder import served_length
 from mtf_bert.serving.onnx_engine import OnnxEngine
@@ -15,7 +16,6 @@ from mtf_bert.tasks.inspection import HeadLogits, States, Vectors
 from mtf_bert.tasks.registry import kind_of_head
 from mtf_bert.tasks.vectors import prompted_rows, unit_vectors
 from mtf_bert.tokenization.tokenizer import Row, Tokenizer
-from mtf_bert.training.task import in_order
 from mtf_bert.weights.source import Source
 
 _SAMPLES = (

@@ -9,8 +9,10 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from mtf_bert.config.weight_record import Weight
 from mtf_bert.families.stored import Stored
 from mtf_bert.messages import UserError
+from mtf_bert.plain.operations import Expert
 from mtf_bert.serving.onnx_folder import WEIGHTS
 
 OPSET, _IR_VERSION = 17, 8
@@ -93,29 +95,27 @@ class OnnxMath:
         return [Value(self, each.name) for each in tensors]
 
     def weight(self, name: str) -> Value:
-        return self._stored(name, lambda x: [x.ravel() if name.endswith("/bias") else x])[0]
+        return self._stored(name, lambda x: [x])[0]
 
-    def dense(self, x: Value, scope: str, inputs: int = 1) -> Value:
-        rows = math.prod(self._weights[f"{scope}/kernel"].shape[:inputs])
-        if self._int8 and "/block_" in scope:
-            kernel, scales = self._stored(f"{scope}/kernel", lambda w: _quantized(w.reshape(rows, -1)))
+    def dense(self, x: Value, kernel: Weight, bias: Weight | None, expert: int | None) -> Value:
+        rows = math.prod(size for _, size in kernel.inputs)
+        if self._int8 and kernel.is_block_matrix:
+            rounded, scales = self._stored(kernel.name, lambda w: _quantized(w.reshape(rows, -1)))
             values, scale, zero = self._quantized_input(x)
-            y = self.cast(self.node("MatMulInteger", values, kernel, zero, np.zeros((), np.int8)), float) * (
-                scale * scales
-            )
+            products = self.node("MatMulInteger", values, rounded, zero, np.zeros((), np.int8))
+            y = self.cast(products, float) * (scale * scales)
         else:
-            y = self.node("MatMul", x, *self._stored(f"{scope}/kernel", lambda w: [w.reshape(rows, -1)]))
-        return y + self.weight(f"{scope}/bias") if f"{scope}/bias" in self.names else y
+            y = self.node("MatMul", x, *self._stored(kernel.name, lambda w: [w.reshape(rows, -1)]))
+        return y + self._stored(bias.name, lambda b: [b.ravel()])[0] if bias else y
 
-    def layer_norm(self, x: Value, scope: str, epsilon: float, centre: bool) -> Value:
-        scale, *bias = (self.weight(name) for name in (f"{scope}/scale", f"{scope}/bias") if name in self.names)
+    def layer_norm(self, x: Value, scale: Weight, bias: Weight | None, epsilon: float, centre: bool) -> Value:
+        gain, shifts = self.weight(scale.name), [self.weight(bias.name)] if bias else []
         if centre:
-            return self.node("LayerNormalization", x, scale, *bias, axis=-1, epsilon=epsilon)
-        return sum(
-            bias, x / self.node("Sqrt", self.node("ReduceMean", self.node("Pow", x, 2), axes=[-1]) + epsilon) * scale
-        )
+            return self.node("LayerNormalization", x, gain, *shifts, axis=-1, epsilon=epsilon)
+        y = x / self.node("Sqrt", self.node("ReduceMean", self.node("Pow", x, 2), axes=[-1]) + epsilon) * gain
+        return y + shifts[0] if shifts else y
 
-    def experts(self, x: Value, scope: str, mask: Value) -> Value:
+    def mixture(self, x: Value, logits: Value, mask: Value, expert: Expert) -> Value:
         raise UserError("an ONNX export can't hold a mixture of experts. Leave out --to onnx, for a SavedModel.")
 
     def apply(self, function: str, *arguments: Any) -> Value:

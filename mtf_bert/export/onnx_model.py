@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 
 from mtf_bert.config.heads import dense_heads
-from mtf_bert.config.shapes import WORD_BIAS
+from mtf_bert.config.variable_names import WORD_BIAS
 from mtf_bert.export.contents import description, exported_weights
 from mtf_bert.export.forward import Forward
 from mtf_bert.export.onnx_math import OnnxMath, Value, WeightFile
@@ -25,10 +25,10 @@ _BATCH, _SEQUENCE = "batch_size", "sequence_length"
 
 
 def _encode(source: Source, forward: Forward, _: OnnxMath) -> Outputs:
-    states, width = forward.states(), source.config.d_model
+    width = source.config.d_model
     return {
-        "last_hidden_state": (states, [_BATCH, _SEQUENCE, width]),
-        "pooler_output": (forward.pooler(states), [_BATCH, width]),
+        "last_hidden_state": (forward.states, [_BATCH, _SEQUENCE, width]),
+        "pooler_output": (forward.first_token_pooled(), [_BATCH, width]),
     }
 
 
@@ -66,7 +66,7 @@ def _graphs(source: Source) -> dict[str, Callable[[Source, Forward, OnnxMath], O
 def write_onnx(source: Source, folder: str, int8: bool) -> list[str]:
     """Returns the names of the weights that were left out."""
     config, vocabulary, graphs = source.config, source.required_vocabulary(), _graphs(source)
-    weights = exported_weights(source, ("cls/predictions/",) if FILL_MASK in graphs else ())
+    weights = exported_weights(source, fills_masks=FILL_MASK in graphs)
     paths = {name: f"{name}.onnx" if place else onnx_folder.MAIN_GRAPH for place, name in enumerate(graphs)}
     with files.writing(os.path.join(folder, onnx_folder.WEIGHTS)) as file:
         stored = WeightFile(file)

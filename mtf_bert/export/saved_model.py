@@ -9,6 +9,7 @@ from mtf_bert.export.contents import description, exported_weights
 from mtf_bert.export.forward import Forward
 from mtf_bert.export.task_program import TaskProgram
 from mtf_bert.export.tensorflow_math import TensorFlowMath
+from mtf_bert.graph.task import Task
 from mtf_bert.storage import files
 from mtf_bert.storage.literal import literal_folder
 from mtf_bert.storage.structured import write_json
@@ -16,7 +17,6 @@ from mtf_bert.tasks.inspection import EMBED, ENCODE
 from mtf_bert.tasks.registry import kind_of_head
 from mtf_bert.tokenization.tokenizer import TOKEN_INPUTS
 from mtf_bert.tokenization.vocabulary_files import save_vocabulary
-from mtf_bert.training.task import Task
 from mtf_bert.weights.source import Source
 
 FORMAT, FORMAT_VERSION = "mtf-bert export", 2
@@ -39,8 +39,7 @@ def write_saved_model(source: Source, folder: str, own_task: Task | None = None)
         return tf2.function(call, autograph=False).get_concrete_function(*specs, *more)
 
     def encode(forward: Forward, _: Any) -> dict[str, Any]:
-        states = forward.states()
-        return {"sequence_output": states, "pooled_output": forward.pooler(states)}
+        return {"sequence_output": forward.states, "pooled_output": forward.first_token_pooled()}
 
     def embed(forward: Forward, _: Any, prompt_length: Any = None) -> dict[str, Any]:
         return {"embedding": forward.vectors(source.required_embedder(), prompt_length)[0]}
@@ -54,8 +53,10 @@ def write_saved_model(source: Source, folder: str, own_task: Task | None = None)
         module.weights = list(weights.values())
         signatures = {ENCODE: signature(encode)}
         if not source.embedder_fault:
-            skips_prompt = not source.required_embedder().include_prompt
-            signatures[EMBED] = signature(embed, *[tf2.TensorSpec([None], tf2.int32, "prompt_length")] * skips_prompt)
+            if source.required_embedder().include_prompt:
+                signatures[EMBED] = signature(embed)
+            else:
+                signatures[EMBED] = signature(embed, tf2.TensorSpec([None], tf2.int32, "prompt_length"))
         signatures |= {name: of_head(name) for name in heads}
         is_trained_to_embed = any(head.embedder for head in source.heads.values())
         signatures["serving_default"] = signatures[next(iter(heads), EMBED if is_trained_to_embed else ENCODE)]

@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 
+from mtf_bert.backends.backend import session_config
 from mtf_bert.compat import mtf, tf, tf2
 from mtf_bert.compat.internals import master_of
 from mtf_bert.data.row_records import RowFormat
 from mtf_bert.data.stream import IS_REAL
+from mtf_bert.graph.context import GraphSettings
+from mtf_bert.graph.task import Task, all_features
+from mtf_bert.graph.task_graph import Batching, TaskGraph
 from mtf_bert.layout.plan import make_plan
 from mtf_bert.messages import UserError
-from mtf_bert.sharding.backend import session_config
 from mtf_bert.tokenization.tokenizer import TOKEN_INPUTS
-from mtf_bert.training.context import GraphSettings
-from mtf_bert.training.task import Task, all_features
-from mtf_bert.training.task_graph import Batching, TaskGraph
 from mtf_bert.weights.source import Source
 
 PREDICT = "predict"
@@ -53,8 +53,9 @@ def _initial_value(variable: tf.Variable) -> Callable[[], np.ndarray]:
 
 
 def _padded(x: Any, size: int, name: str) -> Any:
-    is_seq = name in TOKEN_INPUTS
-    message = f"{name} is longer than {size}." + " Cut it, or export with a higher --max_seq_length." * is_seq
+    message = f"{name} is longer than {size}."
+    if name in TOKEN_INPUTS:
+        message += " Cut it, or export with a higher --max_seq_length."
     with tf2.control_dependencies([tf2.debugging.Assert(tf2.shape(x)[1] <= size, [message])]):
         return tf2.ensure_shape(tf2.pad(x, [[0, 0], [0, size - tf2.shape(x)[1]]]), [None, size])
 

@@ -6,8 +6,9 @@ from typing import Any
 
 from mtf_bert.compat import tf2
 from mtf_bert.config.bert_config import BertConfig
-from mtf_bert.export.forward import Tensor
+from mtf_bert.config.weight_record import Weight
 from mtf_bert.model.experts import EVALUATION_CAPACITY_FACTOR, route
+from mtf_bert.plain.operations import Expert, Tensor
 
 _FUNCTIONS = {
     "gelu": tf2.nn.gelu,
@@ -25,27 +26,25 @@ class TensorFlowMath:
     def weight(self, name: str) -> Tensor:
         return self._weights[name]
 
-    def dense(self, x: Tensor, scope: str, inputs: int = 1) -> Tensor:
-        kernel = self._weights[f"{scope}/kernel"]
-        y = tf2.tensordot(x, tf2.reshape(kernel, [math.prod(kernel.shape[:inputs]), -1]), 1)
-        return y + tf2.reshape(self._weights[f"{scope}/bias"], [-1]) if f"{scope}/bias" in self.names else y
+    def dense(self, x: Tensor, kernel: Weight, bias: Weight | None, expert: int | None) -> Tensor:
+        values = self._weights[kernel.name] if expert is None else self._weights[kernel.name][expert]
+        y = tf2.tensordot(x, tf2.reshape(values, [math.prod(size for _, size in kernel.inputs), -1]), 1)
+        return y + tf2.reshape(self._weights[bias.name], [-1]) if bias else y
 
-    def layer_norm(self, x: Tensor, scope: str, epsilon: float, centre: bool) -> Tensor:
+    def layer_norm(self, x: Tensor, scale: Weight, bias: Weight | None, epsilon: float, centre: bool) -> Tensor:
         x = x - tf2.reduce_mean(x, -1, keepdims=True) if centre else x
-        x *= tf2.math.rsqrt(tf2.reduce_mean(x * x, -1, keepdims=True) + epsilon)
-        return x * self._weights[f"{scope}/scale"] + self._weights.get(f"{scope}/bias", 0.0)
+        x = x * tf2.math.rsqrt(tf2.reduce_mean(x * x, -1, keepdims=True) + epsilon) * self._weights[scale.name]
+        return x + self._weights[bias.name] if bias else x
 
-    def experts(self, x: Tensor, scope: str, mask: Tensor) -> Tensor:
-        config, weights = self._config, self._weights
-        gates = tf2.nn.softmax(self.dense(x, f"{scope}/router"))
+    def mixture(self, x: Tensor, logits: Tensor, mask: Tensor, expert: Expert) -> Tensor:
+        config, gates = self._config, tf2.nn.softmax(logits)
         routes = route(gates, mask, config.moe_num_experts, max(config.moe_capacity_factor, EVALUATION_CAPACITY_FACTOR))
         shares = routes.kept * gates / (tf2.reduce_sum(routes.chosen * gates, -1, keepdims=True) + 1e-9)
         y = tf2.zeros_like(x)
-        for expert in range(config.moe_num_experts):
-            tokens = tf2.where(routes.kept[..., expert] > 0)
-            wide = tf2.gather_nd(x, tokens) @ weights[f"{scope}/intermediate/kernel"][expert]
-            narrow = self.apply(config.feedforward_intermediate_act, wide) @ weights[f"{scope}/output/kernel"][expert]
-            y = tf2.tensor_scatter_nd_add(y, tokens, tf2.gather_nd(shares[..., expert], tokens)[:, None] * narrow)
+        for number in range(config.moe_num_experts):
+            tokens = tf2.where(routes.kept[..., number] > 0)
+            own = expert(tf2.gather_nd(x, tokens), number)
+            y = tf2.tensor_scatter_nd_add(y, tokens, tf2.gather_nd(shares[..., number], tokens)[:, None] * own)
         return y
 
     def apply(self, function: str, *arguments: Tensor) -> Tensor:

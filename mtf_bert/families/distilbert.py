@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mtf_bert.config.bert_config import BertConfig
-from mtf_bert.config.shapes import POOLER, TRANSFORM
+from mtf_bert.config.variable_names import POOLER, TRANSFORM
 from mtf_bert.families.family import Family
 from mtf_bert.families.naming import ATTENTION, FEEDFORWARD
 

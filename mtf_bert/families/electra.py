@@ -3,11 +3,11 @@
 from typing import Any
 
 from mtf_bert.config.bert_config import BertConfig
-from mtf_bert.config.shapes import POOLER, TRANSFORM
+from mtf_bert.config.variable_names import POOLER, TRANSFORM
 from mtf_bert.families.family import BERT_ENCODER, TWO_LAYER_CLASSIFIER, Family
 
 
-class Electra(Family):
+class ElectraFamily(Family):
     model_type, class_name, prefix = "electra", "Electra", "electra."
     word_bias, decoder = "generator_lm_head.bias", "generator_lm_head"
     implied, free, head_layers = {"pooler_activation": "gelu"}, ("embedding_size",), TWO_LAYER_CLASSIFIER

@@ -7,7 +7,7 @@ from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.config.declare import Setting, declared, spellings
 from mtf_bert.config.foreign_keys import changes_the_model, is_common, without_foreign_keys
 from mtf_bert.config.heads import Head
-from mtf_bert.config.shapes import DECODER, POOLER, POSITIONS, TYPES, WORD_BIAS, WORDS, head_scope
+from mtf_bert.config.variable_names import DECODER, POOLER, POSITIONS, TYPES, WORD_BIAS, WORDS, head_scope
 from mtf_bert.families.architectures import ARCHITECTURES
 from mtf_bert.families.google import LAYERS
 from mtf_bert.families.naming import Naming
@@ -103,7 +103,7 @@ class Family:
             raise UserError(f"{format_name} can't hold a model with {values}. `mtf-bert export` can.")
 
     def naming(self, heads: Mapping[str, Head], has_prefix: bool = True) -> Naming:
-        prefix = self.prefix * has_prefix
+        prefix = self.prefix if has_prefix else ""
         layers = {ours: prefix + theirs for ours, theirs in self.encoder.items()} | dict(self.outside)
         for name, head in heads.items():
             architecture = ARCHITECTURES[head.kind]

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 
 from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.config.heads import Head
-from mtf_bert.config.shapes import POOLER, POSITIONS, TRANSFORM, TYPES, WORD_BIAS, WORDS, head_scope, weight_shapes
+from mtf_bert.config.variable_names import POOLER, POSITIONS, TRANSFORM, TYPES, WORD_BIAS, WORDS, head_scope
 from mtf_bert.families.architectures import ARCHITECTURES
 from mtf_bert.families.naming import ATTENTION, FEEDFORWARD, Naming
+from mtf_bert.plain.weights import weight_records
 
 LAYERS = {
     "bert/embeddings/layer_norm": "bert/embeddings/LayerNorm",
@@ -34,7 +35,7 @@ def google_naming(heads: Mapping[str, Head]) -> Naming:
 
 def upstream_naming(config: BertConfig) -> Naming:
     """Where `mesh_tensorflow.bert` gave a dense layer no name, the bias got a scope of its own."""
-    names = {name: name for name in weight_shapes(config, {})}
+    names = {name: name for name in weight_records(config, {})}
     for name in names:
         if "/feedforward" in name:
             names[name] = name.replace("/intermediate/", "/dense_1/").replace("/output/", "/dense_2/")

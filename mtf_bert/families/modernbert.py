@@ -6,7 +6,7 @@ from typing import Any
 from mtf_bert.config.architecture import layer_specs
 from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.config.presets import MODERN_BLOCK
-from mtf_bert.config.shapes import TRANSFORM, WORDS
+from mtf_bert.config.variable_names import TRANSFORM, WORDS
 from mtf_bert.families.family import Family, read_key, their_activation
 from mtf_bert.families.naming import ATTENTION, FEEDFORWARD
 from mtf_bert.messages import UserError, warn

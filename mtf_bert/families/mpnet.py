@@ -5,7 +5,7 @@ from typing import Any
 
 from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.config.derived import DISTANCE_BUCKETS
-from mtf_bert.config.shapes import RELATIVE_BIAS
+from mtf_bert.config.variable_names import RELATIVE_BIAS
 from mtf_bert.families.family import read_key
 from mtf_bert.families.naming import ATTENTION
 from mtf_bert.families.roberta import Roberta

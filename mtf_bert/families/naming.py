@@ -9,12 +9,21 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from mtf_bert.config.shapes import RELATIVE_BIAS, Weight
+from mtf_bert.config.variable_names import RELATIVE_BIAS
+from mtf_bert.config.weight_record import Dims, Role, Weight
 from mtf_bert.families.stored import Stored
 from mtf_bert.messages import UserError
 
 ATTENTION, FEEDFORWARD = "bert/encoder/block_{}/attention/", "bert/encoder/block_{}/feedforward/"
 _BLOCK = re.compile(r"(?<=block_)\d+")
+
+
+def _scope_of(name: str) -> str:
+    return _BLOCK.sub("{}", name).rpartition("/")[0]
+
+
+def _size(dims: Dims) -> int:
+    return math.prod(size for _, size in dims)
 
 
 @dataclass(frozen=True)
@@ -32,8 +41,7 @@ class Naming:
     def their_name(self, ours: str) -> str | None:
         if ours in self.whole_names:
             return self.whole_names[ours]
-        block = _BLOCK.search(ours)
-        scope = _BLOCK.sub("{}", ours).rpartition("/")[0]
+        block, scope = _BLOCK.search(ours), _scope_of(ours)
         if scope not in self.layers:
             return None
         ending = next(theirs for ending, theirs in self.endings.items() if ours.endswith(ending))
@@ -41,20 +49,19 @@ class Naming:
 
     def _tensors(self, weights: Mapping[str, Weight]) -> Iterator[tuple[str, list[str], tuple[int, ...], bool]]:
         """Yields each of their names, ours that lie side by side in it, its plain shape, and if it is transposed."""
-        parts = defaultdict(list)
+        parts, order = defaultdict(list), {scope: place for place, scope in enumerate(self.layers)}
         for ours in weights:
-            parts[self.their_name(ours)].append(ours)
+            if theirs := self.their_name(ours):
+                parts[theirs].append(ours)
         for theirs, names in parts.items():
-            weight, is_flat = weights[names[0]], names[0].endswith(("/kernel", "/bias")) and not self.keeps_heads_apart
-            flat = (*[math.prod(weight.inputs)] * bool(weight.inputs), len(names) * math.prod(weight.outputs))
-            if theirs:
-                can_turn = bool(weight.inputs) or names[0] == RELATIVE_BIAS
-                yield (
-                    theirs,
-                    names,
-                    flat if is_flat else weight.shape,
-                    can_turn and bool(re.search(self.transposed, theirs)),
-                )
+            names.sort(key=lambda name: order.get(_scope_of(name), 0))
+            weight, is_distance_table = weights[names[0]], names[0] == RELATIVE_BIAS
+            shape = weight.shape
+            if not (self.keeps_heads_apart or is_distance_table or weight.role is Role.TABLE):
+                width = sum(_size(weights[name].outputs) for name in names)
+                shape = (_size(weight.inputs), width) if weight.inputs else (width,)
+            can_turn = bool(weight.inputs) or is_distance_table
+            yield theirs, names, shape, can_turn and bool(re.search(self.transposed, theirs))
 
     def to_ours(self, tensors: Mapping[str, Stored], weights: Mapping[str, Weight], source: str) -> dict[str, Stored]:
         remaining, found = dict(tensors), {}
@@ -73,7 +80,7 @@ class Naming:
         return found | remaining
 
     def _refuse_later_blocks(self, unused: Iterable[str], weights: Mapping[str, Weight], source: str) -> None:
-        blocks = 1 + max(int(number) for name in weights for number in _BLOCK.findall(name))
+        blocks = 1 + max(each.place.block or 0 for each in weights.values())
         starts = {re.escape(theirs.partition("{}")[0]) for theirs in self.layers.values() if "{}" in theirs}
         numbered = re.compile(rf"(?:{'|'.join([*starts, '.*/block_'])})(\d+)[./]")
         for name in unused:

@@ -7,13 +7,14 @@ from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.config.foreign_keys import warn_of_unknown_keys
 from mtf_bert.config.presets import PRESETS
 from mtf_bert.families.distilbert import DistilBert
-from mtf_bert.families.electra import Electra
+from mtf_bert.families.electra import ElectraFamily
 from mtf_bert.families.family import Family
 from mtf_bert.families.megatron_bert import MegatronBert
 from mtf_bert.families.modernbert import ModernBert
 from mtf_bert.families.mpnet import MPNet
 from mtf_bert.families.roberta import Camembert, Roberta, XlmRoberta
 from mtf_bert.messages import UserError, quote, suggest
+from mtf_bert.plain.weights import check_size
 from mtf_bert.storage import files
 from mtf_bert.storage.structured import read_json
 
@@ -26,7 +27,7 @@ FAMILIES = [
     Camembert(),
     MegatronBert(),
     DistilBert(),
-    Electra(),
+    ElectraFamily(),
 ]
 
 
@@ -48,6 +49,12 @@ def as_preset_name(text: str) -> str:
     return text.lower().removeprefix("bert-").replace("-", "_")
 
 
+def _checked_config(keys: Mapping[str, Any], source: str) -> BertConfig:
+    config = BertConfig.from_dict(keys, source)
+    check_size(config, source)
+    return config
+
+
 def read_config(name_or_path: str) -> tuple[BertConfig, bool]:
     """Returns the config in a file or preset, and whether it fixes the size of the vocabulary."""
     if files.exists(name_or_path) and not files.is_folder(name_or_path):
@@ -55,7 +62,7 @@ def read_config(name_or_path: str) -> tuple[BertConfig, bool]:
         if keys.get("model_type") not in (None, "bert"):
             return config_of(keys, name_or_path)[1], True
         has_size = any(key.strip().lower() == "vocab_size" and value is not None for key, value in keys.items())
-        return BertConfig.from_dict(keys, name_or_path), has_size
+        return _checked_config(keys, name_or_path), has_size
     name = as_preset_name(name_or_path)
     if name not in PRESETS:
         raise UserError(
@@ -75,6 +82,6 @@ def config_of(keys: Mapping[str, Any], source: str) -> tuple[Family, BertConfig]
         ours = family.to_config(keys)
     except UserError as error:
         raise UserError(f"{source}: {error}") from None
-    config = BertConfig.from_dict(ours, source)
+    config = _checked_config(ours, source)
     warn_of_unknown_keys(keys, list(filter(family.knows, keys)), f"the config of {source}")
     return family, config if family_for(config) is family else config.replace(family=family.model_type)

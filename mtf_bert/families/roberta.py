@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mtf_bert.config.bert_config import BertConfig
-from mtf_bert.config.shapes import TRANSFORM
+from mtf_bert.config.variable_names import TRANSFORM
 from mtf_bert.families.family import TWO_LAYER_CLASSIFIER, Family, read_key
 
 
@@ -31,8 +31,12 @@ class Roberta(Family):
 
     def refused(self, config: BertConfig) -> list[str]:
         is_gelu = (config.transform_activation or config.feedforward_intermediate_act) == "gelu"
-        own = ["position_offset"] * (not config.position_offset) + ["transform_activation"] * (not is_gelu)
-        return super().refused(config) + own
+        refused = super().refused(config)
+        if not config.position_offset:
+            refused.append("position_offset")
+        if not is_gelu:
+            refused.append("transform_activation")
+        return refused
 
 
 class XlmRoberta(Roberta):

@@ -58,7 +58,8 @@ def _open_mpi() -> Rank | None:
     size, job = _number("OMPI_COMM_WORLD_SIZE"), os.environ.get("PMIX_NAMESPACE", "")
     # It doesn't say on which machine rank 0 is.
     host = LOOPBACK if os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") == str(size) else os.environ.get("MASTER_ADDR")
-    return Rank(_number("OMPI_COMM_WORLD_RANK"), size, host and join_address(host, _port_of(job)), "Open MPI")
+    address = join_address(host, _port_of(job)) if host else None
+    return Rank(_number("OMPI_COMM_WORLD_RANK"), size, address, "Open MPI")
 
 
 def first_slurm_host(nodes: str) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from mtf_bert.config.bert_config import BertConfig
+from mtf_bert.config.weight_record import Role, Weight
 from mtf_bert.layout.notation import Mesh, Rules, parse_mesh, processor_count, spell
 from mtf_bert.layout.registry import AUTO, NamedLayout, find_layout
 from mtf_bert.messages import UserError, suggest, warn
@@ -55,10 +56,11 @@ class Plan:
         fitting = (axis for axis, (name, size) in enumerate(shape) if name not in self.rules and size % parts == 0)
         return next(fitting, None)
 
-    def axis_for_weight(self, name: str, shape: Sequence[tuple[str, int]]) -> int | None:
+    def axis_for_weight(self, weight: Weight) -> int | None:
         """Which axis of a weight, if any, `--split_weights` splits. If none divides, the longest free one is padded."""
+        shape = weight.dims
         free = [(size, axis) for axis, (dimension, size) in enumerate(shape) if dimension not in self.rules]
-        if name.endswith("bias") or self.axis_for_state([(dimension, 0) for dimension, _ in shape]) is None:
+        if weight.role is Role.BIAS or self.axis_for_state([(dimension, 0) for dimension, _ in shape]) is None:
             return None
         fitting = self.axis_for_state(shape)
         return max(free)[1] if fitting is None else fitting

@@ -1,6 +1,7 @@
 """Multi-head self-attention. A layer's window and a row's length decide which of four ways computes it."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -14,7 +15,6 @@ from mtf_bert.model.layers import Layers
 from mtf_bert.ops.fused_attention import fused_attention, kernel_bias, key_order
 from mtf_bert.ops.long_attention import Pairs, long_attention
 from mtf_bert.ops.rotary import rotate, rotation
-from mtf_bert.ops.variables import variable
 
 Arrange = Callable[[mtf.Tensor], mtf.Tensor]
 
@@ -36,6 +36,12 @@ class Tokens(NamedTuple):
     """Its number in the step's whole batch, which keys dropout."""
     mask: mtf.Tensor
 
+    def arranged(self, arrange: Arrange, places: mtf.Tensor | None = None) -> "Tokens":
+        """Rearranges each tensor alike. `places` are given where they differ from that."""
+        examples = arrange(self.examples) if self.examples else None
+        places = places or arrange(self.places)
+        return Tokens(places, arrange(self.positions), examples, arrange(self.numbers), arrange(self.mask))
+
 
 @dataclass(frozen=True)
 class AttentionInputs:
@@ -46,28 +52,23 @@ class AttentionInputs:
     table: mtf.Tensor | None
     order_seeds: tuple[mtf.Tensor, ...]
     """They shuffle the keys of a fused kernel that drops weights."""
-    _made: dict[Any, Any] = field(default_factory=dict)
+    shared: Callable[..., Any] = field(default_factory=lambda: functools.cache(operator.call))
+    """Calls a function on its arguments, once for all the layers."""
 
     @classmethod
     def of(cls, layers: Layers, mask: mtf.Tensor, example_ids: mtf.Tensor | None) -> "AttentionInputs":
         dims, table = layers.dims, None
         if layers.config.has_relative_bias:
-            table = variable(
-                mask.mesh, "relative_attention_bias", [dims.num_heads, dims.buckets], tf.zeros_initializer()
-            )
-        given = (layers.positions, example_ids and mtf.to_int32(example_ids), layers.tokens, mtf.to_float(mask))
+            table = layers.bias("relative_attention_bias", [dims.num_heads, dims.buckets])
+        examples = mtf.to_int32(example_ids) if example_ids else None
         places = mtf.range(mask.mesh, dims.seq_beside(dims.num_heads), tf.int32)
-        tokens = Tokens(places, *(x and layers.gathered(x, dims.num_heads) for x in given))
+        tokens = Tokens(places, layers.positions, examples, layers.tokens, mtf.to_float(mask))
+        tokens = tokens.arranged(lambda x: layers.gathered(x, dims.num_heads), places)
         is_shuffled = dims.target.fuses_attention and layers.config.attention_probs_dropout_prob
         return cls(tokens, tokens, table, tuple(layers.random.key("order")) if layers.random and is_shuffled else ())
 
     def for_queries(self, pick: Arrange) -> "AttentionInputs":
-        return replace(self, queries=Tokens(*(x and pick(x) for x in self.queries)))
-
-    def once(self, make: Callable[..., Any], *arguments: Any) -> Any:
-        if (make, arguments) not in self._made:
-            self._made[make, arguments] = make(*arguments)
-        return self._made[make, arguments]
+        return replace(self, queries=self.queries.arranged(pick))
 
 
 def _as_memory(x: mtf.Tensor, seq: mtf.Dimension, memory_seq: mtf.Dimension) -> mtf.Tensor:
@@ -76,7 +77,7 @@ def _as_memory(x: mtf.Tensor, seq: mtf.Dimension, memory_seq: mtf.Dimension) -> 
 
 def _to_memory(layers: Layers, inputs: AttentionInputs) -> Arrange:
     """Returns what gives a tensor the keys' dimension, which gathers a split sequence."""
-    return lambda x: inputs.once(_as_memory, x, inputs.keys.places.shape.dims[0], layers.dims.memory_seq)
+    return lambda x: inputs.shared(_as_memory, x, inputs.keys.places.shape.dims[0], layers.dims.memory_seq)
 
 
 def _project(
@@ -86,7 +87,7 @@ def _project(
     projected = layers.denses(x, [heads, width], names, [batch, heads, length, width])
     if not spec.rope_theta:
         return projected
-    turn = inputs.once(rotation, positions, width.size, spec.rope_theta)
+    turn = inputs.shared(rotation, positions, width.size, spec.rope_theta)
     return [each if name == "value" else rotate(each, turn) for name, each in zip(names, projected, strict=True)]
 
 
@@ -124,12 +125,12 @@ def _relative_bias(offsets: mtf.Tensor, table: mtf.Tensor) -> mtf.Tensor:
 
 def _biases(inputs: AttentionInputs, window: int | None) -> list[mtf.Tensor]:
     own, theirs = inputs.queries, inputs.keys
-    offsets = inputs.once(_offsets, own.places, theirs.places)
-    biases = [inputs.once(_visibility_bias, theirs.mask, own.examples, theirs.examples)]
+    offsets = inputs.shared(_offsets, own.places, theirs.places)
+    biases = [inputs.shared(_visibility_bias, theirs.mask, own.examples, theirs.examples)]
     if inputs.table:
-        biases.append(inputs.once(_relative_bias, offsets, inputs.table))
+        biases.append(inputs.shared(_relative_bias, offsets, inputs.table))
     if window is not None:
-        biases.append(inputs.once(_window_bias, offsets, window))
+        biases.append(inputs.shared(_window_bias, offsets, window))
     return biases
 
 
@@ -160,9 +161,9 @@ def _fused(
         return None
     order = bias = None
     if inputs.order_seeds or not has_bias:
-        order = inputs.once(key_order, theirs.mask, theirs.numbers, (heads, length), *inputs.order_seeds)
+        order = inputs.shared(key_order, theirs.mask, theirs.numbers, (heads, length), *inputs.order_seeds)
     if has_bias:
-        bias = inputs.once(kernel_bias, (*matrices, length, memory), queries.dtype, order, *_biases(inputs, window))
+        bias = inputs.shared(kernel_bias, (*matrices, length, memory), queries.dtype, order, *_biases(inputs, window))
     if layers.random and inputs.order_seeds:
         rate, seed = layers.config.attention_probs_dropout_prob, layers.random.salt("weights")
         return fused_attention(queries, *projected, order, bias, rate, seed)
@@ -175,10 +176,9 @@ def _in_blocks(
     """A block of queries sees its own keys and those of the two blocks beside it, so only those travel."""
     blocks, mesh = Blocks(queries.shape.dims[2], size), queries.mesh
 
-    own, theirs = (
-        Tokens(places, *(x and inputs.once(arrange, x) for x in inputs.keys[1:]))
-        for arrange, places in zip((blocks.cut, blocks.with_neighbours), inputs.once(blocks.places, mesh), strict=True)
-    )
+    query_places, key_places = inputs.shared(blocks.places, mesh)
+    own = inputs.keys.arranged(functools.partial(inputs.shared, blocks.cut), query_places)
+    theirs = inputs.keys.arranged(functools.partial(inputs.shared, blocks.with_neighbours), key_places)
     projected = KeysValues(*map(blocks.with_neighbours, projected))
     arguments = (layers, blocks.cut(queries), projected, replace(inputs, queries=own, keys=theirs), window)
     return blocks.joined(_fused(*arguments) or _with_stored_scores(*arguments))
@@ -206,14 +206,14 @@ def _over_whole_rows(
 ) -> mtf.Tensor:
     to_memory = _to_memory(layers, inputs)
     projected = KeysValues(*map(to_memory, projected))
-    inputs = replace(inputs, keys=Tokens(*(each and to_memory(each) for each in inputs.keys)))
+    inputs = replace(inputs, keys=inputs.keys.arranged(to_memory))
     if attended := _fused(layers, queries, projected, inputs, window):
         return attended
     if queries.shape.dims[2].size * layers.dims.seq.size <= MOST_STORED_SCORES:
         return _with_stored_scores(layers, queries, projected, inputs, window)
     rate, chunk = layers.config.attention_probs_dropout_prob, layers.dims.target.scores_a_chunk
     seeds = layers.random.key("weights") if layers.random and rate else []
-    pairs = inputs.once(_pairs, inputs.queries, inputs.keys)
+    pairs = inputs.shared(_pairs, inputs.queries, inputs.keys)
     return long_attention(queries, *projected, pairs, window, inputs.table, rate, seeds, chunk)
 
 

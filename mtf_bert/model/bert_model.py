@@ -8,6 +8,8 @@ from mtf_bert import ops
 from mtf_bert.compat import mtf, tf
 from mtf_bert.config.bert_config import BertConfig, check_length
 from mtf_bert.config.target import Target
+from mtf_bert.config.variable_names import MAIN_ENCODER
+from mtf_bert.config.weight_record import Part, Place
 from mtf_bert.layout.packing import Packing
 from mtf_bert.messages import UserError
 from mtf_bert.model import pretraining_heads as heads
@@ -17,6 +19,7 @@ from mtf_bert.model.embeddings import embed
 from mtf_bert.model.layers import Layers
 from mtf_bert.model.packed import Packer
 from mtf_bert.model.stack import Stack
+from mtf_bert.plain.weights import check_size
 
 HeadOutput = tuple[mtf.Tensor, mtf.Tensor, mtf.Tensor]
 Pool = Callable[[mtf.Tensor, mtf.Tensor], mtf.Tensor]
@@ -32,6 +35,7 @@ class Setup:
     """Where this micro-batch starts in the step's batch."""
     packing: Packing | None = None
     tables_of: str | None = None
+    heads_scope: str = ""
     target: Target = field(default_factory=Target)
 
 
@@ -76,6 +80,7 @@ class BertModel:
         if not isinstance(input_ids, mtf.Tensor) or input_ids.shape.ndims != 2:
             raise UserError("input_ids must be an mtf tensor of [batch, sequence]. Make one with mtf.import_tf_tensor.")
         self.config, self._mesh = config.replace(), input_ids.mesh
+        check_size(self.config, "BertConfig")
         mesh, (batch, seq) = self._mesh, input_ids.shape.dims
         if position_ids is None:
             check_length(config, seq.size)
@@ -86,22 +91,26 @@ class BertModel:
         tokens = mtf.add(rows * _TOKENS_A_ROW, places, input_ids.shape)
         positions = places if position_ids is None else mtf.to_int32(position_ids)
         self._dims = Dims.of(self.config, input_ids.shape, mesh_shape, layout, _setup.target)
-        self._layers = layers = Layers(self.config, self._dims, seed, random, dtype, rows, tokens, positions)
+        place = Place(scope or MAIN_ENCODER)
+        layers = Layers(
+            self.config, self._dims, seed, random, dtype, rows, tokens, positions, place, _setup.heads_scope
+        )
+        self._layers = layers
         mask = mtf.ones(mesh, input_ids.shape, tf.int32) if input_mask is None else input_mask
 
         is_token = mtf.to_float(mask)
-        self._packer = packer = _setup.packing and Packer(_setup.packing, input_ids.shape)
+        self._packer = packer = Packer(_setup.packing, input_ids.shape) if _setup.packing else None
         if packer:
             input_ids, mask, tokens, positions, example_ids = map(packer.pack, (input_ids, mask, tokens, places, rows))
-            token_type_ids = token_type_ids and packer.pack(token_type_ids)
+            token_type_ids = packer.pack(token_type_ids) if token_type_ids else None
             dims = Dims.of(self.config, input_ids.shape, mesh_shape, layout, _setup.target)
             layers = replace(layers, dims=dims, tokens=tokens, positions=positions)
 
-        with tf.variable_scope(scope, default_name="bert"):
+        with tf.variable_scope(scope, default_name=MAIN_ENCODER):
             with tf.variable_scope("embeddings"):
-                self._embeddings = embed(layers, input_ids, token_type_ids, _setup.tables_of)
+                self._embeddings = embed(layers.at(Part.EMBEDDINGS), input_ids, token_type_ids, _setup.tables_of)
             with tf.variable_scope("encoder"):
-                attention = AttentionInputs.of(layers, mask, example_ids)
+                attention = AttentionInputs.of(layers.at(Part.EMBEDDINGS), mask, example_ids)
             self._stack = stack = Stack(layers, self._embeddings.output, mask, attention, recompute and is_training)
             self._sequence = self._unpacked(stack.output)
             if config.pooling == "mean":

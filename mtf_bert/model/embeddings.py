@@ -1,12 +1,13 @@
 """From ids to the first hidden states."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from mtf_bert import ops
 from mtf_bert.compat import mtf, tf
 from mtf_bert.model.layers import Layers
 from mtf_bert.ops.kernel import kernel, like
-from mtf_bert.ops.variables import logical_size, variable
+from mtf_bert.ops.variables import logical_size
 
 
 class Embeddings(NamedTuple):
@@ -25,9 +26,8 @@ def _without_padding(ids: tf.Tensor, positions: tf.Tensor, *, offset: int) -> tf
 def _counted_positions(layers: Layers, input_ids: mtf.Tensor) -> mtf.Tensor:
     """RoBERTa counts only the tokens that are not its padding token, wherever that stands."""
     positions, offset = mtf.broadcast(layers.positions, input_ids.shape), layers.config.position_offset
-    return kernel(_without_padding, [input_ids, positions], [like(positions)], whole=[layers.dims.seq], offset=offset)[
-        0
-    ]
+    inputs = [input_ids, positions]
+    return kernel(_without_padding, inputs, [like(positions)], whole=[layers.dims.seq], offset=offset)[0]
 
 
 def embed(
@@ -35,11 +35,12 @@ def embed(
 ) -> Embeddings:
     """`tables_of` is the scope of another model whose tables this one shares."""
     dims, config, mesh = layers.dims, layers.config, input_ids.mesh
+    owner = replace(layers, place=layers.place._replace(encoder=tables_of)) if tables_of else layers
 
     def rows(name: str, dim: mtf.Dimension, ids: mtf.Tensor, what: str, limit: str) -> tuple[mtf.Tensor, mtf.Tensor]:
         scope = tf.VariableScope(False, f"{tables_of}/embeddings") if tables_of else tf.get_variable_scope()
         with tf.variable_scope(scope, auxiliary_name_scope=False):
-            table = variable(mesh, name, [dim, dims.embedding], layers.initializer([dims.embedding]))
+            table = owner.table(name, dim)
         ids = layers.gathered(ops.check_ids(ids, logical_size(dim), what, limit), dim)
         return table, layers.scattered(ops.lookup(table, ids, dim))
 

@@ -8,9 +8,10 @@ from typing import NamedTuple
 from mtf_bert import ops
 from mtf_bert.compat import mtf, tf
 from mtf_bert.config.derived import FEWEST_SEATS, expert_capacity, expert_seats
+from mtf_bert.config.weight_record import Role
 from mtf_bert.model.layers import Layers
 from mtf_bert.ops.kernel import kernel, like, wide
-from mtf_bert.ops.variables import logical_size, variable
+from mtf_bert.ops.variables import logical_size
 
 EVALUATION_CAPACITY_FACTOR = 4.0
 
@@ -49,7 +50,7 @@ def _apply_experts(layers: Layers, x: mtf.Tensor) -> mtf.Tensor:
     dims = layers.dims
 
     def project(source: mtf.Tensor, inputs: mtf.Dimension, outputs: mtf.Dimension, name: str) -> mtf.Tensor:
-        kernels = variable(x.mesh, f"{name}/kernel", [dims.experts, inputs, outputs], layers.initializer([inputs]))
+        kernels = layers.kernel(name, [inputs], [outputs], [dims.experts])
         return mtf.einsum([source, ops.cast(kernels, x.dtype)], source.shape - inputs + outputs)
 
     inner = layers.activate(project(x, dims.hidden, dims.expert_intermediate, "intermediate"))
@@ -65,7 +66,7 @@ def mixture_of_experts(layers: Layers, x: mtf.Tensor, mask: mtf.Tensor) -> tuple
     )
     seats = mtf.Dimension("seats", expert_seats(dims.seq.size, count, factor))
 
-    router = variable(x.mesh, "router/kernel", [dims.hidden, choices], layers.initializer([dims.hidden]))
+    router = layers.kernel("router", [dims.hidden], [choices], role=Role.ROUTER)
     logits = mtf.einsum([ops.cast(x, tf.float32), router], [dims.batch, dims.seq, choices])
     gates = ops.softmax(logits, choices, ops.padding_bias(x.mesh, choices))
     outputs = [like(gates), like(gates), (gates.shape + seats, tf.float32)]

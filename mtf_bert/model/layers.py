@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mtf_bert import ops
 from mtf_bert.compat import mtf, tf
 from mtf_bert.config.bert_config import BertConfig
+from mtf_bert.config.weight_record import Part, Place, Role, Weight
 from mtf_bert.model.dims import Dims
 from mtf_bert.ops.joint_matmul import joint_matmul
-from mtf_bert.ops.variables import SeededNormal, logical_size, variable
+from mtf_bert.ops.variables import SeededNormal, logical_size, weight
 
 _FAN_IN_VARIANCE = 0.4
 
@@ -27,10 +28,38 @@ class Layers:
     """The number of each row in the step's whole batch. With the next two, it keys dropout."""
     tokens: mtf.Tensor
     positions: mtf.Tensor
+    place: Place
+    """Where the weights that it makes stand."""
+    heads_scope: str = ""
+    """The start of the names of the model's heads. Empty, or ends in a slash."""
+
+    def at(self, part: Part, block: int | None = None) -> "Layers":
+        return replace(self, place=Place(self.place.encoder, part, block))
 
     def initializer(self, inputs: Sequence[mtf.Dimension]) -> SeededNormal:
         fan_in = math.prod(map(logical_size, inputs))
         return SeededNormal(self.config.initializer_range or math.sqrt(_FAN_IN_VARIANCE / fan_in), self.seed)
+
+    def kernel(
+        self,
+        name: str,
+        inputs: Sequence[mtf.Dimension],
+        outputs: Sequence[mtf.Dimension],
+        experts: Sequence[mtf.Dimension] = (),
+        role: Role = Role.MATRIX,
+    ) -> mtf.Tensor:
+        record = Weight(f"{name}/kernel", role, self.place, tuple(outputs), tuple(inputs), tuple(experts))
+        return weight(self.rows.mesh, record, self.initializer(inputs))
+
+    def table(self, name: str, rows: mtf.Dimension) -> mtf.Tensor:
+        record = Weight(name, Role.TABLE, self.place, (rows, self.dims.embedding))
+        return weight(self.rows.mesh, record, self.initializer([self.dims.embedding]))
+
+    def bias(self, name: str, dims: Sequence[mtf.Dimension], role: Role = Role.BIAS) -> mtf.Tensor:
+        return weight(self.rows.mesh, Weight(name, role, self.place, tuple(dims)), tf.zeros_initializer())
+
+    def scale(self, name: str, dims: Sequence[mtf.Dimension]) -> mtf.Tensor:
+        return weight(self.rows.mesh, Weight(name, Role.NORM, self.place, tuple(dims)), tf.ones_initializer())
 
     def dense(
         self,
@@ -39,19 +68,17 @@ class Layers:
         outputs: list[mtf.Dimension],
         name: str,
         order: list[mtf.Dimension] | None = None,
-        has_bias: bool = False,
+        has_bias: bool | None = None,
     ) -> mtf.Tensor:
-        """Contract `inputs` into `outputs`, which come last unless `order` gives the result's shape."""
+        """Contracts `inputs` into `outputs`, which come last unless `order` gives the result's shape."""
         for dim in set(inputs) & set(outputs):  # a tensor can't hold one name twice
             renamed = mtf.Dimension(f"{dim.name}_in", dim.size)
             x, inputs = mtf.replace_dimensions(x, dim, renamed), [renamed if d == dim else d for d in inputs]
-        with tf.variable_scope(name):
-            weights = variable(x.mesh, "kernel", inputs + outputs, self.initializer(inputs))
-            y = mtf.einsum([x, ops.cast(weights, x.dtype)], order or x.shape - inputs + outputs)
-            y = self.scattered(y) if outputs == [self.dims.hidden] else y
-            if not (has_bias or self.config.use_bias):
-                return y
-            return ops.add_bias(y, variable(x.mesh, "bias", outputs, tf.zeros_initializer()))
+        y = mtf.einsum([x, ops.cast(self.kernel(name, inputs, outputs), x.dtype)], order or x.shape - inputs + outputs)
+        if outputs == [self.dims.hidden]:
+            y = self.scattered(y)
+        has_bias = self.config.use_bias if has_bias is None else has_bias
+        return ops.add_bias(y, self.bias(f"{name}/bias", outputs)) if has_bias else y
 
     def denses(
         self, x: mtf.Tensor, outputs: list[mtf.Dimension], names: Sequence[str], order: list[mtf.Dimension]
@@ -62,20 +89,16 @@ class Layers:
             return [self.dense(x, inputs, outputs, name, order) for name in names]
         kernels, biases = [], []
         for name in names:
-            with tf.variable_scope(name):
-                kernels.append(
-                    ops.cast(variable(x.mesh, "kernel", inputs + outputs, self.initializer(inputs)), x.dtype)
-                )
-                if self.config.use_bias:
-                    biases.append(variable(x.mesh, "bias", outputs, tf.zeros_initializer()))
+            kernels.append(ops.cast(self.kernel(name, inputs, outputs), x.dtype))
+            if self.config.use_bias:
+                biases.append(self.bias(f"{name}/bias", outputs))
         return [mtf.transpose(y, order) for y in joint_matmul(x, kernels, biases)]
 
     def normalize(self, x: mtf.Tensor) -> mtf.Tensor:
         dims = x.shape.dims[-1:]
-        with tf.variable_scope("layer_norm"):
-            scale = variable(x.mesh, "scale", dims, tf.ones_initializer())
-            bias = variable(x.mesh, "bias", dims, tf.zeros_initializer()) if self.config.use_bias else None
-            return ops.layer_norm(x, scale, bias, self.config.layer_norm_eps, self.config.subtracts_mean)
+        scale = self.scale("layer_norm/scale", dims)
+        bias = self.bias("layer_norm/bias", dims, Role.NORM) if self.config.use_bias else None
+        return ops.layer_norm(x, scale, bias, self.config.layer_norm_eps, self.config.subtracts_mean)
 
     def activate(self, x: mtf.Tensor) -> mtf.Tensor:
         return ops.activation(x, self.config.feedforward_intermediate_act)

@@ -5,9 +5,9 @@ import functools
 from mtf_bert import ops
 from mtf_bert.compat import mtf, tf
 from mtf_bert.config.embedder import NORM_EPSILON, PAST_ANY_LENGTH, SMALLEST_SQUARE, Embedder, VectorLayer
+from mtf_bert.config.weight_record import Role
 from mtf_bert.model.bert_model import BertModel, layers_of, pooled
 from mtf_bert.model.layers import Layers
-from mtf_bert.ops.variables import variable
 
 WIDTH = "width"
 
@@ -35,15 +35,16 @@ def normalized(x: mtf.Tensor) -> mtf.Tensor:
 def _apply(layers: Layers, x: mtf.Tensor, scope: str, layer: VectorLayer) -> mtf.Tensor:
     if layer.kind == "normalize":
         return normalized(x)
+    scope = layers.heads_scope + scope
     if layer.kind == "layer_norm":
-        scale = variable(x.mesh, f"{scope}/layer_norm/scale", x.shape.dims[-1:], tf.ones_initializer())
-        bias = variable(x.mesh, f"{scope}/layer_norm/bias", x.shape.dims[-1:], tf.zeros_initializer())
+        scale = layers.scale(f"{scope}/layer_norm/scale", x.shape.dims[-1:])
+        bias = layers.bias(f"{scope}/layer_norm/bias", x.shape.dims[-1:], Role.NORM)
         return ops.layer_norm(x, scale, bias, NORM_EPSILON, True)
     x, width = mtf.rename_dimension(x, WIDTH, f"{WIDTH}_in"), mtf.Dimension(WIDTH, layer.width)
     *others, inputs = x.shape.dims
-    kernel = variable(x.mesh, f"{scope}/kernel", [inputs, width], layers.initializer([inputs]))
-    x = mtf.einsum([x, kernel], [*others, width])
-    x = ops.add_bias(x, variable(x.mesh, f"{scope}/bias", [width], tf.zeros_initializer())) if layer.has_bias else x
+    x = mtf.einsum([x, layers.kernel(scope, [inputs], [width])], [*others, width])
+    if layer.has_bias:
+        x = ops.add_bias(x, layers.bias(f"{scope}/bias", [width]))
     return ops.activation(x, layer.activation)
 
 

@@ -5,9 +5,10 @@ from dataclasses import replace
 from mtf_bert import ops
 from mtf_bert.compat import mtf, tf
 from mtf_bert.config.architecture import LayerSpec, blocks, layer_specs
+from mtf_bert.config.weight_record import Part
 from mtf_bert.model.attention import AttentionInputs, KeysValues, attend, project_keys_values
 from mtf_bert.model.experts import mixture_of_experts
-from mtf_bert.model.feedforward import feedforward
+from mtf_bert.model.feedforward import FEEDFORWARDS
 from mtf_bert.model.layers import Layers
 from mtf_bert.ops.graphs import made_again, recomputed
 from mtf_bert.ops.kernel import with_gradient
@@ -35,6 +36,7 @@ class Stack:
 
     def _layer(self, x: mtf.Tensor, spec: LayerSpec, layers: Layers, inputs: AttentionInputs) -> mtf.Tensor:
         """Adds one residual branch. Splitting its heads, or its intermediate width, costs one all-reduce."""
+        layers = layers.at(Part.BLOCK, spec.block)
         with tf.variable_scope(spec.scope):
             y = layers.normalize(x) if spec.norm_before else _with_gradients_added_first(x)
             x += layers.dropout(self._branch(y, spec, layers, inputs), "output")
@@ -45,9 +47,9 @@ class Stack:
             y, loss = mixture_of_experts(layers, x, self._mask)
             self.extra_losses.append(loss)
             return y
-        if spec.kind == "feedforward":
+        if spec.kind in FEEDFORWARDS:
             whole = layers.gathered(x, layers.dims.intermediate)
-            y = feedforward(layers, whole, spec)
+            y = FEEDFORWARDS[spec.kind](layers, whole)
         else:
             whole = layers.gathered(x, layers.dims.num_heads)
             if spec.scope == self._last_attention and not self._last_keys_values:
@@ -79,7 +81,7 @@ class Stack:
 
 
 def _final_norm(x: mtf.Tensor, layers: Layers) -> mtf.Tensor:
-    return layers.normalize(x) if layers.config.residual_structure == "direct" else x
+    return layers.at(Part.FINAL_NORM).normalize(x) if layers.config.residual_structure == "direct" else x
 
 
 def _with_gradients_added_first(x: mtf.Tensor) -> mtf.Tensor:

@@ -15,7 +15,7 @@ from mtf_bert.compat import mtf, stablehlo, tf
 from mtf_bert.ops.bias import bias_gradient
 from mtf_bert.ops.kernel import aligned, kernel, like, with_gradient
 from mtf_bert.ops.random import random_bits
-from mtf_bert.runtime import cudnn
+from mtf_bert.xla import cudnn
 
 CALLS = "mtf_bert_cudnn_calls"
 """The collection of a graph that lists each `cudnn.Attention` in it."""

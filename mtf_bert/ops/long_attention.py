@@ -20,7 +20,7 @@ class Pairs(NamedTuple):
     query_examples: Any
     query_tokens: Any
     key_examples: Any
-    """This is -1 for padding."""
+    """-1 for padding."""
     key_positions: Any
 
 

@@ -76,9 +76,9 @@ def _joined(rows: tf.Tensor, part: list[int], axis: int, whole: list[int]) -> tf
 
 
 def _as_rows(whole: tf.Tensor, part: list[int], axis: int, parts: int) -> tf.Tensor:
-    """Is the inverse of `_joined`."""
+    """Undoes `_joined`."""
     if missing := parts * part[axis] - whole.shape.as_list()[axis]:
-        whole = tf.pad(whole, [[0, missing * (n == axis)] for n in range(len(part))])
+        whole = tf.pad(whole, [[0, missing if n == axis else 0] for n in range(len(part))])
     return tf.reshape(tf.transpose(tf.reshape(whole, [math.prod(part[:axis]), parts, -1]), [1, 0, 2]), [parts, -1])
 
 

@@ -2,11 +2,11 @@
 
 import hashlib
 import math
-import re
 from collections.abc import Sequence
 from typing import Any
 
 from mtf_bert.compat import mtf, tf, tf2
+from mtf_bert.config.weight_record import Dims, Place, Weight
 from mtf_bert.layout.plan import Plan
 from mtf_bert.ops.split_weights import Gathered
 
@@ -41,10 +41,11 @@ class SeededNormal:
 
 
 class _Variable(mtf.Variable):
-    def __init__(self, mesh: mtf.Mesh, name: str, shape: mtf.Shape, initializer: Any, trainable: bool) -> None:
+    def __init__(self, mesh: mtf.Mesh, name: str, shape: mtf.Shape, initializer: Any, record: Weight | None) -> None:
         dtype = mtf.VariableDType(tf.float32)
         logical = mtf.Shape([mtf.Dimension(dim.name, logical_size(dim)) for dim in shape])
-        super().__init__(mesh, name, logical, dtype, initializer, trainable, use_resource=True)
+        super().__init__(mesh, name, logical, dtype, initializer, record is not None, use_resource=True)
+        self.record = record
         self._outputs = [mtf.Tensor(self, shape, tf.float32)]
         self._padding = [[0, dim.size - logical_size(dim)] for dim in shape]
         self.is_padded = shape != logical
@@ -72,58 +73,77 @@ class _Variable(mtf.Variable):
         lowering.tensors[self.value] = mesh_impl.slicewise(tf.convert_to_tensor, lowering.tensors[self.value])
 
 
-def block_of(name: str) -> str | None:
-    """Returns the scope of the encoder block that a variable belongs to, if any."""
-    found = re.match(r".*/block_\d+/", name)
-    return found[0] if found else None
-
-
 class SplitWeightsMesh(mtf.Mesh):
     """A mesh whose weights are stored split over the batch's axis. Lower its operations as `scheduled` orders them."""
 
     def __init__(self, graph: mtf.Graph, name: str, placer: Any, plan: Plan) -> None:
         super().__init__(graph, name, placer)
-        self._plan, self._block = plan, ""
+        self._plan = plan
+        self._block: Place | None = None
         self._dims: dict[str, Sequence[mtf.Dimension]] = {}
-        self._gathered: dict[str, mtf.Tensor] = {}
+        self._gathered: dict[Weight, mtf.Tensor] = {}
 
-    def stored_dims(self, name: str, dims: Sequence[mtf.Dimension]) -> Sequence[mtf.Dimension]:
+    def stored_dims(self, record: Weight, dims: Sequence[mtf.Dimension]) -> Sequence[mtf.Dimension]:
         """Returns a new weight's dimensions. One takes the batch's name, and so is split as the batch is."""
-        axis = self._plan.axis_for_weight(name, [(dim.name, dim.size) for dim in dims])
+        axis = self._plan.axis_for_weight(record)
         if axis is None:
             return dims
-        self._dims[name], size = dims, dims[axis].size + -dims[axis].size % self._plan.parts("batch")
+        self._dims[record.name], size = dims, dims[axis].size + -dims[axis].size % self._plan.parts("batch")
         return [*dims[:axis], padded_dimension("batch", logical_size(dims[axis]), size), *dims[axis + 1 :]]
 
     def read(self, var: mtf.Variable) -> mtf.Tensor:
         """Returns the weight for the model. Each pass through a block gets its own, and scatters its own gradient."""
         if var.name not in self._dims:
             return var.value
-        if (block := block_of(var.name)) and block != self._block:
-            self._block, self._gathered = block, {name: x for name, x in self._gathered.items() if not block_of(name)}
-        if var.name not in self._gathered:
-            self._gathered[var.name] = Gathered(var.value, self._dims[var.name]).outputs[0]
-        return self._gathered[var.name]
+        record = record_of(var)
+        if record.block not in (None, self._block):
+            self._block, self._gathered = record.block, {key: x for key, x in self._gathered.items() if not key.block}
+        if record not in self._gathered:
+            self._gathered[record] = Gathered(var.value, self._dims[var.name]).outputs[0]
+        return self._gathered[record]
 
     def gathered_bytes(self, x: mtf.Tensor) -> int:
         """Returns the bytes that a processor holds of `x`, once it is whole along the batch's axis."""
         return x.dtype.size * x.size // math.prod(self._plan.parts(dim.name) for dim in x.shape if dim.name != "batch")
 
 
-def variable(
-    mesh: mtf.Mesh, name: str, dims: Sequence[mtf.Dimension], initializer: Any, trainable: bool = True
-) -> mtf.Tensor:
-    """Like `mtf.get_variable`, in float32. Padding starts as zeros and is never saved."""
+def _full_name(name: str) -> str:
     scope = tf.get_variable_scope().name
-    full_name = f"{scope}/{name}" if scope else name
-    variables, is_split = mesh.graph.name_to_variable, trainable and isinstance(mesh, SplitWeightsMesh)
+    return f"{scope}/{name}" if scope else name
+
+
+def _logical(dims: Dims) -> Dims:
+    return tuple((dim[0], logical_size(dim)) for dim in dims)
+
+
+def weight(mesh: mtf.Mesh, record: Weight, initializer: Any) -> mtf.Tensor:
+    """Like `mtf.get_variable`, in float32. Padding starts as zeros and is never saved.
+
+    The record's name is taken within the current variable scope, and its dimensions are mtf's, with their padding.
+    """
+    variables, dims = mesh.graph.name_to_variable, list(record.dims)
+    name, is_split = _full_name(record.name), isinstance(mesh, SplitWeightsMesh)
+    if name not in variables:
+        stored = mesh.stored_dims(record._replace(name=name), dims) if is_split else dims
+        sizes = map(_logical, (record.outputs, record.inputs, record.experts))
+        logical = Weight(name, record.role, record.place, *sizes)
+        variables[name] = _Variable(mesh, record.name, mtf.Shape(stored), initializer, logical)
+    value = mesh.read(variables[name]) if is_split else variables[name].value
+    return value if value.shape.dims == dims else mtf.reshape(value, dims)  # models that share it may name it apart
+
+
+def state(mesh: mtf.Mesh, name: str, dims: Sequence[mtf.Dimension], initializer: Any) -> mtf.Tensor:
+    """Like `weight`, for a variable that is not trained."""
+    variables, full_name = mesh.graph.name_to_variable, _full_name(name)
     if full_name not in variables:
-        stored = mesh.stored_dims(full_name, dims) if is_split else dims
-        variables[full_name] = _Variable(mesh, name, mtf.Shape(stored), initializer, trainable)
-    value = mesh.read(variables[full_name]) if is_split else variables[full_name].value
-    return (
-        value if value.shape.dims == list(dims) else mtf.reshape(value, dims)
-    )  # models that share it may name it apart
+        variables[full_name] = _Variable(mesh, name, mtf.Shape(dims), initializer, None)
+    return variables[full_name].value
+
+
+def record_of(var: mtf.Variable) -> Weight:
+    if isinstance(var, _Variable) and var.record:
+        return var.record
+    return Weight.of_users(var.name, tuple(var.shape.dims))
 
 
 def master_shape(var: mtf.Variable) -> list[int]:

@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from mtf_bert.compat import mtf, tf
+from mtf_bert.config.weight_record import Place
 from mtf_bert.ops.graphs import reads
 from mtf_bert.ops.split_weights import Gathered, Scattered, gather, scatter
-from mtf_bert.ops.variables import block_of
-from mtf_bert.runtime import tuning
+from mtf_bert.ops.variables import record_of
+from mtf_bert.xla import tuning
 
 
 class _Exchange(mtf.Operation):
@@ -24,12 +25,12 @@ class _Exchange(mtf.Operation):
 class _Bucket:
     """Holds weights, or gradients, of one block, which travel as one buffer."""
 
-    block: str | None
+    block: Place | None
     members: list[Gathered | Scattered] = field(default_factory=list)
 
     def has_space_for(self, new: Gathered | Scattered) -> bool:
         sizes = {each.stored: each.stored.mesh.gathered_bytes(each.outputs[0]) for each in (*self.members, new)}
-        return block_of(new.stored.operation.name) == self.block and sum(sizes.values()) <= tuning.BUCKET_BYTES
+        return record_of(new.stored.operation).block == self.block and sum(sizes.values()) <= tuning.BUCKET_BYTES
 
 
 def _weights_read(operation: mtf.Operation) -> Iterator[Gathered]:
@@ -48,7 +49,7 @@ def _gathers(operations: Sequence[mtf.Operation]) -> dict[mtf.Operation, list[_B
     running = None
     for operation in operations:
         for weight in _weights_read(operation):
-            block, dtype = block_of(weight.stored.operation.name), weight.outputs[0].dtype
+            block, dtype = record_of(weight.stored.operation).block, weight.outputs[0].dtype
             if block not in (None, running):
                 running, held, filling = block, {key: each for key, each in held.items() if not each.block}, {}
             if (weight.stored, dtype) not in held:
@@ -82,7 +83,7 @@ def scheduled(operations: Sequence[mtf.Operation]) -> list[mtf.Operation]:
         if isinstance(operation, Scattered):
             if not gradients.has_space_for(operation):
                 send_gradients()
-            gradients.block = block_of(operation.stored.operation.name)
+            gradients.block = record_of(operation.stored.operation).block
             gradients.members.append(operation)
             continue
         if operation in gathers or any(x.operation in gradients.members for x in reads(operation)):

@@ -5,7 +5,7 @@ import math
 from mtf_bert.compat import mtf, tf
 from mtf_bert.ops.kernel import aligned, axes_in, kernel, like, wide
 from mtf_bert.ops.variables import logical_size
-from mtf_bert.optim.parameter import Change, Parameter, Step, moved, unless_skipped
+from mtf_bert.optim.parameter import Parameter, Updated, UpdateScalars, moved, unless_skipped
 
 DECAY_POWER, EPSILON_1, EPSILON_2 = 0.8, 1e-30, 1e-3
 
@@ -43,7 +43,7 @@ def _step(
     return moved(weight, rate * change, scale)
 
 
-def adafactor(parameter: Parameter, step: Step) -> Change:
+def adafactor(parameter: Parameter, step: UpdateScalars) -> Updated:
     """Of a tensor with more than two dimensions, the two largest are factored."""
     weight, dims, state = parameter.weight, parameter.dims, {}
 
@@ -74,4 +74,4 @@ def adafactor(parameter: Parameter, step: Step) -> Change:
         count=math.prod(map(logical_size, dims)),
         decay=parameter.decay,
     )
-    return Change(new_weight, state, size)
+    return Updated(new_weight, state, size)

@@ -4,7 +4,7 @@ import math
 
 from mtf_bert.compat import mtf, tf
 from mtf_bert.ops.kernel import Output, kernel, like, wide
-from mtf_bert.optim.parameter import Change, Parameter, Step, moved, unless_skipped
+from mtf_bert.optim.parameter import Parameter, Updated, UpdateScalars, moved, unless_skipped
 
 BETA_1, BETA_2, EPSILON = 0.9, 0.999, 1e-6
 _SCALAR: Output = ([], tf.float32)
@@ -39,11 +39,11 @@ def _adam(
     return new_weight, mean, square, size
 
 
-def adam(parameter: Parameter, step: Step) -> Change:
+def adam(parameter: Parameter, step: UpdateScalars) -> Updated:
     state = [parameter.weight, parameter.slot("adam_m"), parameter.slot("adam_v")]
     inputs, outputs = [*state, parameter.gradient, *step], [*map(like, state), _SCALAR]
     weight, mean, square, size = kernel(_adam, inputs, outputs, decay=parameter.decay)
-    return Change(weight, {state[1]: mean, state[2]: square}, size)
+    return Updated(weight, {state[1]: mean, state[2]: square}, size)
 
 
 def _lamb_direction(
@@ -68,9 +68,9 @@ def _lamb_step(
     return moved(weight, rate * trust * direction, scale)
 
 
-def lamb(parameter: Parameter, step: Step) -> Change:
+def lamb(parameter: Parameter, step: UpdateScalars) -> Updated:
     """Biases and layer norms take Adam's own step, as in the authors' code."""
-    if parameter.is_gain_or_bias:
+    if not parameter.record.decays:
         return adam(parameter, step)
     weight, mean, square = parameter.weight, parameter.slot("adam_m"), parameter.slot("adam_v")
     new_mean, new_square, direction, squares = kernel(
@@ -80,4 +80,4 @@ def lamb(parameter: Parameter, step: Step) -> Change:
         decay=parameter.decay,
     )
     new_weight, size = kernel(_lamb_step, [weight, direction, squares, step.rate, step.scale], [like(weight), _SCALAR])
-    return Change(new_weight, {mean: new_mean, square: new_square}, size)
+    return Updated(new_weight, {mean: new_mean, square: new_square}, size)

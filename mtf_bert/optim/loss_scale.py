@@ -2,7 +2,7 @@
 
 from mtf_bert.compat import mtf, tf
 from mtf_bert.ops.kernel import kernel, like
-from mtf_bert.ops.variables import variable
+from mtf_bert.ops.variables import state
 
 FIRST_SCALE, LOWEST_SCALE, HIGHEST_SCALE = 2.0**15, 1.0, 2.0**24
 STEPS_TO_GROW = 1000
@@ -17,10 +17,10 @@ def _next(scale: tf.Tensor, streak: tf.Tensor, is_finite: tf.Tensor) -> tuple[tf
 
 class LossScale:
     def __init__(self, mesh: mtf.Mesh) -> None:
-        self.value = variable(mesh, "optimizer/loss_scale", [], tf.constant_initializer(FIRST_SCALE), trainable=False)
-        self._streak = variable(mesh, "optimizer/finite_steps", [], tf.zeros_initializer(), trainable=False)
+        self.value = state(mesh, "optimizer/loss_scale", [], tf.constant_initializer(FIRST_SCALE))
+        self._streak = state(mesh, "optimizer/finite_steps", [], tf.zeros_initializer())
 
     def adjust(self, is_finite: mtf.Tensor) -> mtf.Operation:
-        state = [self.value, self._streak]
-        following = kernel(_next, [*state, is_finite], list(map(like, state)), fuse=False)
-        return mtf.Assign([each.operation for each in state], following)
+        present = [self.value, self._streak]
+        following = kernel(_next, [*present, is_finite], list(map(like, present)), fuse=False)
+        return mtf.Assign([each.operation for each in present], following)

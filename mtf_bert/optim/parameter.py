@@ -3,27 +3,27 @@
 from typing import NamedTuple
 
 from mtf_bert.compat import mtf, tf
+from mtf_bert.config.weight_record import Weight
 from mtf_bert.layout.plan import Plan
 from mtf_bert.ops.kernel import wide
-from mtf_bert.ops.variables import master_shape, padded_dimension, variable
+from mtf_bert.ops.variables import master_shape, padded_dimension, state
 
 
 class Parameter(NamedTuple):
-    name: str
+    record: Weight
     weight: mtf.Tensor
     gradient: mtf.Tensor
     dims: list[mtf.Dimension]
     """Those of `weight`, which know their logical sizes."""
     decay: float
-    is_gain_or_bias: bool
 
     def slot(self, name: str, dims: list[mtf.Dimension] | None = None) -> mtf.Tensor:
         """State that is padded and split as the weight is."""
         dims = self.dims if dims is None else dims
-        return variable(self.weight.mesh, f"{self.name}/{name}", dims, tf.zeros_initializer(), trainable=False)
+        return state(self.weight.mesh, f"{self.record.name}/{name}", dims, tf.zeros_initializer())
 
 
-class Step(NamedTuple):
+class UpdateScalars(NamedTuple):
     rate: mtf.Tensor
     scale: mtf.Tensor
     """Multiplies the gradient. Zero skips the step."""
@@ -31,7 +31,7 @@ class Step(NamedTuple):
     """Of updates, with this one."""
 
 
-class Change(NamedTuple):
+class Updated(NamedTuple):
     weight: mtf.Tensor
     state: dict[mtf.Tensor, mtf.Tensor]
     """Each slot's next value."""

@@ -2,11 +2,14 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from mtf_bert.compat import tf
-from mtf_bert.config.training import OptimizerSettings, is_frozen_by, is_trained_by_muon
+from mtf_bert.config.extra_encoder import ExtraEncoder
+from mtf_bert.config.training import OptimizerSettings
+from mtf_bert.config.variable_names import MAIN_ENCODER
+from mtf_bert.config.weight_record import Part, Weight
 from mtf_bert.layout.plan import Plan
 
 
@@ -18,14 +21,13 @@ class Recipe:
     settings: OptimizerSettings = field(default_factory=OptimizerSettings)
     groups: Mapping[str, float] = field(default_factory=dict)
     """Patterns of variable names, each with its share of the learning rate. The first that matches counts."""
-    own_rates: Mapping[str, float] = field(default_factory=dict)
-    """Scopes whose variables have a peak rate of their own."""
+    extra_encoders: Sequence[ExtraEncoder] = ()
     num_blocks: int = 0
     scales_loss: bool = False
     plan: Plan | None = None
 
     def progress(self, step: tf.Tensor) -> tf.Tensor:
-        """The share of the peak rate that applies once `step` updates have been made."""
+        """The share of the peak learning rate that applies once `step` updates have been made."""
         step, settings = tf.cast(step, tf.float32), self.settings
         falling_steps = (self.num_train_steps - self.num_warmup_steps) * (1 - settings.lr_hold_proportion)
         left = tf.clip_by_value((self.num_train_steps - step) / max(falling_steps, 1), 0, 1)
@@ -36,16 +38,26 @@ class Recipe:
     def _group_share(self, name: str) -> float:
         return next((share for pattern, share in self.groups.items() if re.search(pattern, name)), 1.0)
 
-    def is_trained(self, name: str, size: int) -> bool:
-        return (
-            size <= (self.settings.max_optimized_variable_size or size)
-            and not any(is_frozen_by(pattern, name) for pattern in self.settings.freeze)
-            and self._group_share(name) > 0
-        )
+    def _extra_encoder(self, weight: Weight) -> ExtraEncoder | None:
+        return next((each for each in self.extra_encoders if each.scope == weight.place.encoder), None)
 
-    def peak_rate_of(self, name: str) -> float:
-        block = re.match(r"bert/encoder/block_(\d+)/", name)
-        height = int(block[1]) + 1 if block else 0 if name.startswith(("bert/embeddings/", "bert/encoder/")) else None
-        by_depth = 1.0 if height is None else self.settings.layerwise_lr_decay ** (self.num_blocks + 1 - height)
-        by_rule = self.settings.muon_lr_ratio if self.settings.optimizer == "muon" and is_trained_by_muon(name) else 1.0
-        return self.own_rates.get(name.partition("/")[0], self.peak_rate) * by_rule * by_depth * self._group_share(name)
+    def is_trained(self, weight: Weight) -> bool:
+        if (extra := self._extra_encoder(weight)) and extra.is_frozen:
+            return False
+        return self.settings.trains(weight) and self._group_share(weight.name) > 0
+
+    def _depth(self, weight: Weight) -> int:
+        """Counts down from the main encoder's heads, which are at 0, to its embeddings."""
+        encoder, part, block = weight.place
+        if encoder != MAIN_ENCODER:
+            return 0
+        if block is not None:
+            return self.num_blocks - block
+        return self.num_blocks + 1 if part is Part.EMBEDDINGS else 0
+
+    def peak_rate_of(self, weight: Weight) -> float:
+        settings, extra = self.settings, self._extra_encoder(weight)
+        rate = extra.learning_rate if extra and extra.learning_rate is not None else self.peak_rate
+        if settings.optimizer == "muon" and weight.is_block_matrix:
+            rate *= settings.muon_lr_ratio
+        return rate * settings.layerwise_lr_decay ** self._depth(weight) * self._group_share(weight.name)

@@ -1,7 +1,5 @@
 """From a loss to the operations that update the weights."""
 
-import math
-import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,16 +8,15 @@ from mtf_bert.config.training import OptimizerSettings
 from mtf_bert.messages import UserError, quote
 from mtf_bert.ops.exchange import reduced_together
 from mtf_bert.ops.kernel import kernel, like
-from mtf_bert.ops.variables import master_shape, variable
+from mtf_bert.ops.variables import record_of, state
 from mtf_bert.optim.adafactor import adafactor
 from mtf_bert.optim.adam import adam, lamb
 from mtf_bert.optim.loss_scale import LossScale
 from mtf_bert.optim.muon import muon
 from mtf_bert.optim.norms import global_norm, root_of_total
-from mtf_bert.optim.parameter import Parameter, Step, state_dims
+from mtf_bert.optim.parameter import Parameter, UpdateScalars, state_dims
 from mtf_bert.optim.schedule import Recipe
 
-_GAIN_OR_BIAS = re.compile(r"layer_?norm|bias$", re.IGNORECASE)
 _RULES = {"adam": adam, "lamb": lamb, "adafactor": adafactor, "muon": muon}
 
 
@@ -49,8 +46,8 @@ class Optimizer:
         self._mesh, self._recipe, graph = loss.mesh, recipe, loss.graph
         with tf.variable_scope(graph.captured_variable_scope):
             self._loss_scale = LossScale(loss.mesh) if recipe.scales_loss else None
-        recipe.settings.check_frozen([var.name for var in graph.trainable_variables])
-        variables = [v for v in graph.trainable_variables if recipe.is_trained(v.name, math.prod(master_shape(v)))]
+        recipe.settings.check_frozen(list(map(record_of, graph.trainable_variables)))
+        variables = [var for var in graph.trainable_variables if recipe.is_trained(record_of(var))]
         seeds = [self._loss_scale.value] if self._loss_scale else None
         gradients = mtf.gradients([loss], [var.value for var in variables], seeds)
         self._variables = [var for var, gradient in zip(variables, gradients, strict=True) if gradient is not None]
@@ -66,9 +63,9 @@ class Optimizer:
         return state_dims(var, self._recipe.plan if splits else None)
 
     def _parameter(self, var: mtf.Variable, gradient: mtf.Tensor) -> Parameter:
-        dims, is_gain_or_bias = self._state_dims(var), bool(_GAIN_OR_BIAS.search(var.name))
-        decay = 0.0 if is_gain_or_bias else self._recipe.settings.weight_decay_rate
-        return Parameter(var.name, _reshaped(var.value, dims), gradient, dims, decay, is_gain_or_bias)
+        dims, record = self._state_dims(var), record_of(var)
+        decay = self._recipe.settings.weight_decay_rate if record.decays else 0.0
+        return Parameter(record, _reshaped(var.value, dims), gradient, dims, decay)
 
     def apply(self, gradients: Sequence[mtf.Tensor], loss: mtf.Tensor, norm_limit: mtf.Tensor | None = None) -> Update:
         """Every write waits for the global norm, and so for every gradient: none sees a weight that has moved.
@@ -79,7 +76,7 @@ class Optimizer:
         # Split as its state is before anything reads it, a gradient needs only a reduce-scatter.
         gradients = reduced_together(list(map(_reshaped, gradients, map(self._state_dims, self._variables))))
         progress = recipe.progress(tf.train.get_or_create_global_step())
-        peaks = [recipe.peak_rate_of(var.name) for var in self._variables]
+        peaks = [recipe.peak_rate_of(record_of(var)) for var in self._variables]
         rates = {peak: mtf.import_tf_tensor(mesh, progress * peak, []) for peak in dict.fromkeys(peaks)}
         norm = global_norm(gradients) / loss_scale.value if loss_scale else global_norm(gradients)
         excess, clip = norm if norm_limit is None else norm / norm_limit, recipe.settings.clip_gradients
@@ -90,12 +87,12 @@ class Optimizer:
             operations.append(loss_scale.adjust(is_taken))
         with tf.variable_scope(mesh.graph.captured_variable_scope):
             # Counted apart from the step, since a skipped step must not count.
-            updates = variable(mesh, "optimizer/updates", [], tf.zeros_initializer(), trainable=False)
+            updates = state(mesh, "optimizer/updates", [], tf.zeros_initializer())
             count = updates + is_taken
             operations.append(mtf.assign(updates, count))
             for var, gradient, peak in zip(self._variables, gradients, peaks, strict=True):
                 change = _RULES[recipe.settings.optimizer](
-                    self._parameter(var, gradient), Step(rates[peak], scale, count)
+                    self._parameter(var, gradient), UpdateScalars(rates[peak], scale, count)
                 )
                 values = {var.value: _reshaped(change.weight, var.shape.dims), **change.state}
                 operations.append(mtf.Assign([old.operation for old in values], list(values.values())))

@@ -1,17 +1,18 @@
-"""Follows the four ways in which `model/attention.py` weighs the values, on shapes alone."""
+"""Prices the four kernels by which attention weighs the values."""
 
 import math
 
 from mtf_bert.config.architecture import LayerSpec
 from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.config.derived import MOST_STORED_SCORES, local_block, queries_a_chunk
-from mtf_bert.planner.tally import FLOAT32, Dim, Shape, Tally
+from mtf_bert.config.weight_record import Dim, Dims
+from mtf_bert.planner.tally import FLOAT32, Tally
 
 
 class AttentionCosts:
     """Counts what lies between a layer's projections. `heads` are the number of heads and the width of one."""
 
-    def __init__(self, tally: Tally, config: BertConfig, batch: Dim, seq: Dim, heads: Shape) -> None:
+    def __init__(self, tally: Tally, config: BertConfig, batch: Dim, seq: Dim, heads: Dims) -> None:
         self._tally, self._config, self._batch, self._heads = tally, config, batch, heads
         self.memory_seq = ("memory_seq", seq[1])
         (self._seq,) = tally.beside((seq,), heads)
@@ -27,7 +28,6 @@ class AttentionCosts:
         """Gives the keys and the values to the queries along each of the `lengths` that attend to whole rows."""
         tally, own = self._tally, (self._batch, self._seq, *self._heads)
         is_projected_split = tally.plan.parts("memory_seq") > 1
-        self._rotate(self._keys if is_projected_split else own)
         lengths = [each for each in tally.beside(tuple(lengths), self._heads) if not self._block(spec, each)]
         if not lengths:
             return
@@ -42,7 +42,6 @@ class AttentionCosts:
     def attend(self, spec: LayerSpec, length: Dim) -> None:
         tally = self._tally
         rows = tally.beside((self._batch, length), self._heads)
-        self._rotate(rows + self._heads)
         if size := self._block(spec, length):
             self._in_blocks(size)
         elif self._can_fuse(rows, self.memory_seq):
@@ -52,19 +51,13 @@ class AttentionCosts:
         else:
             self._in_chunks(rows)
         tally.keep(rows + self._heads)  # the queries
-        tally.keep(rows + self._heads)  # and what they attend to
 
-    def _can_fuse(self, rows: Shape, memory: Dim) -> bool:
+    def _can_fuse(self, rows: Dims, memory: Dim) -> bool:
         tally, width = self._tally, self._heads[1]
         is_whole = not tally.axes((memory, width))
         return is_whole and tally.workload.target.can_fuse(tally.sliced(rows[-1:]), memory[1], width[1], 0)
 
-    def _rotate(self, shape: Shape) -> None:
-        if self._config.position_signal == "rotary":
-            self._tally.pointwise(shape)
-            self._tally.gather(shape, self._heads[1], forward=1, backward=1)
-
-    def _with_stored_scores(self, rows: Shape, keys: Shape, memory: Dim) -> None:
+    def _with_stored_scores(self, rows: Dims, keys: Dims, memory: Dim) -> None:
         tally, queries, scores = self._tally, rows + self._heads, (*rows, self._heads[0], memory)
         for x, result in ((queries, scores), (scores, queries)):
             tally.product(x, keys, result)
@@ -91,7 +84,7 @@ class AttentionCosts:
         else:
             self._with_stored_scores(rows, keys, memory)
 
-    def _in_chunks(self, rows: Shape) -> None:
+    def _in_chunks(self, rows: Dims) -> None:
         """No scores are kept, so the backward pass computes them again. Each processor sees whole keys and heads."""
         tally, (batch, length), (heads, width) = self._tally, rows, self._heads
         tally.gather(rows + self._heads, width, forward=1, backward=2)

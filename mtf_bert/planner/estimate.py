@@ -4,11 +4,15 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from mtf_bert.config.variable_names import MAIN_ENCODER
+from mtf_bert.config.weight_record import Part
+from mtf_bert.hardware.machines import WIDENED_SHARE, Machine
 from mtf_bert.layout.plan import Plan
-from mtf_bert.planner.machines import WIDENED_SHARE, Machine
+from mtf_bert.plain.trace import Sizes, Trace
 from mtf_bert.planner.memory import Memory, peak_memory
-from mtf_bert.planner.step_costs import count_parameters, tally_step
+from mtf_bert.planner.operation_costs import OperationCosts
 from mtf_bert.planner.tally import Axes, Tally
+from mtf_bert.planner.weight_costs import count_weights
 from mtf_bert.planner.workload import Workload
 
 
@@ -46,7 +50,7 @@ class Estimate:
     @property
     def flags(self) -> str:
         """Returns the flags that make a training command follow this plan."""
-        split = " --split_weights" * self.split_weights
+        split = " --split_weights" if self.split_weights else ""
         return f"--mesh_shape {self.plan.mesh_shape} --layout '{self.plan.layout}'{split}"
 
     @property
@@ -60,6 +64,29 @@ class Estimate:
     @property
     def seconds(self) -> float:
         return self.computing_seconds + self.sending_seconds
+
+
+def _traced(workload: Workload, plan: Plan) -> Trace:
+    count, parts = workload.max_predictions_per_seq, plan.parts("seq")
+    predictions = ("predictions", count)
+    if parts > 1 and [*plan.rules.values()].count(plan.rules["seq"]) == 1:  # that axis shares out the predictions too
+        predictions = ("seq", count + -count % parts)
+    sizes = Sizes(
+        ("batch", workload.rows_at_once), ("seq", workload.max_seq_length), predictions, plan.parts("memory_seq") > 1
+    )
+    trace = Trace(workload.config, workload.extra_encoders, sizes, skips_repeats=not workload.freeze)
+    workload.task.outline(trace)
+    for each in workload.extra_encoders:
+        if each.scope not in trace.scopes:  # the user's own task does not say what reads it
+            trace.loss(trace.encoder(each.scope).states)
+    return trace
+
+
+def _tally_step(workload: Workload, plan: Plan, machine: Machine) -> Tally:
+    tally = Tally(workload, plan, machine.devices, machine.kind == "tpu")
+    OperationCosts(tally, _traced(workload, plan)).count()
+    count_weights(tally)
+    return tally
 
 
 def _sending_seconds(tally: Tally, machine: Machine, axes: Axes) -> float:
@@ -83,15 +110,16 @@ def _peak_rate(precision: str, machine: Machine) -> float:
 
 
 def estimate(workload: Workload, plan: Plan, machine: Machine) -> Estimate:
-    """Nothing is assumed to overlap: products, passes over memory and exchanges each take their own time."""
-    tally, rates = tally_step(workload, plan, machine), _RATES[machine.kind]
+    """Nothing is assumed to overlap: matmuls, passes over memory and exchanges each take their own time."""
+    tally, rates = _tally_step(workload, plan, machine), _RATES[machine.kind]
     peak = _peak_rate(workload.precision, machine)
     computing = tally.flops / (peak * rates.share_of_peak) + tally.bytes_moved / machine.memory_rate
+    sizes = [(each.record.place, each.record.size * each.copies) for each in tally.weights.values()]
     return Estimate(
         plan,
         any(weight.is_split for weight in tally.weights.values()),
-        count_parameters(tally),
-        count_parameters(tally, "bert/"),
+        sum(size for _, size in sizes),
+        sum(size for place, size in sizes if place.encoder == MAIN_ENCODER and place.part is not Part.HEAD),
         peak_memory(tally, machine),
         machine.usable_bytes(workload.platform) * _USABLE_SHARE,
         tally.bytes_moved,

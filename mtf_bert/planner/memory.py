@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from mtf_bert.planner.machines import Machine
-from mtf_bert.planner.tally import FLOAT32, Tally, Weight
+from mtf_bert.config.weight_record import Place
+from mtf_bert.hardware.machines import Machine
+from mtf_bert.planner.tally import FLOAT32, Tally, WeightUse
 from mtf_bert.planner.weight_costs import state_shapes
 
 # All were fitted on a CPU, to the jobs in benchmarks/planner.py and benchmarks/planner_pjrt.py.
@@ -26,11 +27,12 @@ class Memory(NamedTuple):
     """Results in flight and gathered weights; when TensorFlow runs on a CPU, also its graph and its compiler."""
 
 
-def _gathered_together(sizes: Iterable[tuple[Weight, float]]) -> tuple[float, float]:
+def _gathered_together(sizes: Iterable[tuple[WeightUse, float]]) -> tuple[float, float]:
     """Returns the total size of the split weights outside the blocks, and that of the largest block's."""
-    totals: Counter[str | None] = Counter()
+    totals: Counter[Place | None] = Counter()
     for weight, size in sizes:
-        totals[weight.block] += round(size) * weight.is_split
+        if weight.is_split:
+            totals[weight.record.block] += round(size)
     return totals.pop(None, 0), max(totals.values(), default=0)
 
 
@@ -45,7 +47,8 @@ def peak_memory(tally: Tally, machine: Machine) -> Memory:
         weights += size * weight.copies
         state += sum(map(tally.held, shapes)) * FLOAT32 * weight.copies
         masters += sum(tally.held(each) for each in (weight.stored, *shapes) if tally.axes(each)) * weight.copies
-        casts += rounded * weight.copies * (not weight.is_split)
+        if not weight.is_split:
+            casts += rounded * weight.copies
         read.append((weight, rounded + whole * (FLOAT32 in weight.widths)))
         if weight.owed:
             partial = whole * max(map(tally.sharers, weight.owed))

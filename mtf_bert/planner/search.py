@@ -2,16 +2,17 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import fields, replace
 
+from mtf_bert.hardware.machines import Machine
 from mtf_bert.layout.notation import Mesh
 from mtf_bert.layout.plan import Plan
+from mtf_bert.plain.weights import encoder_weights
 from mtf_bert.planner.estimate import Estimate, estimate
-from mtf_bert.planner.machines import Machine
 from mtf_bert.planner.workload import Workload
 
 _MOST_AXES = 3
-_DIMENSION_OF = {"attention": "num_heads", "feedforward": "intermediate", "moe": "experts"}
+_TUNED_FOR_SPLITTING = ("num_heads", "intermediate", "experts", "vocab")
 
 
 def _divisors(number: int) -> list[int]:
@@ -38,8 +39,8 @@ def _sequence_axes(workload: Workload, plan: Plan, others: list[str]) -> Iterato
 
 def _layouts(workload: Workload, machine: Machine, mesh: Mesh, batch_axes: list[str | None]) -> Iterator[Plan]:
     """Over the dimensions that are tuned for splitting. Only experts may share the batch's axis."""
-    present = [name for kind, name in _DIMENSION_OF.items() if kind in workload.config.block_layers]
-    dimensions, axes = [*present, "vocab"], _largest_axes(mesh)
+    present = {name for weight in encoder_weights(workload.config.replace(num_blocks=1)) for name, _ in weight.dims}
+    dimensions, axes = [name for name in _TUNED_FOR_SPLITTING if name in present], _largest_axes(mesh)
     for batch_axis in batch_axes:
         choices = [[None, *(a for a in axes if a != batch_axis or name == "experts")] for name in dimensions]
         for chosen in itertools.product(*choices):
@@ -75,7 +76,7 @@ def _candidates(workload: Workload, machine: Machine, mesh: Mesh | None) -> list
 def _ways_to_store(workload: Workload, plan: Plan, machine: Machine) -> list[Workload]:
     """Returns the workload, and one with split weights if the user has left that open."""
     may_split = workload.split_weights is None and plan.parts("batch") > 1 and _is_tuned_for_splits(workload, machine)
-    return [workload, *[replace(workload, split_weights=True)] * may_split]
+    return [workload, replace(workload, split_weights=True)] if may_split else [workload]
 
 
 def ranked(workload: Workload, machine: Machine, mesh: Mesh | None = None) -> list[Estimate]:
@@ -102,7 +103,8 @@ def flags_that_fit(workload: Workload, plan: Plan, machine: Machine) -> str | No
         for count in turns:
             changed = replace(stored, num_accumulation_steps=count, recompute=recompute)
             if (result := estimate(changed, plan, machine)).fits:
-                new = {name: value for name, value in vars(changed).items() if value != getattr(workload, name)}
+                values = {field.name: getattr(changed, field.name) for field in fields(Workload)}
+                new = {name: value for name, value in values.items() if value != getattr(workload, name)}
                 flags = [f"--{name}" if value is True else f"--{name} {value}" for name, value in new.items()]
                 found.append((result.seconds, len(flags), " ".join(flags)))
                 break

@@ -2,17 +2,15 @@
 
 import contextlib
 import math
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from mtf_bert.config.limits import BUCKET_BYTES
+from mtf_bert.config.weight_record import Dim, Dims, Weight
 from mtf_bert.layout.plan import Plan
 from mtf_bert.planner.workload import Workload
 
-Dim = tuple[str, int]
-Shape = tuple[Dim, ...]
 Axes = frozenset[str]
 
 FLOAT32 = 4
@@ -20,11 +18,12 @@ _LARGEST_16_BIT_GROUP = 8  # on a TPU and on PJRT, a larger group sums in float3
 
 
 @dataclass
-class Weight:
-    name: str
-    shape: Shape
-    stored: Shape
-    """It differs from `shape` if the weight is split over the batch's axis."""
+class WeightUse:
+    """How a step stores and reads a weight."""
+
+    record: Weight
+    stored: Dims
+    """It differs from `shape` where the weight is split over the batch's axis."""
     copies: int
     """How many blocks have one like it."""
     may_train: bool
@@ -39,12 +38,11 @@ class Weight:
         return self.stored != self.shape
 
     @property
-    def block(self) -> str | None:
-        found = re.match(r".*/block_\d+/", self.name)
-        return found and found[0]
+    def shape(self) -> Dims:
+        return self.record.dims
 
 
-def split_as_batch(shape: Shape, axis: int | None) -> Shape:
+def split_as_batch(shape: Dims, axis: int | None) -> Dims:
     return shape if axis is None else (*shape[:axis], ("batch", shape[axis][1]), *shape[axis + 1 :])
 
 
@@ -61,9 +59,11 @@ class Tally:
 
     def __init__(self, workload: Workload, plan: Plan, devices: int, on_tpu: bool) -> None:
         self.workload, self.plan, self.reach = workload, plan, coordinates_on_a_device(plan, devices)
+        self._axes: dict[tuple[Dims, ...], Axes] = {}
+        self._sliced: dict[Dims, int] = {}
         self._axis_of = {name: axis for name, axis in plan.rules.items() if plan.mesh[axis] > 1}
         self._parts = {name: plan.parts(name) for name in self._axis_of}
-        self.weights: dict[str, Weight] = {}
+        self.weights: dict[str, WeightUse] = {}
         self.flops = self.bytes_moved = self.kernels = self.kernels_in_graph = 0.0
         self.bytes_sent: Counter[Axes] = Counter()
         """By one processor."""
@@ -72,32 +72,38 @@ class Tally:
         self.largest_result = 0.0
         """In values: kernels widen them to float32, whatever they are stored as."""
         self.has_gradient = False
-        """Nothing below the lowest trained weight has one."""
+        """Whether the operation that is being counted has one."""
         self.forward_passes = self._copies = 1
         self._turns, self.on_tpu = workload.num_accumulation_steps, on_tpu
         self.is_compiled = workload.platform is not None
 
-    def axes(self, *shapes: Shape) -> Axes:
-        return frozenset([self._axis_of[name] for shape in shapes for name, _ in shape if name in self._axis_of])
+    def axes(self, *shapes: Dims) -> Axes:
+        if shapes not in self._axes:  # a search asks for the same few shapes over and over
+            names = (name for shape in shapes for name, _ in shape)
+            self._axes[shapes] = frozenset(self._axis_of[name] for name in names if name in self._axis_of)
+        return self._axes[shapes]
 
-    def beside(self, shape: Shape, others: Shape) -> Shape:
+    def beside(self, shape: Dims, others: Dims) -> Dims:
         """Returns `shape` as a tensor with the `others` has it: with the whole sequence, if they share its axis."""
-        is_shared = self._axis_of.get("seq") in self.axes(others)
-        return tuple(("whole_seq", size) if is_shared and name == "seq" else (name, size) for name, size in shape)
+        if self._axis_of.get("seq") not in self.axes(others):
+            return shape
+        return tuple(("whole_seq", size) if name == "seq" else (name, size) for name, size in shape)
 
-    def sliced(self, shape: Shape) -> int:
+    def sliced(self, shape: Dims) -> int:
         """Values in one processor's slice, with its padding."""
-        return math.prod([-(-size // self._parts.get(name, 1)) for name, size in shape])
+        if shape not in self._sliced:
+            self._sliced[shape] = math.prod(-(-size // self._parts.get(name, 1)) for name, size in shape)
+        return self._sliced[shape]
 
     def sharers(self, axes: Axes) -> int:
         """Distinct slices on one device, of what differs along `axes`."""
         return math.prod([self.reach[axis] for axis in axes])
 
-    def held(self, shape: Shape) -> int:
+    def held(self, shape: Dims) -> int:
         return self.sliced(shape) * self.sharers(self.axes(shape))
 
     @contextlib.contextmanager
-    def blocks(self, count: int, recomputed: bool, block_input: Shape) -> Iterator[None]:
+    def blocks(self, count: int, recomputed: bool, block_input: Dims) -> Iterator[None]:
         """What is counted inside stands for `count` blocks."""
         kept_before, self._copies, self.forward_passes = self.bytes_kept, count, 1 + recomputed
         yield
@@ -114,11 +120,12 @@ class Tally:
         yield
         self._turns //= count
 
-    def weight(self, name: str, shape: Shape, *used_over: Shape, is_cast: bool = False) -> Weight:
+    def weight(self, record: Weight, *used_over: Dims, is_cast: bool = False) -> WeightUse:
         """A weight that is applied all along `used_over`. With none, it is never used."""
-        may_train = self.workload.trains(name, math.prod(size for _, size in shape))
-        stored = split_as_batch(shape, self.plan.axis_for_weight(name, shape) if self.workload.split_weights else None)
-        weight = self.weights.setdefault(name, Weight(name, shape, stored, self._copies, may_train))
+        shape, may_train = record.dims, self.workload.trains(record)
+        stored = split_as_batch(shape, self.plan.axis_for_weight(record) if self.workload.split_weights else None)
+        copies = self._copies if record.block else 1
+        weight = self.weights.setdefault(record.name, WeightUse(record, stored, copies, may_train))
         if used_over:
             weight.widths.add(self.workload.bytes_a_value if is_cast else FLOAT32)
             weight.is_read_backward |= self.has_gradient
@@ -127,7 +134,7 @@ class Tally:
             self.has_gradient = True
         return weight
 
-    def keep(self, shape: Shape, width: int = 0) -> None:
+    def keep(self, shape: Dims, width: int = 0) -> None:
         """The backward pass reads this tensor."""
         self.bytes_kept += self.has_gradient * self._copies * self.held(shape) * (width or self.workload.bytes_a_value)
 
@@ -142,11 +149,11 @@ class Tally:
     def _passes(self, backward: int = 1) -> int:
         return self.forward_passes + backward if self.has_gradient else 1
 
-    def pointwise(self, shape: Shape, count: int = 1, width: int = 0) -> None:
+    def pointwise(self, shape: Dims, count: int = 1, width: int = 0) -> None:
         """Kernels that read about two tensors of `shape` and write one."""
         self._run(count * self._passes(), self.axes(shape), 2.5 * self.sliced(shape), self.sliced(shape), width)
 
-    def epilogue(self, shape: Shape) -> None:
+    def epilogue(self, shape: Dims) -> None:
         """A pointwise kernel that a GPU runs inside the one before it, such as a bias or dropout."""
         if not self.workload.target.is_gpu:
             self.pointwise(shape)
@@ -173,36 +180,36 @@ class Tally:
         is_widened = (self.on_tpu or self.is_compiled) and self.group_size(axes) > _LARGEST_16_BIT_GROUP
         return FLOAT32 if is_widened else width
 
-    def _exchange(self, axes: Axes, slices: float, shape: Shape, width: int, forward: int, backward: int) -> None:
+    def _exchange(self, axes: Axes, slices: float, shape: Dims, width: int, forward: int, backward: int) -> None:
         times = forward * self._passes(0) + backward * self.has_gradient
         amount = slices * self.sliced(shape) * (width or self.workload.bytes_a_value)
         self.send(axes, amount, times * self._copies * self._turns)
 
-    def all_reduce(self, shape: Shape, over: Shape, *, forward: int = 0, backward: int = 0, width: int = 0) -> None:
+    def all_reduce(self, shape: Dims, over: Dims, *, forward: int = 0, backward: int = 0, width: int = 0) -> None:
         """Sums over the split dimensions of `over` that `shape` lacks, so many times in each pass."""
         axes = self.axes(over) - self.axes(shape)
         self._exchange(axes, 2 - 2 / self.group_size(axes), shape, self._summed_width(axes, width), forward, backward)
 
-    def gather(self, shape: Shape, dim: Dim, *, forward: int = 0, backward: int = 0, width: int = 0) -> None:
+    def gather(self, shape: Dims, dim: Dim, *, forward: int = 0, backward: int = 0, width: int = 0) -> None:
         axes = self.axes((dim,))
         width = self._summed_width(axes, width) if self._gathers_by_summing else width
         self._exchange(axes, self.slices_to_gather(axes), shape, width, forward, backward)
 
-    def scatter(self, shape: Shape, dim: Dim, *, forward: int = 0, backward: int = 0, width: int = 0) -> None:
+    def scatter(self, shape: Dims, dim: Dim, *, forward: int = 0, backward: int = 0, width: int = 0) -> None:
         """Sums over the axis of `dim`, and leaves slices of `shape`. Only PJRT can do it without a whole all-reduce."""
         axes = self.axes((dim,))
         slices = (self.group_size(axes) - 1) * (1 if self.is_compiled else 2)
         self._exchange(axes, slices, shape, self._summed_width(axes, width), forward, backward)
 
-    def shift(self, shape: Shape, dim: Dim, count: int) -> None:
+    def shift(self, shape: Dims, dim: Dim, count: int) -> None:
         """Sends `count` tensors to a neighbour along the axis of `dim`, and gets their gradients back."""
         self._exchange(self.axes((dim,)), 1, shape, 0, count, count)
 
-    def all_to_all(self, shape: Shape, dim: Dim) -> None:
+    def all_to_all(self, shape: Dims, dim: Dim) -> None:
         axes = self.axes((dim,))
         self._exchange(axes, 1 - 1 / self.group_size(axes), shape, 0, 1, 1)
 
-    def product(self, x: Shape, y: Shape, result: Shape, *, gradients: int = 2, width: int = 0) -> None:
+    def product(self, x: Dims, y: Dims, result: Dims, *, gradients: int = 2, width: int = 0) -> None:
         """An einsum, with the sum of its result. Those of its gradients are the caller's: some can wait."""
         whole = tuple(dict.fromkeys(x + y))
         passes, sizes = self._passes(gradients), [self.sliced(each) for each in (x, y, result)]
@@ -210,20 +217,20 @@ class Tally:
         self._run(passes, self.axes(whole), sum(sizes), max(sizes[0], sizes[2]), width)
         self._sum(result, whole, width)
 
-    def fused_attention(self, queries: Shape, keys: Shape, memory: Dim) -> None:
+    def fused_attention(self, queries: Dims, keys: Dims, memory: Dim) -> None:
         """Its scores never reach memory. The backward kernel computes them again, and moves twice as much."""
         whole, times = (*queries, memory), self._copies * self._turns
         self.flops += 4 * self.held(whole) * (self.forward_passes + 2.5 * self.has_gradient) * times
         self._run(self._passes(2), self.axes(whole), 2 * (self.sliced(queries) + self.sliced(keys)), self.sliced(keys))
 
-    def lookup(self, table: Shape, dim: Dim, result: Shape, width: int = 0) -> None:
+    def lookup(self, table: Dims, dim: Dim, result: Dims, width: int = 0) -> None:
         """Rows of `table` along `dim`. A TPU multiplies by a one-hot instead."""
         self.flops += self.on_tpu * 2 * self.held((dim, *result)) * self._passes() * self._copies * self._turns
         values = self.sliced(result)
         self._run(self._passes(), self.axes(table, result), 2 * values + self.sliced(table) / 2, values, width)
         self._sum(result, (dim,), width)
 
-    def _sum(self, result: Shape, inputs: Shape, width: int) -> None:
+    def _sum(self, result: Dims, inputs: Dims, width: int) -> None:
         """Sums over the dimensions of `inputs` that `result` lacks. A result split on their axis is scattered."""
         summed = tuple(dim for dim in inputs if dim not in result)
         self.all_reduce(result, summed, forward=1, width=width)

@@ -2,18 +2,18 @@
 
 import math
 
-from mtf_bert.config.muon import ITERATIONS, matrix_sides
-from mtf_bert.config.training import is_trained_by_muon
-from mtf_bert.planner.tally import FLOAT32, Axes, Shape, Tally, Weight, split_as_batch
+from mtf_bert.config.derived import MUON_ITERATIONS
+from mtf_bert.config.weight_record import Dims
+from mtf_bert.planner.tally import FLOAT32, Axes, Tally, WeightUse, split_as_batch
 
 _BATCH = (("batch", 1),)
 
 
-def _is_muons(tally: Tally, weight: Weight) -> bool:
-    return tally.workload.optimizer == "muon" and is_trained_by_muon(weight.name)
+def _is_muons(tally: Tally, weight: WeightUse) -> bool:
+    return tally.workload.optimizer == "muon" and weight.record.is_block_matrix
 
 
-def state_shapes(tally: Tally, weight: Weight) -> list[Shape]:
+def state_shapes(tally: Tally, weight: WeightUse) -> list[Dims]:
     """Of the optimizer's state for one weight."""
     workload, shape = tally.workload, weight.stored
     if not weight.owed:
@@ -22,22 +22,23 @@ def state_shapes(tally: Tally, weight: Weight) -> list[Shape]:
         largest = sorted(range(len(shape)), key=lambda axis: -shape[axis][1])[:2]
         return [shape[:axis] + shape[axis + 1 :] for axis in largest] if len(shape) > 1 else [shape]
     axis = tally.plan.axis_for_state(shape) if workload.split_optimizer_state else None
-    return [split_as_batch(shape, axis)] * (2 - _is_muons(tally, weight))
+    moments = 1 if _is_muons(tally, weight) else 2
+    return [split_as_batch(shape, axis)] * moments
 
 
-def _orthogonalize(tally: Tally, weight: Weight, state: Shape) -> None:
+def _orthogonalize(tally: Tally, weight: WeightUse, state: Dims) -> None:
     """Every processor gathers the matrix, and takes Muon's iterations of three matmuls on all of it."""
-    (experts, rows, columns), size = matrix_sides(weight.name, state), tally.sliced(state) * FLOAT32
+    (experts, rows, columns), size = weight.record.matrix_sides(state), tally.sliced(state) * FLOAT32
     for dim in (*rows, *columns):
         if axes := tally.axes((dim,)):
             tally.send(axes, size * tally.slices_to_gather(axes), weight.copies)
             size *= tally.group_size(axes)
     short, long = sorted(math.prod(n for _, n in side) for side in (rows, columns))
     count = tally.sliced(tuple(experts)) * weight.copies
-    tally.flops += ITERATIONS * 2 * short * short * (2 * long + short) * count
+    tally.flops += MUON_ITERATIONS * 2 * short * short * (2 * long + short) * count
 
 
-def _gather(tally: Tally, weight: Weight, passes: int) -> None:
+def _gather(tally: Tally, weight: WeightUse, passes: int) -> None:
     """A split weight is gathered for each micro-batch, in each type that it is read in."""
     axes, times = tally.axes(_BATCH), passes * tally.workload.num_accumulation_steps * weight.copies
     for width in weight.widths:
@@ -45,7 +46,7 @@ def _gather(tally: Tally, weight: Weight, passes: int) -> None:
         tally.bytes_moved += 2 * tally.held(weight.shape) * width * times  # out of its bucket
 
 
-def _sum_gradient(tally: Tally, weight: Weight, summed: Shape) -> None:
+def _sum_gradient(tally: Tally, weight: WeightUse, summed: Dims) -> None:
     """Sums the gradient into slices of the shape `summed`.
 
     A whole weight's is summed over the batch's axis once a step. Any other sum is made once a micro-batch.
@@ -53,7 +54,7 @@ def _sum_gradient(tally: Tally, weight: Weight, summed: Shape) -> None:
     turns, batch_axes = tally.workload.num_accumulation_steps, tally.axes(_BATCH)
     in_buckets = tally.is_compiled or weight.is_split
 
-    def all_reduce(shape: Shape, axes: Axes, times: int) -> None:
+    def all_reduce(shape: Dims, axes: Axes, times: int) -> None:
         amount = tally.sliced(shape) * FLOAT32 * (2 - 2 / tally.group_size(axes))
         tally.send(axes, amount, times * weight.copies, in_buckets=in_buckets)
 
@@ -74,7 +75,7 @@ def _sum_gradient(tally: Tally, weight: Weight, summed: Shape) -> None:
         tally.bytes_moved += 2 * tally.held(weight.shape) * FLOAT32 * turns * weight.copies  # into its bucket
 
 
-def _update(tally: Tally, weight: Weight) -> None:
+def _update(tally: Tally, weight: WeightUse) -> None:
     turns, batch_axes, state = tally.workload.num_accumulation_steps, tally.axes(_BATCH), state_shapes(tally, weight)
     is_shared_out = bool(tally.axes(*state) - tally.axes(weight.stored))
     _sum_gradient(tally, weight, state[0] if is_shared_out else weight.stored)
@@ -93,9 +94,9 @@ def _update(tally: Tally, weight: Weight) -> None:
 
 def count_weights(tally: Tally) -> None:
     """A block's split weights are gathered again for the backward pass, but for those of the last block to run."""
-    last_block = next(filter(None, (each.block for each in reversed(tally.weights.values()))), None)
+    last_block = next(filter(None, (each.record.block for each in reversed(tally.weights.values()))), None)
     for weight in tally.weights.values():
         if weight.is_split:
-            _gather(tally, weight, 1 + (weight.is_read_backward and weight.block not in (None, last_block)))
+            _gather(tally, weight, 1 + (weight.is_read_backward and weight.record.block not in (None, last_block)))
         if weight.owed:
             _update(tally, weight)

@@ -1,13 +1,17 @@
 """All that decides what a training step costs, apart from the mesh and the machine."""
 
+import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mtf_bert.config.bert_config import BertConfig
+from mtf_bert.config.declare import declared
+from mtf_bert.config.extra_encoder import ExtraEncoder
 from mtf_bert.config.target import Target
-from mtf_bert.config.training import is_frozen_by
+from mtf_bert.config.training import OptimizerSettings
+from mtf_bert.config.weight_record import Weight
 from mtf_bert.layout.plan import Plan
-
-EVERY_TOKEN = "tagging"
+from mtf_bert.plain.trace import Outlined
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,16 +19,11 @@ class Workload:
     """Fields are named as the settings are."""
 
     config: BertConfig
+    task: Outlined
+    extra_encoders: Sequence[ExtraEncoder] = ()
     max_seq_length: int = 128
     train_batch_size: int = 32
-    objective: str = "mlm"
-    """mlm, electra, classification (a head on the first token) or tagging (one on every token)."""
     max_predictions_per_seq: int = 20
-    next_sentence: bool = True
-    num_labels: int = 2
-    generator_hidden_size: float = 0.25
-    teacher_hidden_size: float | None = None
-    """None where no teacher picks the masks."""
     precision: str = "float32"
     optimizer: str = "adam"
     num_accumulation_steps: int = 1
@@ -56,9 +55,13 @@ class Workload:
     def bytes_a_value(self) -> int:
         return 4 if self.precision == "float32" else 2
 
-    def trains(self, name: str, size: int) -> bool:
-        is_frozen = any(is_frozen_by(pattern, name) for pattern in self.freeze)
-        return not is_frozen and size <= (self.max_optimized_variable_size or size)
+    @functools.cached_property
+    def optimizer_settings(self) -> OptimizerSettings:
+        return OptimizerSettings(**{name: x for name, x in vars(self).items() if name in declared(OptimizerSettings)})
+
+    def trains(self, weight: Weight) -> bool:
+        is_frozen = any(each.is_frozen and each.scope == weight.place.encoder for each in self.extra_encoders)
+        return not is_frozen and self.optimizer_settings.trains(weight)
 
     def batches_divide(self, plan: Plan) -> bool:
         parts = plan.parts("batch")

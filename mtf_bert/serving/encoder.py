@@ -11,8 +11,9 @@ from mtf_bert.config.bert_config import check_length
 from mtf_bert.config.declare import make_settings
 from mtf_bert.config.finetuning import LongTextSettings
 from mtf_bert.config.limits import MAX_SEQ_LENGTH
-from mtf_bert.config.shapes import POOLER
 from mtf_bert.config.using import VectorSettings
+from mtf_bert.config.variable_names import POOLER
+from mtf_bert.graph.task import Outputs, Task, decoded, in_order
 from mtf_bert.messages import UserError, warn
 from mtf_bert.tasks import own_task
 from mtf_bert.tasks.head_task import probabilities
@@ -21,7 +22,6 @@ from mtf_bert.tasks.registry import kind_of_head, with_task_options
 from mtf_bert.tasks.vectors import prompted_rows, unit_vectors
 from mtf_bert.text.inputs import as_documents, as_list, as_texts
 from mtf_bert.tokenization.tokenizer import LostText, Row, Tokenizer, warn_of_lost_text
-from mtf_bert.training.task import Outputs, Task, decoded, in_order
 from mtf_bert.weights.length import max_length, with_asked_length
 from mtf_bert.weights.source import Source
 
@@ -30,7 +30,7 @@ CLOSED = "this model has been closed. Load it again."
 
 def served_length(source: Source, asked: int | None = None) -> int:
     """Returns the most tokens in a row of a loaded or exported model."""
-    usual = min((kind_of_head(head).serving_length for head in source.heads.values()), default=MAX_SEQ_LENGTH)
+    usual = min((kind_of_head(head).heads.serving_length for head in source.heads.values()), default=MAX_SEQ_LENGTH)
     length = max_length(source.config, source, asked, usual)
     check_length(source.config, length, "Use a shorter --max_seq_length")
     return length
@@ -74,7 +74,7 @@ class Encoder:
     ) -> None:
         self._own_task = task
         self._engine, self._has_pooler, self._lost = engine, f"{POOLER}/kernel" in source.tensors(), lost
-        self._extras = {name: kind_of_head(head).read_extras(source, name) for name, head in source.heads.items()}
+        self._extras = {name: kind_of_head(head).heads.read_extras(source, name) for name, head in source.heads.items()}
         self._source = replace(with_asked_length(source, max_seq_length), tensors=dict)
         self._tokenizer = Tokenizer(source.required_vocabulary(), served_length(self._source))
         self._has_pointed_to_embed = False
@@ -185,7 +185,7 @@ class Encoder:
             stored = self._source.head(head)[1]
             kind = kind_of_head(stored)
             examples = [kind.as_example(value, number) for number, value in enumerate(as_list(inputs))]
-            kind.check_inputs(examples, stored)
+            kind.heads.check_inputs(examples, stored)
         return self._start_predicting(examples, head, make_settings(with_task_options(LongTextSettings), options))()
 
     def _start_predicting(self, examples: Sequence[Any], head: str | None, asked: Any) -> Callable[[], list[Any]]:
@@ -194,7 +194,7 @@ class Encoder:
             name, stored = self._source.head(head)
             kind = kind_of_head(stored)
             task = kind.task_class()(
-                name, kind.as_asked(stored, asked), asked, tokenizer.max_seq_length, self._extras[name]
+                name, kind.heads.as_asked(stored, asked), asked, tokenizer.max_seq_length, self._extras[name]
             )
         if type(task).after_first_pass is Task.after_first_pass:
             return self._start_task(task, examples, tokenizer)

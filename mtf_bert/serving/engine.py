@@ -15,13 +15,13 @@ from mtf_bert.config.mesh import LayoutSettings
 from mtf_bert.data.row_records import RowFormat
 from mtf_bert.data.stream import IS_REAL
 from mtf_bert.families.stored import Stored
+from mtf_bert.graph.task import Outputs, Task, all_features
 from mtf_bert.messages import UserError
 from mtf_bert.serving.encoder import CLOSED
 from mtf_bert.serving.programs import PjrtPrograms, Predictor, SessionPrograms
 from mtf_bert.serving.row_sharing import joined, power_of_two, row_length, share_rows
 from mtf_bert.tasks.inspection import SharingTask
 from mtf_bert.tokenization.tokenizer import Row
-from mtf_bert.training.task import Outputs, Task, all_features
 from mtf_bert.weights.source import Source
 
 _ONLY_FOR_TRAINING = ("generator/", "teacher/", "discriminator/")

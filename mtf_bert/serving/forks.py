@@ -6,10 +6,10 @@ import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
+from mtf_bert.graph.task import Outputs
 from mtf_bert.process import claim_mesh_threads
 from mtf_bert.serving.encoder import Engine
 from mtf_bert.tokenization.tokenizer import Row
-from mtf_bert.training.task import Outputs
 
 
 class Forkable(Protocol):

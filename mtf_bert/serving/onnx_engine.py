@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
+from mtf_bert.graph.task import Outputs
+from mtf_bert.hardware.this_machine import cores
 from mtf_bert.messages import UserError
-from mtf_bert.planner.this_machine import cores
 from mtf_bert.process import default_variables
 from mtf_bert.serving import forks
 from mtf_bert.serving.encoder import CLOSED
 from mtf_bert.serving.onnx_folder import WEIGHTS, read_description, weights_digest
 from mtf_bert.storage import files
 from mtf_bert.tokenization.tokenizer import Row
-from mtf_bert.training.task import Outputs
 
 # Its telemetry starts a thread on import, for which every forked process would wait as it exits.
 with default_variables({"ORT_DISABLE_TELEMETRY": "1"}):

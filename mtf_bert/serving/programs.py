@@ -6,18 +6,18 @@ from collections.abc import Callable
 
 import numpy as np
 
+from mtf_bert.backends.local import open_local
+from mtf_bert.backends.pjrt import open_pjrt
 from mtf_bert.compat import tf
 from mtf_bert.config.mesh import LayoutSettings
+from mtf_bert.executors.portable_graph import STEP
+from mtf_bert.executors.portable_step import step_for
+from mtf_bert.executors.session_variables import SessionVariables, describe
+from mtf_bert.graph.context import GraphSettings
+from mtf_bert.graph.step_definition import StepDefinition
+from mtf_bert.graph.task import Task
+from mtf_bert.graph.task_graph import Batching, TaskGraph
 from mtf_bert.layout.plan import make_plan
-from mtf_bert.sharding.local import open_local
-from mtf_bert.sharding.pjrt import open_pjrt
-from mtf_bert.training.context import GraphSettings
-from mtf_bert.training.portable_graph import STEP
-from mtf_bert.training.portable_step import step_for
-from mtf_bert.training.session_variables import SessionVariables, describe
-from mtf_bert.training.step_definition import StepDefinition
-from mtf_bert.training.task import Task
-from mtf_bert.training.task_graph import Batching, TaskGraph
 from mtf_bert.weights.source import Source
 from mtf_bert.weights.warm_start import WarmStart
 
@@ -68,7 +68,7 @@ class PjrtPrograms:
         processors = self._backend.processors
         with self._using_devices:
             step = step_for(self._backend, StepDefinition(task, self._settings, Batching()), batch)
-            stored, written = WarmStart.checked(self._source, *step.wanted).loaded, step.written
+            stored, written = WarmStart.checked(self._source, step.wanted).loaded, step.written
             compiled = processors.compile(written.program, written.inputs)
             for name, variable in written.variables.items():
                 if name not in self.loaded:

@@ -14,11 +14,11 @@ MOST_MISTAKES, MOST_DRAWN = 200, 20
 class Confusion(NamedTuple):
     counts: np.ndarray
     shares: np.ndarray
-    """Each count is divided by all those with the same truth."""
+    """Each count over all those with the same truth."""
     rows: Sequence[str]
     columns: Sequence[str]
     axes: tuple[str, str]
-    """These say what the rows and the columns are."""
+    """What the rows and the columns are."""
 
 
 class Breakdown(abc.ABC):
@@ -27,7 +27,7 @@ class Breakdown(abc.ABC):
     unit = "examples"
     mistake_columns: Sequence[str]
     f1_meaning: str
-    """This completes the words "eval_f1 is"."""
+    """The end of the sentence that starts "eval_f1 is"."""
 
     def __init__(self, names: Sequence[str]) -> None:
         self.names = names
@@ -76,7 +76,9 @@ def confusion_of(pairs: Counter[tuple[int, int]], names: Sequence[str], unit: st
         mistakes[[truth, found]] += count * (truth != found)
     shown = sorted(np.argsort(-mistakes, kind="stable")[:MOST_DRAWN].tolist())
     places = {number: place for place, number in enumerate(shown)}
-    titles = [names[number] for number in shown] + ["(all others)"] * (len(names) > len(shown))
+    titles = [names[number] for number in shown]
+    if len(names) > len(shown):
+        titles.append("(all others)")
     counts = np.zeros((len(titles), len(titles)), np.int64)
     for (truth, found), count in pairs.items():
         counts[places.get(truth, -1), places.get(found, -1)] += count

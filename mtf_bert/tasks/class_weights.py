@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from mtf_bert.graph.loss import Loss
 from mtf_bert.messages import UserError, printable, quote, say, suggest
 from mtf_bert.tasks.problem import Problem
 from mtf_bert.text.labelled import without_zero_fraction
-from mtf_bert.training.task import Loss
 
 if TYPE_CHECKING:
     from mtf_bert.compat import mtf
-    from mtf_bert.training.context import Context
+    from mtf_bert.graph.context import Context
 
 _LEAST, _MOST, _MOST_SHOWN = 1e-6, 1e6, 8
 _FORMS = "--class_weights takes `balanced`, a number for each label, or pairs such as"
@@ -66,10 +67,30 @@ def given_weights(asked: Sequence[str], labels: Sequence[str]) -> list[float]:
     return [named.get(place, 1.0) for place in range(len(labels))]
 
 
-def with_class_weights(problem: Problem, even: np.ndarray) -> Problem:
-    """Returns the problem with a number for each label as its `class_weights`. `balanced` stands for `even`."""
+def balanced_weights(problem: Problem) -> np.ndarray | None:
+    """Returns `balanced` for the prepared training examples, or None if the head has no classes.
+
+    For several labels a text, a label's weight is that of its presence against its absence.
+    """
+    assert problem.head
+    kind, labels, train = problem.head.kind, problem.head.labels, problem.train
+    if kind == "classification":
+        return balanced(np.bincount([each.label for each in train], minlength=len(labels)))
+    if kind == "tagging":
+        tags = Counter(tag for each in train for tag in each.tags)
+        return balanced(np.array([tags[tag] for tag in labels]))
+    if kind == "multilabel":
+        counts = np.bincount([number - 1 for each in train for number in each.label], minlength=len(labels))
+        return np.maximum(len(train) - counts, 1) / np.maximum(counts, 1)
+    return None
+
+
+def with_class_weights(problem: Problem) -> Problem:
+    """Returns the problem with a number for each label as its `class_weights`, if it trains with any."""
     assert problem.head
     asked, labels = problem.settings.class_weights, problem.head.labels
+    if not (asked and problem.train) or (even := balanced_weights(problem)) is None:
+        return problem
     weights = even.tolist() if [each.lower() for each in asked] == ["balanced"] else given_weights(asked, labels)
     shown = [f"{printable(label)} {weight:.3g}" for label, weight in zip(labels[:_MOST_SHOWN], weights, strict=False)]
     say(f"Class weights of {problem.name}: {', '.join(shown)}{', ...' if labels[_MOST_SHOWN:] else '.'}")
@@ -93,5 +114,5 @@ def weighted(losses: mtf.Tensor, weights: mtf.Tensor, counted: mtf.Tensor, conte
     """Returns the losses times their class `weights`, and tells clipping of those. `counted` is 0 for padding."""
     from mtf_bert.compat import mtf
 
-    context.squared_class_weights.append(Loss.of(mtf.square(weights), mtf.broadcast(counted, weights.shape)))
+    context.squared_loss_weights.append(Loss.of(mtf.square(weights), mtf.broadcast(counted, weights.shape)))
     return losses * weights

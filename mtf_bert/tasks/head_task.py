@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from mtf_bert.config.heads import Head
-from mtf_bert.config.shapes import head_modules
+from mtf_bert.config.heads import Head, head_modules
+from mtf_bert.graph.task import Outputs, Task
+from mtf_bert.plain.heads import head_logits
+from mtf_bert.plain.trace import Trace
 from mtf_bert.tasks.breakdown import Breakdown
-from mtf_bert.training.task import Outputs, Task
 
 if TYPE_CHECKING:
     from mtf_bert.compat import mtf
-    from mtf_bert.training.context import Context, Inputs
+    from mtf_bert.graph.context import Context, Inputs
 
 
 @dataclass
@@ -43,6 +44,12 @@ class HeadTask(Task):
         mask = mtf.to_int32(inputs["input_mask"])
         ranks = mask * (mtf.range(mask.mesh, model.seq_dim, tf.int32) + 1)
         return mtf.rename_dimension(text_vectors(model, modules, ranks), WIDTH, outputs.name)
+
+    def outline(self, trace: Trace) -> None:
+        """Runs the encoder and the dense layer in their plain form, for the planner."""
+        model = trace.encoder()
+        states = model.states if self.reads_tokens else model.pooled
+        trace.loss(head_logits(model, states, len(self.head.labels), self.name))
 
     def breakdown(self, examples: Sequence[Any]) -> Breakdown | None:
         """Returns what gathers an evaluation of these examples by class, if the head predicts classes."""

@@ -1,4 +1,4 @@
-"""These tasks train nothing. They return the encoder's hidden states, a text's vector, or a head's logits."""
+"""Tasks that train nothing, and return the encoder's hidden states, a text's vector, or a head's logits."""
 
 from __future__ import annotations
 
@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from mtf_bert.config.embedder import Embedder
-from mtf_bert.config.shapes import POOLER
+from mtf_bert.config.variable_names import POOLER
+from mtf_bert.graph.context import PACKED_FEATURES
+from mtf_bert.graph.task import Outputs, Task, TaskOutput
 from mtf_bert.tasks.head_task import HeadTask
 from mtf_bert.tokenization.tokenizer import Row
-from mtf_bert.training.task import PACKED_FEATURES, Outputs, Task, TaskOutput
 
 if TYPE_CHECKING:
-    from mtf_bert.training.context import Context, Inputs
+    from mtf_bert.graph.context import Context, Inputs
 
 ENCODE, EMBED, FILL_MASK = "encode", "embed", "fill_mask"
 UNSCALED = "unnormalized_embedding"

@@ -4,9 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from mtf_bert.compat import mtf
+from mtf_bert.config.bert_config import BertConfig
+from mtf_bert.config.extra_encoder import ExtraEncoder
+from mtf_bert.graph.context import Context, Inputs
+from mtf_bert.graph.task import Task, TaskOutput
 from mtf_bert.tokenization.tokenizer import Row
-from mtf_bert.training.context import Context, Inputs
-from mtf_bert.training.task import Task, TaskOutput
 
 
 @dataclass
@@ -17,6 +19,9 @@ class MultiTask(Task):
     def features(self) -> Mapping[str, tuple[str, ...]]:
         own = {f"{n}/{name}": dims for n, task in enumerate(self.tasks) for name, dims in task.features().items()}
         return {"task_number": (), **own}
+
+    def extra_encoders(self, config: BertConfig) -> Sequence[ExtraEncoder]:
+        return [*{each.scope: each for task in self.tasks for each in task.extra_encoders(config)}.values()]
 
     def row_of(self, number: int, row: Row) -> Row:
         own = self.tasks[number].features()

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from mtf_bert.graph.task import Task
 from mtf_bert.messages import UserError, quote
 from mtf_bert.text.inputs import Input, as_texts, inputs_in, open_inputs
 from mtf_bert.text.rows import RowStream, column_key
 from mtf_bert.tokenization.tokenizer import Row
-from mtf_bert.training.task import Task
 from mtf_bert.weights.source import Source
 
 

@@ -67,8 +67,10 @@ def train_vocabulary(corpus: Corpus, size: int, settings: VocabularyKindSettings
     special = [AddedToken(token, lstrip=token == MASK, special=True) for token in SPECIAL_TOKENS]
     trainer: Any
     options: dict[str, Any] = {"vocab_size": size, "special_tokens": special, "show_progress": False}
-    steps = [normalizers.NFD(), normalizers.StripAccents()] * bool(settings.strip_accents)
-    steps += [normalizers.NFC(), *[normalizers.Lowercase()] * bool(settings.do_lower_case)]
+    steps = [normalizers.NFD(), normalizers.StripAccents()] if settings.strip_accents else []
+    steps.append(normalizers.NFC())
+    if settings.do_lower_case:
+        steps.append(normalizers.Lowercase())
     if settings.vocab_type == "bpe":
         alphabet = pre_tokenizers.ByteLevel.alphabet()
         if size < len(alphabet) + len(special):

@@ -14,10 +14,10 @@ from mtf_bert.compat import internals, tf
 from mtf_bert.data.tfrecord import masked
 from mtf_bert.families.stored import Stored
 from mtf_bert.messages import UserError
-from mtf_bert.runtime.portable import index_of
 from mtf_bert.storage import files
 from mtf_bert.weights.bundle import data_path
 from mtf_bert.weights.bundle_index import read_table, slice_key
+from mtf_bert.xla.portable import index_of
 
 _TRAINING_STATE = re.compile(
     r"^(optimizer|running)/|/(adam_[mv]|muon_m|adafactor_[a-z]+|Adam(_1)?)$|_slot_(m|v|vr|vc)$|^beta\d_power$"

@@ -5,11 +5,9 @@ dimensions of the position embeddings hold waves, a head's key reads them, and i
 """
 
 import re
-from collections.abc import Iterable
 
 import numpy as np
 
-from mtf_bert.compat import tf
 from mtf_bert.config.bert_config import BertConfig
 
 _OFFSETS = (-1, 1, -1, 1)
@@ -56,16 +54,9 @@ def with_local_start(name: str, weights: np.ndarray, config: BertConfig) -> np.n
         normalized = _AMPLITUDE**2 / (1 + _AMPLITUDE**2 * count / width)  # a wave's square, after layer norm
         gain = np.sqrt(_PEAK_SCORE * np.sqrt(config.head_size) / (count * normalized))
         for head, offset in enumerate(offsets):
-            weights[:size, head, :size] += gain * _shift(frequencies, offset * ("query" in name))
+            weights[:size, head, :size] += gain * _shift(frequencies, offset if "query" in name else 0)
     return weights
 
 
 def is_started_locally(name: str) -> bool:
     return bool(_CHANGED.fullmatch(name))
-
-
-def start_locally(session: tf.Session, masters: Iterable[tf.Variable], config: BertConfig) -> None:
-    for master in masters:
-        if is_started_locally(master.op.name):
-            weights = with_local_start(master.op.name, session.run(master), config)
-            session.run(master.initializer, {master.initializer.inputs[1]: weights})

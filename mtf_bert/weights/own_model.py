@@ -4,12 +4,13 @@ from mtf_bert.compat import mtf, tf
 from mtf_bert.compat.internals import master_of
 from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.config.declare import declared
-from mtf_bert.config.shapes import WORDS, weight_shapes
+from mtf_bert.config.variable_names import WORDS
 from mtf_bert.messages import UserError, quote, warn
 from mtf_bert.model.bert_model import BertModel
 from mtf_bert.ops.graphs import downstream, upstream
+from mtf_bert.plain.weights import encoder_weights, weight_records
 from mtf_bert.weights.source import Source, summarise
-from mtf_bert.weights.warm_start import WarmStart
+from mtf_bert.weights.warm_start import WantedWeights, WarmStart, feed
 
 _TABLE = WORDS.removeprefix("bert")
 _ONLY_IN_TRAINING = ("dropout_prob", "initializer_range", "moe_loss_coef", "family")
@@ -23,7 +24,7 @@ def _first_use(variable: mtf.Variable, fed: set[mtf.Operation]) -> mtf.Operation
 def _variables_of(model: BertModel) -> dict[str, mtf.Variable]:
     """Returns a model's variables under a source's names, whatever its scope, and whatever else the graph holds."""
     table = model.get_embedding_table()
-    graph, known = table.graph, weight_shapes(model.config, {})
+    graph, known = table.graph, weight_records(model.config, {})
     scope = upstream(graph.operations, [table.operation])[0].name.removesuffix(_TABLE)
     found = {
         "bert" + each.name.removeprefix(scope): each
@@ -50,7 +51,7 @@ def load_into(source: Source, model: BertModel, session: tf.Session) -> None:
     smallest = min(masters.values(), key=lambda each: each.shape.num_elements())
     if getattr(session, "graph", None) is not smallest.graph:
         raise UserError("load_into needs a tf.Session of the graph that the model was built in. Open one there.")
-    start = WarmStart.checked(source, masters, ())
+    start = WarmStart.checked(source, WantedWeights(masters, [each.name for each in encoder_weights(model.config)]))
     try:
         session.run(smallest)
     except (tf.errors.FailedPreconditionError, tf.errors.NotFoundError):
@@ -64,5 +65,5 @@ def load_into(source: Source, model: BertModel, session: tf.Session) -> None:
         warn(f"the model's config differs from that of {source.name}, so its outputs will too: {listed}.")
     if new := [name for name in masters if name not in start.stored]:
         warn(f"{source.name} has no weights for {summarise(new)}, which keep their random values.")
-    start.load(session)
+    feed(session, masters, {name: each.read for name, each in start.loaded.items()})
     session.run([each.copy_master_to_slices for name in start.loaded for each in variables[name].slices])

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from mtf_bert.config.shapes import DECODER, POSITIONS, WORD_BIAS, WORDS
+from mtf_bert.config.variable_names import DECODER, MAIN_ENCODER, POSITIONS, WORD_BIAS, WORDS
 from mtf_bert.families.stored import Stored
 from mtf_bert.messages import say
 from mtf_bert.tokenization.vocabulary import Vocabulary
@@ -17,8 +17,8 @@ _STATE_BY_ROW = ("", "/adam_m", "/adam_v", "/adafactor_v", "/adafactor_rows")
 def _with_rows(source: Source, names: set[str], count: int, change: Callable[[np.ndarray], np.ndarray]) -> Source:
     def tensors() -> Mapping[str, Stored]:
         stored = source.tensors()
-        helpers = [f"{scope}/{name.removeprefix('bert/')}" for scope in ("generator", "teacher") for name in names]
-        with_state = {name + slot for name in (*names, *helpers) for slot in _STATE_BY_ROW} & stored.keys()
+        endings = tuple(name.removeprefix(MAIN_ENCODER) + slot for name in names for slot in _STATE_BY_ROW)
+        with_state = [name for name in stored if name.endswith(endings)]  # those of the extra encoders too
         return {
             **stored,
             **{name: stored[name].changed((count, *stored[name].shape[1:]), change) for name in with_state},

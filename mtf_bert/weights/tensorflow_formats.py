@@ -7,12 +7,13 @@ from typing import Any
 
 from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.config.heads import Head, heads_from_json, heads_to_json
-from mtf_bert.config.shapes import WORD_BIAS, WORDS, weight_shapes
+from mtf_bert.config.variable_names import WORD_BIAS, WORDS
 from mtf_bert.families.architectures import ARCHITECTURES
 from mtf_bert.families.family import Family
 from mtf_bert.families.google import google_naming, upstream_naming
 from mtf_bert.families.stored import Stored
 from mtf_bert.messages import UserError, warn
+from mtf_bert.plain.weights import weight_records
 from mtf_bert.storage import files, run_folder
 from mtf_bert.storage.run_folder import RunFolder
 from mtf_bert.storage.structured import read_versioned, write_json
@@ -87,7 +88,7 @@ def _google_source(folder: str, prefix: str, config: BertConfig, index: bytes) -
 
     @functools.cache
     def tensors() -> Mapping[str, Stored]:
-        return google_naming(heads).to_ours(_weights(prefix), weight_shapes(config, heads), prefix)
+        return google_naming(heads).to_ours(_weights(prefix), weight_records(config, heads), prefix)
 
     return Source(prefix, config, open_vocabulary(folder, notes), tensors, heads, notes.get("max_seq_length"))
 
@@ -103,7 +104,7 @@ def _upstream_source(folder: str, prefix: str, config: BertConfig) -> Source:
             rows, *rest = stored[name].shape
             if rows == size + -size % _UPSTREAM_VOCABULARY_MULTIPLE:
                 stored[name] = stored[name].changed((size, *rest), lambda values: values[:size])
-        return upstream_naming(config).to_ours(stored, weight_shapes(config, {}), prefix)
+        return upstream_naming(config).to_ours(stored, weight_records(config, {}), prefix)
 
     return Source(prefix, config, open_vocabulary(folder, {}), tensors)
 
@@ -124,7 +125,7 @@ def write_google(source: Source, folder: str) -> list[str]:
 
     config, tensors, naming = source.config, source.tensors(), google_naming(source.heads)
     write_checkpoint(
-        files.join(folder, "bert_model.ckpt"), naming.to_theirs(tensors, weight_shapes(config, source.heads))
+        files.join(folder, "bert_model.ckpt"), naming.to_theirs(tensors, weight_records(config, source.heads))
     )
     keys = config.in_googles_spelling()
     write_json(files.join(folder, run_folder.CONFIG), keys | {"hidden_act": keys["hidden_act"].removesuffix("_tanh")})

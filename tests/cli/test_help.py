@@ -3,7 +3,7 @@ import shlex
 
 import pytest
 
-from mtf_bert.cli.commands import SCRIPTS, SUBCOMMANDS
+from mtf_bert.cli.definitions import SCRIPTS, SUBCOMMANDS
 from mtf_bert.cli.flags import parse_flags
 from mtf_bert.cli.main import mtf_bert
 from mtf_bert.config.declare import declared, parse_values

@@ -6,7 +6,7 @@ import pytest
 from mtf_bert import BertConfig, UserError
 from mtf_bert.config.declare import make_settings
 from mtf_bert.config.presets import PRESETS
-from mtf_bert.config.pretraining import PretrainSettings
+from mtf_bert.objectives.registry import ALL_PRETRAIN_SETTINGS
 
 GOOGLE = {
     "hidden_size": 64,
@@ -69,7 +69,7 @@ def test_flags_win_over_yaml():
     Path("run.yaml").write_text(
         "learning-rate: 1e-4\nseed: 010\nnum_train_steps: 5\nnext_sentence: no\nlayout: ~\ncorpus: [a, b]"
     )
-    settings = make_settings(PretrainSettings, {"config": "run.yaml", "num_train_steps": "7"})
+    settings = make_settings(ALL_PRETRAIN_SETTINGS, {"config": "run.yaml", "num_train_steps": "7"})
     assert (settings.learning_rate, settings.seed, settings.num_train_steps) == (1e-4, 10, 7)
     assert (settings.next_sentence, settings.layout, len(settings.corpus)) == (False, None, 2)
 
@@ -89,4 +89,4 @@ def test_flags_win_over_yaml():
 def test_bad_yaml(text, message):
     Path("run.yaml").write_text(text)
     with pytest.raises(UserError, match=message):
-        make_settings(PretrainSettings, {"config": "run.yaml"})
+        make_settings(ALL_PRETRAIN_SETTINGS, {"config": "run.yaml"})

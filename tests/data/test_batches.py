@@ -8,12 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal, assert_equal
 
+from mtf_bert.commands.preparation import build_dataset
 from mtf_bert.compat import tf
 from mtf_bert.data.examples import ExampleMaker
 from mtf_bert.data.masking import Masking
 from mtf_bert.data.pretraining_batches import own_batches
 from mtf_bert.data.stream import Order
-from mtf_bert.jobs.preparation import build_dataset
 from tests.support.samples import make_corpus, make_vocabulary
 
 VOCABULARY = make_vocabulary()

@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 
 from mtf_bert import UserError
+from mtf_bert.commands.preparation import build_dataset
 from mtf_bert.compat import tf
 from mtf_bert.data.tfrecord import encode_record, read_examples
-from mtf_bert.jobs.preparation import build_dataset
 from mtf_bert.storage.run_folder import RunFolder
 from mtf_bert.tokenization.corpus_encoder import corpus_tokenizer
 from tests.support.samples import make_corpus, make_vocabulary

@@ -8,7 +8,7 @@ from tests.support.samples import make_corpus, make_vocabulary
 
 BUILD = """
 import re
-from mtf_bert.jobs.preparation import build_dataset
+from mtf_bert.commands.preparation import build_dataset
 folder = build_dataset(corpus="c.txt", vocab_file="v.txt", output_dir="out", num_processes=1)
 print(folder.parts["train"]["tokens"], re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """

@@ -5,15 +5,15 @@ import pytest
 from numpy.testing import assert_allclose
 
 from mtf_bert import ops
+from mtf_bert.commands.shipping import convert
 from mtf_bert.compat import mtf, tf
-from mtf_bert.config.shapes import weight_shapes
 from mtf_bert.families.registry import family_for
 from mtf_bert.families.stored import Stored
-from mtf_bert.jobs.shipping import convert
+from mtf_bert.graph.context import Context, GraphSettings
 from mtf_bert.layout.plan import make_plan
 from mtf_bert.model.bert_model import Setup
+from mtf_bert.plain.weights import weight_records
 from mtf_bert.tasks.registry import kind_of_head
-from mtf_bert.training.context import Context, GraphSettings
 from mtf_bert.weights.finding import open_source
 from tests.support.meshes import shared_mesh
 
@@ -48,7 +48,9 @@ def ours(source, weights):
     with tf.Graph().as_default():
         mesh, dims = mtf.Mesh(mtf.Graph(), "mesh"), [mtf.Dimension("batch", 2), mtf.Dimension("seq", 40)]
         inputs = {name: mtf.import_tf_tensor(mesh, x, dims) for name, x in (("input_ids", IDS), ("input_mask", MASK))}
-        context = Context(GraphSettings(source.config, False, make_plan(MESH, LAYOUT)), Setup(), inputs["input_mask"])
+        context = Context(
+            GraphSettings(source.config, False, make_plan(MESH, LAYOUT)), Setup(), inputs["input_mask"], None
+        )
         model = context.encoder(inputs)
         if source.heads:
             name, head = source.head()
@@ -70,7 +72,7 @@ def ours(source, weights):
                 var._master.load(source.tensors()[var.name].read(), session)
             session.run(lowering.copy_masters_to_slices())
             values, gradients = session.run([lowering.export_to_tf_tensor(logits), fetches])
-    shapes = weight_shapes(source.config, source.heads)
+    shapes = weight_records(source.config, source.heads)
     whole = {name: x[tuple(map(slice, shapes[name].shape))] for name, x in gradients.items()}
     stored = {name: Stored(x.shape, x.copy) for name, x in whole.items()}
     return values[..., : weights.shape[-1]], family_for(source.config).naming(source.heads).to_theirs(stored, shapes)

@@ -4,7 +4,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from mtf_bert import load
-from mtf_bert.jobs.shipping import convert
+from mtf_bert.commands.shipping import convert
 
 pytestmark = pytest.mark.slow
 TEXTS = [

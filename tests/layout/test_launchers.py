@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mtf_bert import UserError, pretrain
+from mtf_bert.cluster import processes
 from mtf_bert.config.mesh import MeshSettings
 from mtf_bert.config.run import RunSettings
-from mtf_bert.layout.hardware import check_backend_flags, plan_for
+from mtf_bert.layout.backend_choice import check_backend_flags, plan_for
 from mtf_bert.layout.launchers import Rank, find_rank, first_slurm_host, refuse_lone_rank
-from mtf_bert.runs import processes
 from tests.support.processes import needs_jax
 
 TORCH = {"RANK": "3", "WORLD_SIZE": "4", "MASTER_ADDR": "node0", "MASTER_PORT": "29500"}

@@ -9,9 +9,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 from mtf_bert import BertConfig, BertModel, pretrain
+from mtf_bert.backends.one_processor import OneProcessorMeshImpl
 from mtf_bert.compat import mtf, stablehlo, tf
 from mtf_bert.config.target import Target
-from mtf_bert.sharding.one_processor import OneProcessorMeshImpl
 from tests.support import meshes
 from tests.support.models import MODERN
 from tests.support.processes import needs_jax

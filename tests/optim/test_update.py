@@ -1,14 +1,20 @@
+import itertools
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from mtf_bert import BertConfig
 from mtf_bert.compat import mtf, tf
+from mtf_bert.config.heads import Head
 from mtf_bert.config.training import OptimizerSettings
-from mtf_bert.ops.variables import variable
+from mtf_bert.config.weight_record import Part, Place, Role, Weight
+from mtf_bert.ops.variables import weight
 from mtf_bert.optim.loss_scale import FIRST_SCALE
 from mtf_bert.optim.schedule import Recipe
 from mtf_bert.optim.update import build_update
-from tests.support.meshes import run, shared_mesh, stock_mesh
+from mtf_bert.plain.weights import weight_records
+from tests.support.meshes import run, shared_mesh, stock_mesh, variable
 
 START = {
     name: np.random.default_rng(seed).normal(size=(4, 6)).astype(np.float32)
@@ -93,7 +99,8 @@ def test_layerwise_decay_leaves_the_head_the_full_rate():
     rate = Recipe(1, 6, 2, OptimizerSettings(layerwise_lr_decay=0.8), num_blocks=12).peak_rate_of
     blocks = [f"bert/encoder/block_{n}/attention/query/kernel" for n in reversed(range(12))]
     names = ["heads/sst2/kernel", *blocks, "bert/embeddings/word_embeddings"]
-    assert_allclose(list(map(rate, names)), 0.8 ** np.arange(14))
+    records = weight_records(BertConfig(), {"sst2": Head("classification", ("a", "b"))})
+    assert_allclose([rate(records[name]) for name in names], 0.8 ** np.arange(14))
 
 
 def test_an_overflow_skips_the_step_and_halves_the_scale():
@@ -130,20 +137,22 @@ def orthogonalized(matrix):
 
 
 @pytest.mark.parametrize(
-    ("name", "dims", "matrices"),
+    ("cuts", "dims", "matrices"),
     [
-        ("attention/query", "hidden:4,heads:2,width:3", (1, 4, 6)),
-        ("attention/output", "heads:2,width:3,hidden:4", (1, 6, 4)),
-        ("moe/output", "heads:2,width:3,hidden:4", (2, 3, 4)),
+        ((0, 1), "hidden:4,heads:2,width:3", (1, 4, 6)),
+        ((0, 2), "heads:2,width:3,hidden:4", (1, 6, 4)),
+        ((1, 2), "heads:2,width:3,hidden:4", (2, 3, 4)),
     ],
 )
-def test_muon_matches_numpy_and_skips_a_step_that_is_not_finite(name, dims, matrices):
-    name, shape = f"bert/encoder/block_0/{name}/kernel", mtf.convert_to_shape(dims)
+def test_muon_matches_numpy_and_skips_a_step_that_is_not_finite(cuts, dims, matrices):
+    name, shape = "named_like_a_bias", mtf.convert_to_shape(dims)
+    experts, inputs, outputs = (tuple(shape.dims[a:b]) for a, b in itertools.pairwise((0, *cuts, 3)))
+    record = Weight(name, Role.MATRIX, Place("bert", Part.BLOCK, 0), outputs, inputs, experts)
     w = np.float64(START["a/kernel"]).reshape(matrices)
     settings = OptimizerSettings(optimizer="muon", muon_lr_ratio=2, weight_decay_rate=0.3, clip_gradients=False)
 
     def build(mesh):
-        x = variable(mesh, name, shape.dims, tf.constant_initializer(w.reshape(shape.to_integer_list)))
+        x = weight(mesh, record, tf.constant_initializer(w.reshape(shape.to_integer_list)))
         poison = tf.where(tf.equal(tf.train.get_or_create_global_step(), 1), np.nan, 1.0)
         loss = mtf.reduce_sum(x * x * x * x) * mtf.import_tf_tensor(mesh, poison, [])
         return {"updates": build_update(loss, Recipe(0.05, 10**9, 0, settings)).operations}

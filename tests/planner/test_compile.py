@@ -6,10 +6,10 @@ import os
 import pytest
 
 from mtf_bert.cli.main import mtf_bert as command
-from mtf_bert.planner.machines import find_machine, this_cpu, tpu_topology
-from mtf_bert.runtime.default_platform import has_gpu_plugin
+from mtf_bert.hardware.machines import find_machine, this_cpu, tpu_topology
+from mtf_bert.xla.default_platform import has_gpu_plugin
 
-ahead_of_time = pytest.importorskip("mtf_bert.runtime.ahead_of_time")
+ahead_of_time = pytest.importorskip("mtf_bert.xla.ahead_of_time")
 
 
 def error_of(flags, capsys):

@@ -5,10 +5,12 @@ from dataclasses import replace
 import pytest
 
 from mtf_bert import BertConfig
+from mtf_bert.hardware.machines import find_machine
 from mtf_bert.layout.plan import make_plan
+from mtf_bert.objectives.adversarial import Adversarial, TeacherSettings
+from mtf_bert.objectives.masked_lm import MaskedLM
 from mtf_bert.planner.estimate import estimate
-from mtf_bert.planner.machines import find_machine
-from mtf_bert.planner.workload import Workload
+from mtf_bert.trainer.workloads import make_workload
 from tests.support.models import MODERN
 
 SMALL = BertConfig(1013, d_model=32, num_blocks=2, attention_num_heads=4, intermediate_size=72, type_vocab_size=2)
@@ -17,14 +19,15 @@ EXPERTS = {"block_layers": "attention,moe", "moe_num_experts": 4, "moe_intermedi
 T5_LIKE = {"use_bias": False, "position_signal": "relative_attention_bias"}
 LOCAL = {"attention_pattern": "local,global", "attention_window": 2, "num_blocks": 3}
 LONG = {"max_seq_length": 1088, "train_batch_size": 2, "objective": "tagging"}
+TAUGHT = Adversarial(TeacherSettings(0.5, 1e-3), MaskedLM.of({}))
 SPLIT = {"split_weights": True}
-BASE = Workload(config=BertConfig.preset("base"))
+BASE = make_workload(config=BertConfig.preset("base"))
 GPU = find_machine("a100")[0]
 
 
 def small_job(model, settings):
     sizes = {"max_seq_length": 32, "train_batch_size": 16, "max_predictions_per_seq": 5}
-    return Workload(config=SMALL.replace(**model), **sizes | settings)
+    return make_workload(config=SMALL.replace(**model), **sizes | settings)
 
 
 def slow(*values):
@@ -47,7 +50,7 @@ def slow(*values):
         slow("all:2", "megatron", MODERN, {"objective": "classification"}),
         slow("all:2", "data_parallel", MODERN, {"optimizer": "muon", "split_optimizer_state": True}),
         slow("all:2", "batch:all,experts:all", EXPERTS, {"recompute": True}),
-        slow("all:2", "megatron", T5_LIKE, {"teacher_hidden_size": 0.5, "max_predictions_per_seq": 20}),
+        slow("all:2", "megatron", T5_LIKE, {"task": TAUGHT, "max_predictions_per_seq": 20}),
         slow("b:2,m:2", None, {"num_blocks": 3}, {"freeze": ("embeddings", "block_0")}),
         slow("all:2", None, {}, SPLIT | {"precision": "bfloat16"}),
         slow("b:1,m:2", "sequence_parallel", {}, {}),
@@ -78,7 +81,7 @@ def test_parameters_and_bytes_are_those_of_the_lowered_graph(mesh, layout, model
     ],
 )
 def test_bytes_are_those_of_the_pjrt_program(mesh, layout, model, settings):
-    from mtf_bert.runs.dry_run import portable_step
+    from mtf_bert.trainer.dry_run import portable_step
     from tests.support.lowered import bytes_sent_by
 
     workload, plan = small_job(model, settings | {"platform": "gpu"}), make_plan(mesh, layout)
@@ -92,7 +95,7 @@ def test_bytes_are_those_of_the_tpu_program(cores, layout):
     from tests.support.lowered import bytes_summed_on_a_tpu
 
     settings = {"max_seq_length": 16, "max_predictions_per_seq": 5, "precision": "bfloat16"}
-    workload = Workload(config=SMALL.replace(num_blocks=1), split_optimizer_state=True, **settings)
+    workload = make_workload(config=SMALL.replace(num_blocks=1), split_optimizer_state=True, **settings)
     plan = make_plan(f"all:{cores}", layout)
     planned = estimate(workload, plan, find_machine(f"v3-{cores}")[0])
     assert planned.bytes_sent == pytest.approx(bytes_summed_on_a_tpu(workload, plan), rel=0.02)
@@ -127,7 +130,9 @@ def test_split_state_is_a_share_of_the_whole():
 
 def on_gpus(mesh, layout=None, **changes):
     plan = make_plan(mesh, layout)
-    return estimate(replace(BASE, platform="gpu", **changes), plan, replace(GPU, devices=plan.size))
+    return estimate(
+        make_workload(**{"config": BASE.config} | changes, platform="gpu"), plan, replace(GPU, devices=plan.size)
+    )
 
 
 def test_split_weights_hold_a_share_and_send_half_as_much_again():
@@ -161,7 +166,7 @@ def test_sequence_parallelism_repeats_no_activation():
 )
 def test_bfloat16_instructions_count_only_where_they_are_used(precision, workers, is_quicker, monkeypatch):
     def seconds(*features):
-        monkeypatch.setattr("mtf_bert.planner.this_machine.cpu_features", lambda: {"avx512f", *features})
+        monkeypatch.setattr("mtf_bert.hardware.this_machine.cpu_features", lambda: {"avx512f", *features})
         machine = replace(find_machine("cpu")[0], devices=workers)
         return estimate(replace(BASE, precision=precision), make_plan(f"all:{workers}", None), machine).seconds
 

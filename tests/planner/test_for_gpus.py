@@ -6,14 +6,14 @@ from pathlib import Path
 import pytest
 
 from mtf_bert import finetune, pretrain
+from mtf_bert.backends import pjrt
 from mtf_bert.cli.main import mtf_bert as command
 from mtf_bert.config.target import Target
 from mtf_bert.families.registry import FAMILIES
+from mtf_bert.hardware.machines import find_machine
 from mtf_bert.layout.registry import named_layouts
-from mtf_bert.planner.machines import find_machine
-from mtf_bert.runtime.default_platform import has_gpu_plugin
-from mtf_bert.runtime.processors import Processors
-from mtf_bert.sharding import pjrt
+from mtf_bert.xla.default_platform import has_gpu_plugin
+from mtf_bert.xla.processors import Processors
 from tests.support.coreference import write_documents
 from tests.support.finetuning import from_nothing, write_conll, write_squad, write_table
 from tests.support.retrieval import triplets, write_rows
@@ -31,7 +31,7 @@ class Compiled(Exception):
 @pytest.fixture
 def compiled(monkeypatch):
     """Returns what calls a job, and gives the bytes that its first program would move on H100s."""
-    from mtf_bert.runtime.ahead_of_time import compile_ahead, target_devices
+    from mtf_bert.xla.ahead_of_time import compile_ahead, target_devices
 
     def compile_for_h100(self, program, inputs):
         devices = target_devices(find_machine("h100")[0], self.device_count)

@@ -15,13 +15,14 @@ import mtf_bert
 from mtf_bert import BertConfig
 from mtf_bert.cli.main import mtf_bert as command
 from mtf_bert.config.finetuning import FinetuneSettings
-from mtf_bert.config.pretraining import PretrainSettings
-from mtf_bert.layout.hardware import plan_for
+from mtf_bert.hardware import this_machine
+from mtf_bert.hardware.machines import accelerator_of_kind, find_machine, this_gpu
+from mtf_bert.layout.backend_choice import plan_for
 from mtf_bert.messages import UserError
-from mtf_bert.planner import this_machine
-from mtf_bert.planner.machines import accelerator_of_kind, find_machine, this_gpu
+from mtf_bert.objectives.registry import ALL_PRETRAIN_SETTINGS
 from mtf_bert.planner.search import ranked
-from mtf_bert.runs.auto_layout import settled_plan
+from mtf_bert.trainer.auto_layout import machine_of, settled_plan
+from mtf_bert.trainer.workloads import workload_of
 from tests.support.samples import ROOT, copy_as_of_step_3, logged, placement
 
 CPU, GPUS = ["/device:CPU:0"], [f"/device:GPU:{number}" for number in range(8)]
@@ -44,9 +45,15 @@ def gpus_of_16_gb(monkeypatch):
 
 
 def settle(preset, devices, has_steps=True, segments=1, **given):
-    settings = PretrainSettings(**{"max_seq_length": 128} | given)
+    settings = ALL_PRETRAIN_SETTINGS(**{"max_seq_length": 128} | given)
     plan = plan_for(settings, len(devices))
-    return settled_plan(settings, BertConfig.preset(preset), plan, devices, has_steps, segments)[0]
+    return settled_plan(
+        settings,
+        replace(workload_of(settings, BertConfig.preset(preset)), segments=segments),
+        plan,
+        machine_of(settings, plan, devices),
+        has_steps,
+    )[0]
 
 
 def test_the_command_loads_no_tensorflow():
@@ -213,8 +220,10 @@ def test_auto_splits_the_weights_if_it_must_and_may(gpus_of_16_gb, capsys):
     machine = replace(this_gpu(), devices=8)
 
     def choice(preset, **given):
-        settings = PretrainSettings(max_seq_length=128, **job | given)
-        plan, splits = settled_plan(settings, BertConfig.preset(preset), plan_for(settings, 8), machine, True)
+        settings = ALL_PRETRAIN_SETTINGS(max_seq_length=128, **job | given)
+        plan, splits = settled_plan(
+            settings, workload_of(settings, BertConfig.preset(preset)), plan_for(settings, 8), machine, True
+        )
         assert ("--split_weights" in capsys.readouterr().out) == splits
         return plan.parts("batch"), splits
 
@@ -229,7 +238,9 @@ def test_auto_splits_long_rows_unless_that_ends_packing(gpus_of_16_gb):
     assert "seq" not in settle("modern_base", GPUS, **job | {"max_seq_length": 8191}).rules
     for pack in (True, False):
         settings = FinetuneSettings(**job, pack=pack)
-        chosen, _ = settled_plan(settings, BertConfig.preset("modern_base"), plan_for(settings, 8), GPUS, True)
+        chosen, _ = settled_plan(
+            settings, workload_of(settings, BertConfig.preset("modern_base")), plan_for(settings, 8), GPUS, True
+        )
         assert ("seq" in chosen.rules) != pack
 
 
@@ -277,7 +288,7 @@ def test_a_run_resumes_with_the_split_weights_that_auto_chooses(inputs, one_devi
     def with_both_splits(*job):
         return [each for each in ranked(*job) if each.split_weights and "seq" in each.plan.rules]
 
-    monkeypatch.setattr("mtf_bert.runs.auto_layout.ranked", with_both_splits)
+    monkeypatch.setattr("mtf_bert.trainer.auto_layout.ranked", with_both_splits)
     folder = copy_as_of_step_3(one_device, "run")
     run = mtf_bert.pretrain(**inputs, layout="auto", mesh_shape="b:2,m:2", output_dir=folder)
     assert re.search("auto chose .*seq:.* --split_weights", capsys.readouterr().out)

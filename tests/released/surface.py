@@ -5,12 +5,12 @@ import inspect
 import re
 
 import mtf_bert
-from mtf_bert.cli.commands import SCRIPTS, SUBCOMMANDS
+from mtf_bert.cli.definitions import SCRIPTS, SUBCOMMANDS
 from mtf_bert.config.declare import spellings
 from mtf_bert.config.presets import PRESETS
-from mtf_bert.config.pretraining import PretrainSettings
 from mtf_bert.config.using import LoadSettings
 from mtf_bert.layout.registry import named_layouts
+from mtf_bert.objectives.registry import ALL_PRETRAIN_SETTINGS
 from mtf_bert.serving.encoder import Encoded, Encoder
 from tests.support.settings import FinetuneSettings, PredictionOptions
 
@@ -46,7 +46,7 @@ def _settings(cls):
 
 def names():
     commands = SCRIPTS | {f"mtf-bert {name}": command for name, command in SUBCOMMANDS.items()}
-    called = {"pretrain": PretrainSettings, "finetune": FinetuneSettings, "load": LoadSettings}
+    called = {"pretrain": ALL_PRETRAIN_SETTINGS, "finetune": FinetuneSettings, "load": LoadSettings}
     called |= {"Encoder.predict": PredictionOptions, "BertConfig": mtf_bert.BertConfig}
     return {
         **{name: _settings(command.settings) for name, command in commands.items()},

@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from mtf_bert import UserError, pretrain
+from mtf_bert.reporting.monitor import Monitor
 from mtf_bert.storage import files, lease
 from mtf_bert.storage.run_folder import RunFolder
-from mtf_bert.training.monitor import Monitor
 
 
 @pytest.fixture(autouse=True)

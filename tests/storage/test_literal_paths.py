@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 from mtf_bert import UserError, load, pretrain
-from mtf_bert.cli.commands import SCRIPTS, SUBCOMMANDS
+from mtf_bert.cli.definitions import SCRIPTS, SUBCOMMANDS
 from mtf_bert.cli.main import mtf_bert
 from mtf_bert.config.declare import declared
 from mtf_bert.families.stored import Stored

@@ -12,8 +12,8 @@ from numpy.testing import assert_array_equal
 
 from mtf_bert import UserError, load, pretrain
 from mtf_bert.cli.main import mtf_bert
+from mtf_bert.reporting.monitor import Monitor
 from mtf_bert.storage import decoding
-from mtf_bert.training.monitor import Monitor
 from tests.support.finetuning import from_nothing, write_table
 from tests.support.samples import make_corpus
 

@@ -16,14 +16,14 @@ from numpy.testing import assert_allclose, assert_equal
 
 from mtf_bert import UserError, finetune, load, pretrain
 from mtf_bert.cli.main import mtf_bert
+from mtf_bert.commands.shipping import convert
 from mtf_bert.compat import tf
 from mtf_bert.data import stream
 from mtf_bert.data.records import index_files
 from mtf_bert.data.tfrecord import encode_record
-from mtf_bert.jobs.shipping import convert
+from mtf_bert.executors.errors import plain_errors
+from mtf_bert.reporting.monitor import Monitor
 from mtf_bert.storage import files, logs
-from mtf_bert.training.errors import plain_errors
-from mtf_bert.training.monitor import Monitor
 from tests.support.finetuning import write_table
 from tests.support.s3 import download, upload
 from tests.support.samples import logged, make_corpus, make_vocabulary, saved

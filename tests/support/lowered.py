@@ -5,13 +5,13 @@ import re
 import tempfile
 from dataclasses import dataclass
 
+from mtf_bert.backends.backend import Backend
+from mtf_bert.backends.shared_mesh import SharedMeshImpl
+from mtf_bert.backends.simulator import SimulatedTPU
+from mtf_bert.backends.tpu import ExactSimdMeshImpl
 from mtf_bert.compat import tf
-from mtf_bert.runs.dry_run import placeholders, program_of
-from mtf_bert.sharding.backend import Backend
-from mtf_bert.sharding.shared_mesh import SharedMeshImpl
-from mtf_bert.sharding.simulator import SimulatedTPU
-from mtf_bert.sharding.tpu import ExactSimdMeshImpl
-from mtf_bert.training.model_fn import Modes, make_model_fn
+from mtf_bert.executors.model_fn import Modes, make_model_fn
+from mtf_bert.trainer.dry_run import placeholders, program_of
 
 
 @dataclass

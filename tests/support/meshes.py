@@ -2,13 +2,15 @@
 
 import numpy as np
 
+from mtf_bert.backends.backend import session_config
+from mtf_bert.backends.one_processor import OneProcessorMeshImpl
+from mtf_bert.backends.shared_mesh import SharedMeshImpl
 from mtf_bert.compat import mtf, tf
+from mtf_bert.config.weight_record import Weight
+from mtf_bert.executors.portable_graph import PortableGraph
 from mtf_bert.layout.plan import make_plan
-from mtf_bert.runtime.processors import Processors
-from mtf_bert.sharding.backend import session_config
-from mtf_bert.sharding.one_processor import OneProcessorMeshImpl
-from mtf_bert.sharding.shared_mesh import SharedMeshImpl
-from mtf_bert.training.portable_graph import PortableGraph
+from mtf_bert.ops.variables import weight
+from mtf_bert.xla.processors import Processors
 
 
 def shared_mesh(shape="all:1", layout="", devices=1):
@@ -63,3 +65,7 @@ def on_pjrt(build, mesh_shape, layout, target, steps=(0,)):
         processors.put(name, variable.slicing, variable.initial_value())
     compiled = processors.compile(written.program, written.inputs)
     return [processors.run(compiled, {"global_step": step}) for step in steps]
+
+
+def variable(mesh, name, dims, initializer):
+    return weight(mesh, Weight.of_users(name, tuple(dims)), initializer)

@@ -7,8 +7,8 @@ import numpy as np
 
 from mtf_bert import BertConfig
 from mtf_bert.config.presets import MODERN_BLOCK
-from mtf_bert.config.shapes import weight_shapes
 from mtf_bert.families.stored import Stored
+from mtf_bert.plain.weights import weight_records
 from mtf_bert.tokenization.vocabulary import SPECIAL_TOKENS, Vocabulary
 from mtf_bert.weights.hugging_face.write_model import write_hugging_face
 from mtf_bert.weights.source import Source
@@ -31,7 +31,7 @@ def random_source(heads=None, seed=0, vocabulary=None, **changes):
     config = BertConfig(len(vocabulary), max_position_embeddings=64, type_vocab_size=2, **sizes).replace(**changes)
     tensors = {
         name: Stored(weight.shape, draw.normal(name.endswith("scale"), 0.5, weight.shape).astype(np.float32).copy)
-        for name, weight in weight_shapes(config, heads or {}).items()
+        for name, weight in weight_records(config, heads or {}).items()
         if not name.startswith("discriminator")
     }
     return Source("random", config, vocabulary, lambda: tensors, heads or {})

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import pytest
 
+from mtf_bert.cluster.launch import Launch
+from mtf_bert.cluster.parent import run_in_children
 from mtf_bert.layout.launchers import Rank
-from mtf_bert.runs.launch import Launch
-from mtf_bert.runs.parent import run_in_children
-from mtf_bert.runs.request import RunResult
+from mtf_bert.run_setup.request import RunResult
 from tests.support.samples import ROOT
 
 needs_jax = pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="needs the extra `cluster`")

@@ -5,15 +5,15 @@ from mtf_bert.data.manifest import RecordFolder
 from mtf_bert.data.masking import Masking
 from mtf_bert.data.pretraining_batches import own_batches
 from mtf_bert.data.stream import Order
+from mtf_bert.executors.program import Program
+from mtf_bert.objectives.masked_lm import MaskedLM
 from mtf_bert.optim.schedule import Recipe
 from mtf_bert.storage.run_folder import RunFolder
-from mtf_bert.tasks.self_supervised.masked_lm import MaskedLM
-from mtf_bert.training.program import Program
 from tests.support.samples import CONFIG
 
 
 def make_program(backend, folder, config=None):
-    return Program(MaskedLM(), config or BertConfig(**CONFIG), backend, RunFolder(str(folder)), Recipe(0.01, 6, 2))
+    return Program(MaskedLM.of({}), config or BertConfig(**CONFIG), backend, RunFolder(str(folder)), Recipe(0.01, 6, 2))
 
 
 def input_fn(inputs, part, first_step=0):

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from mtf_bert.config.declare import make_settings
-from mtf_bert.jobs.finetuning.reading import Stages, read_problem
-from mtf_bert.jobs.finetuning.splitting import Splitter
-from mtf_bert.runs.lineage import Lineage
+from mtf_bert.finetuning.reading import Stages, read_problem
+from mtf_bert.finetuning.splitting import Splitter
+from mtf_bert.run_setup.lineage import Lineage
 from mtf_bert.text.memory import InMemory
 from tests.support.settings import TaskSettings
 

@@ -199,12 +199,12 @@ FINETUNING = {
 SAME_RESULTS = {"num_accumulation_steps", "recompute", "resize"}
 """Their cases must leave the losses as they are."""
 TESTED_ELSEWHERE = {
-    "output_dir resume_from_step skip_batches": "tests/jobs/test_survival.py",
-    "mesh_shape layout xla split_optimizer_state split_weights": "tests/jobs/test_layout_invariance.py",
-    "platform deterministic process_count process_index coordinator workers retry_seconds": "tests/runtime",
-    "use_tpu tpu_name tpu_zone gcp_project master simulate_tpu tpu_topology iterations_per_loop": "tests/sharding",
+    "output_dir resume_from_step skip_batches": "tests/end_to_end/test_survival.py",
+    "mesh_shape layout xla split_optimizer_state split_weights": "tests/end_to_end/test_layout_invariance.py",
+    "platform deterministic process_count process_index coordinator workers retry_seconds": "tests/xla",
+    "use_tpu tpu_name tpu_zone gcp_project master simulate_tpu tpu_topology iterations_per_loop": "tests/backends",
     "encoding ignore_columns language": "tests/text",
-    "cluster_ranking": "tests/jobs/test_coreference.py",
+    "cluster_ranking": "tests/end_to_end/test_coreference.py",
 }
 ONLY_SPEED_OR_MESSAGES = (
     "eval_batch_size predict_batch_size input_threads num_processes verbose_logging cached_train_file"

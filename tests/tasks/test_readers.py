@@ -15,7 +15,7 @@ from mtf_bert.cli.flags import parse_flags
 from mtf_bert.config.declare import make_settings
 from mtf_bert.config.finetuning import TableSettings
 from mtf_bert.config.text import CorpusSettings
-from mtf_bert.jobs.finetuning.reading import Stages, read_problem
+from mtf_bert.finetuning.reading import Stages, read_problem
 from mtf_bert.layout.notation import parse_mesh, parse_rules
 from mtf_bert.tasks.classification.labels import find_head
 from mtf_bert.tasks.coreference.document import Document

@@ -3,9 +3,9 @@
 import numpy as np
 
 from mtf_bert.config.heads import Head
+from mtf_bert.objectives.masked_lm import weighted_means
 from mtf_bert.tasks.classification.task import Classification
 from mtf_bert.tasks.head_task import probabilities
-from mtf_bert.tasks.self_supervised.masked_lm import weighted_means
 
 
 def test_a_mean_over_one_example():

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mtf_bert import UserError
+from mtf_bert.commands.inference import read_inputs
 from mtf_bert.config.text import CorpusSettings
-from mtf_bert.jobs.inference import read_inputs
 from mtf_bert.tasks.registry import kind_named
 from mtf_bert.text.corpus import Corpus
 from tests.support.formats import FORMATS, as_csv, as_json_lines, saved

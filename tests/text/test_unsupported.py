@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 
 from mtf_bert import UserError
+from mtf_bert.commands.inference import read_inputs
 from mtf_bert.config.finetuning import TableSettings
 from mtf_bert.config.text import CorpusSettings
 from mtf_bert.data.google_records import inspect_google_records
-from mtf_bert.jobs.finetuning.reading import Stages, read_problem
-from mtf_bert.jobs.inference import read_inputs
+from mtf_bert.finetuning.reading import Stages, read_problem
 from mtf_bert.tasks.registry import kind_named
 from mtf_bert.text.corpus import Corpus
 from mtf_bert.text.labelled import read_texts

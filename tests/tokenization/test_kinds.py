@@ -13,12 +13,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mtf_bert import finetune, load, pretrain
+from mtf_bert.commands.preparation import build_dataset, make_vocabulary
+from mtf_bert.commands.shipping import convert
 from mtf_bert.config.heads import Head
 from mtf_bert.data.masking import Masking
 from mtf_bert.data.pretraining_batches import own_batches
 from mtf_bert.data.stream import Order
-from mtf_bert.jobs.preparation import build_dataset, make_vocabulary
-from mtf_bert.jobs.shipping import convert
 from mtf_bert.tasks.squad.reader import Question
 from mtf_bert.tasks.squad.settings import AnswerSettings
 from mtf_bert.tasks.squad.task import Squad

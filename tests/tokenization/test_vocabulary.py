@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mtf_bert import UserError
-from mtf_bert.jobs.preparation import make_vocabulary
+from mtf_bert.commands.preparation import make_vocabulary
 from mtf_bert.text.sentences import split_sentences
 from mtf_bert.tokenization.corpus_encoder import corpus_tokenizer, sentence_encoder
 from mtf_bert.tokenization.vocabulary import SPECIAL_TOKENS, Vocabulary

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer as Library
 
 from mtf_bert import finetune, load
+from mtf_bert.commands.shipping import convert
 from mtf_bert.config.heads import Head
-from mtf_bert.jobs.shipping import convert
 from mtf_bert.tokenization.tokenizer import Tokenizer
 from mtf_bert.tokenization.word_cutting import with_cutting
 from mtf_bert.tokenization.words import learn_whole_words, word_spans

@@ -4,7 +4,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from mtf_bert import finetune, load
-from mtf_bert.jobs.shipping import convert
+from mtf_bert.commands.shipping import convert
 from mtf_bert.tasks.tagging.reader import read_conll
 from tests.support.samples import make_vocabulary
 

@@ -14,9 +14,9 @@ from numpy.testing import assert_array_equal
 from mtf_bert import UserError
 from mtf_bert.compat import tf
 from mtf_bert.families.stored import Stored
-from mtf_bert.runtime.portable import index_of
 from mtf_bert.weights.bundle import Part, data_path, write_checkpoint, write_data, write_index
 from mtf_bert.weights.checkpoint import Checkpoint, is_whole
+from mtf_bert.xla.portable import index_of
 
 _ARRAYS = st_numpy.arrays(st.sampled_from(["float32", "int64"]), st_numpy.array_shapes(min_dims=0, min_side=0))
 

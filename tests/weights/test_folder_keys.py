@@ -10,8 +10,8 @@ from numpy.testing import assert_allclose
 from safetensors.numpy import load_file, save_file
 
 from mtf_bert import Pretrained, UserError, load
+from mtf_bert.commands.shipping import convert
 from mtf_bert.config.heads import Head
-from mtf_bert.jobs.shipping import convert
 from mtf_bert.weights.finding import open_source
 from tests.support.models import MODERN, add_modules, change_json, remove_keys, write_model
 

@@ -9,9 +9,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from mtf_bert import BertConfig, UserError, load
 from mtf_bert.cli.main import mtf_bert
+from mtf_bert.commands.shipping import convert
 from mtf_bert.compat import mtf, tf
-from mtf_bert.config.shapes import weight_shapes
-from mtf_bert.jobs.shipping import convert
+from mtf_bert.plain.weights import weight_records
 from mtf_bert.storage import files
 from mtf_bert.weights import source as source_module
 from mtf_bert.weights.finding import open_source
@@ -25,7 +25,7 @@ def values(source):
 
 
 def test_the_table_of_shapes_is_the_models(one_device):
-    table = {name: list(weight.shape) for name, weight in weight_shapes(BertConfig(**CONFIG), {}).items()}
+    table = {name: list(weight.shape) for name, weight in weight_records(BertConfig(**CONFIG), {}).items()}
     built = {name: each["shape"] for name, each in placement(one_device)["variables"].items()}
     assert built == {name: shape for name, shape in table.items() if not name.startswith("discriminator")}
 
@@ -57,7 +57,7 @@ def test_a_remote_destination(one_device):
 def test_googles_checkpoint_with_adam_slots(shared):
     folder = shared / "tf1_ckpt_toy"
     found, raw = values(folder / "bert_model.ckpt"), tf.train.load_checkpoint(str(folder / "bert_model.ckpt"))
-    assert found.keys() <= weight_shapes(open_source(str(folder)).config, {}).keys()
+    assert found.keys() <= weight_records(open_source(str(folder)).config, {}).keys()
     assert_array_equal(found["cls/seq_relationship/kernel"], raw.get_tensor("cls/seq_relationship/output_weights").T)
     assert list(load(folder).encode("All work").input_ids[0]) == [2, 5, 6, 3]
 

@@ -13,7 +13,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from mtf_bert import UserError
-from mtf_bert.config.shapes import WORDS
+from mtf_bert.config.variable_names import WORDS
 from mtf_bert.tokenization.vocabulary import SPECIAL_TOKENS
 from mtf_bert.weights.finding import open_source
 from mtf_bert.weights.hugging_face.finder import WEIGHTS_INDEX

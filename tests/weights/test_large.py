@@ -8,10 +8,10 @@ import pytest
 from numpy.testing import assert_allclose
 
 from mtf_bert import BertConfig, finetune, load
+from mtf_bert.commands.shipping import convert, export
 from mtf_bert.compat import tf2
-from mtf_bert.config.shapes import weight_shapes
 from mtf_bert.families.stored import Stored
-from mtf_bert.jobs.shipping import convert, export
+from mtf_bert.plain.weights import weight_records
 from mtf_bert.storage import files
 from mtf_bert.weights.hugging_face.write_model import write_hugging_face
 from mtf_bert.weights.source import Source
@@ -25,7 +25,7 @@ def test_over_two_gigabytes_load_save_convert_and_export():
         BertConfig(1013, 2048, num_blocks=11, attention_num_heads=16, intermediate_size=8192),
         np.random.default_rng(0),
     )
-    shapes = {name: weight.shape for name, weight in weight_shapes(config, {}).items() if name.startswith("bert/")}
+    shapes = {name: weight.shape for name, weight in weight_records(config, {}).items() if name.startswith("bert/")}
     assert 4 * sum(map(math.prod, shapes.values())) > 2**31
     tensors = {
         name: Stored(

@@ -7,8 +7,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 from mtf_bert import Pretrained, finetune, load
+from mtf_bert.commands.shipping import convert, export
 from mtf_bert.config.heads import Head
-from mtf_bert.jobs.shipping import convert, export
 from tests.support.models import MODERN, add_modules, change_json, write_model
 
 HEADS = {"classification": Head("classification", ("a", "b"))}

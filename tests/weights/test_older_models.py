@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal, assert_equal
 from safetensors.numpy import load_file, save_file
 
 from mtf_bert import pretrain
-from mtf_bert.jobs.shipping import convert
+from mtf_bert.commands.shipping import convert
 from mtf_bert.weights.finding import open_source
 from tests.support.samples import logged, saved
 

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from mtf_bert import finetune, load
-from mtf_bert.jobs.shipping import convert
+from mtf_bert.commands.shipping import convert
 from mtf_bert.tokenization.vocabulary import Vocabulary
 from mtf_bert.weights.finding import open_source
 from tests.support.models import TOKENS, change_json

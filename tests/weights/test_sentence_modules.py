@@ -14,6 +14,7 @@ from mtf_bert import UserError, load
 from mtf_bert.cli.main import mtf_bert
 from mtf_bert.compat import tf2
 from mtf_bert.config.embedder import POOLINGS
+from mtf_bert.plain.weights import embedder_weights
 from mtf_bert.weights.finding import open_source
 from tests.support.models import change_json, write_model
 
@@ -104,7 +105,7 @@ def test_convert_keeps_the_modules(folder):
     assert mtf_bert(["convert", str(folder), "again", "--to=huggingface"]) == 0
     before, after = open_source(str(folder)), open_source("again")
     assert after.embedder == before.embedder
-    for name in before.embedder.weight_shapes(8):
+    for name in embedder_weights(before.embedder, 8):
         assert np.array_equal(after.tensors()[name].read(), before.tensors()[name].read())
 
 
@@ -118,7 +119,7 @@ def test_the_older_form_of_pooling(folder):
 
 def test_a_plain_encoder_streams_its_means_to_npy(monkeypatch):
     write_model("plain")
-    monkeypatch.setattr("mtf_bert.jobs.streams.MOST_INPUTS", 2)
+    monkeypatch.setattr("mtf_bert.commands.streams.MOST_INPUTS", 2)
     Path("texts.txt").write_text("\n".join(TEXTS))
     assert mtf_bert(["embed", "plain", "--input", "texts.txt", "--output", "out/vectors.npy"]) == 0
     states = load("plain").encode(TEXTS)

@@ -10,9 +10,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.numpy import load_file, save_file
 
 from mtf_bert import UserError, finetune, load, pretrain
+from mtf_bert.commands.shipping import convert
 from mtf_bert.config.heads import Head
 from mtf_bert.data.tfrecord import read_examples
-from mtf_bert.jobs.shipping import convert
 from mtf_bert.weights.finding import open_source
 from tests.support.models import TOKENS, change_json, write_model
 

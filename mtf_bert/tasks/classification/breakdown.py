@@ -23,7 +23,8 @@ class _TextBreakdown(Breakdown):
         self._numbers = {name: number for number, name in enumerate(head.labels)}
         self._ranking, self._in_order = Ranking(len(examples), len(head.labels)), operator.itemgetter(*head.labels)
         self._has_pairs = any(each.pair is not None for each in examples)
-        self.mistake_columns = ("label", "predicted", "text", *["text_pair"] * self._has_pairs, "place")
+        texts = ("text", "text_pair") if self._has_pairs else ("text",)
+        self.mistake_columns = ("label", "predicted", *texts, "place")
 
     def _count(self, number: int, prediction: Any, truth: list[int], found: list[int]) -> None:
         probabilities = np.array(self._in_order(prediction["probabilities"]), ndmin=1)
@@ -35,7 +36,8 @@ class _TextBreakdown(Breakdown):
         if missed or extra:
             example = self._examples[number]
             confidence = prediction.get("score", np.append(probabilities[extra], 1 - probabilities[missed]).max())
-            texts = [example.text, *[example.pair or ""] * self._has_pairs, example.place.rstrip(",")]
+            texts = [example.text, example.pair or ""] if self._has_pairs else [example.text]
+            texts.append(example.place.rstrip(","))
             self.note_mistake(float(confidence), number, self._listed(truth), self._listed(found), *texts)
 
     def _listed(self, numbers: list[int]) -> str:

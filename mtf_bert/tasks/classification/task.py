@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from mtf_bert.graph.loss import Loss
+from mtf_bert.graph.task import Outputs, TaskOutput
 from mtf_bert.tasks import class_weights
 from mtf_bert.tasks.breakdown import Breakdown
 from mtf_bert.tasks.classification.breakdown import ClassBreakdown, MultiLabelBreakdown
@@ -15,10 +17,9 @@ from mtf_bert.tasks.classification.scores import label_scores, multilabel_scores
 from mtf_bert.tasks.head_task import HeadTask, correlations, labelled_outputs, log_odds, probabilities
 from mtf_bert.text.labelled import LabelledText
 from mtf_bert.tokenization.tokenizer import Row, Tokenizer
-from mtf_bert.training.task import Loss, Outputs, TaskOutput
 
 if TYPE_CHECKING:
-    from mtf_bert.training.context import Context, Inputs
+    from mtf_bert.graph.context import Context, Inputs
 
 
 class Classification(HeadTask):

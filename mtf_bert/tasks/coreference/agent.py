@@ -22,7 +22,7 @@ class Evidence(NamedTuple):
     pair_states: np.ndarray
     genders: np.ndarray
     clusters: np.ndarray
-    """These are the gold clusters, which only training reads."""
+    """The gold clusters, which only training reads."""
 
 
 class Turn(NamedTuple):

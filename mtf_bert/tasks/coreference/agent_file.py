@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mtf_bert import world
-from mtf_bert.config.shapes import head_scope
+from mtf_bert.config.variable_names import head_scope
 from mtf_bert.messages import UserError, warn
 from mtf_bert.storage import files
 from mtf_bert.storage.structured import read_versioned, write_json

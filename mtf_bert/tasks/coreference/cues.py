@@ -38,7 +38,7 @@ _CLOSER_OF = {"“": '”"', '"': '”"', "``": "''", "«": "»", "‘": "’'",
 _NEAR_A_QUOTE, _LONGEST_QUOTE = 4, 400
 
 MALE, FEMALE, PLURAL = 1, 2, 3
-"""These are the genders, where 0 is unknown. They are also the first kinds of pronoun."""
+"""The genders, where 0 is unknown. They are also the first kinds of pronoun."""
 NAME, NOUN = 9, 13
 """Kinds 1 to 8 are pronouns. Names and nouns follow, each in four genders."""
 KINDS, DETERMINERS = 17, 5
@@ -51,7 +51,7 @@ class Cues(NamedTuple):
     start: np.ndarray
     end: np.ndarray
     head: np.ndarray
-    """This is the position of the head word."""
+    """The position of the head word."""
     sentence: np.ndarray
     text_id: np.ndarray
     head_id: np.ndarray
@@ -61,7 +61,7 @@ class Cues(NamedTuple):
     quote: np.ndarray
     """Quotations are numbered from 1."""
     speaks: np.ndarray
-    """This is the quotation that the mention seems to utter."""
+    """The quotation that the mention seems to utter."""
     content_ids: np.ndarray
     """Each row has the head and the words before it, without titles and determiners, padded to CONTENT_WORDS."""
 

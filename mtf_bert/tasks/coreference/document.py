@@ -17,9 +17,9 @@ class Document:
     sentences: tuple[tuple[str, ...], ...]
     clusters: tuple[tuple[Mention, ...], ...] = ()
     header: str = field(default="", compare=False, repr=False)
-    """This is the `#begin document` line as read, since the reference scorer pairs documents by its exact text."""
+    """The `#begin document` line as read, since the reference scorer pairs documents by its exact text."""
     columns: tuple[str, ...] = field(default=(), compare=False, repr=False)
-    """These are the words' lines as they were read, up to the last column."""
+    """The words' lines as they were read, up to the last column."""
 
     @property
     def words(self) -> tuple[str, ...]:

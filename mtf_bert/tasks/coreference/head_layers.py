@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 from mtf_bert import ops
 from mtf_bert.compat import mtf, tf
-from mtf_bert.config.shapes import head_scope
+from mtf_bert.config.variable_names import head_scope
+from mtf_bert.graph.context import Context, Inputs
+from mtf_bert.graph.task import TOKEN_FEATURES
 from mtf_bert.ops.kernel import kernel, like, with_gradient
 from mtf_bert.tasks.coreference.document import Document
 from mtf_bert.tasks.coreference.features import WORD_FEATURES, word_features
 from mtf_bert.tokenization.tokenizer import Row, Tokenizer
-from mtf_bert.training.context import Context, Inputs
-from mtf_bert.training.task import TOKEN_FEATURES
 
 WORD_INPUTS = {"word_places": ("words",), "word_features": ("words",), "words_left": ("words",)}
 WORD = mtf.Dimension("word_state", 128)
@@ -62,8 +62,8 @@ class HeadLayers:
     context: Context
     name: str
 
-    def weights(self, name: str, dims: list[mtf.Dimension], deviation: float) -> mtf.Tensor:
-        return self.context.weights(f"{head_scope(self.name)}/{name}", dims, deviation)
+    def weights(self, name: str, dims: list[mtf.Dimension], deviation: float, decays: bool = True) -> mtf.Tensor:
+        return self.context.weights(f"{head_scope(self.name)}/{name}", dims, deviation, decays)
 
     def project(self, x: mtf.Tensor, outputs: list[mtf.Dimension], name: str, gain: float = 1.0) -> mtf.Tensor:
         """Applies a linear layer to the last dimension of `x`."""
@@ -72,7 +72,7 @@ class HeadLayers:
         return mtf.einsum([x, weights], others + outputs)
 
     def dense(self, x: mtf.Tensor, outputs: list[mtf.Dimension], name: str, gain: float = 1.0) -> mtf.Tensor:
-        return self.project(x, outputs, name, gain) + self.weights(f"{name}/bias", outputs, 0.0)
+        return self.project(x, outputs, name, gain) + self.weights(f"{name}/bias", outputs, 0.0, decays=False)
 
     def embed(self, packed: mtf.Tensor, sizes: Mapping[str, int], output: mtf.Dimension, name: str) -> mtf.Tensor:
         """Sums one embedding for each digit of `packed`. The result serves as a bias too."""

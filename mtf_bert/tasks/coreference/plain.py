@@ -18,7 +18,7 @@ _WORD = re.compile(
 class PlainDocument(Document):
     text: str = ""
     offsets: tuple[tuple[int, int], ...] = ()
-    """These are each word's character offsets in the text."""
+    """Each word's character offsets in the text."""
 
 
 def plain_document(text: str, name: str) -> PlainDocument:

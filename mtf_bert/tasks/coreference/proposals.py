@@ -7,11 +7,11 @@ import numpy as np
 
 from mtf_bert import ops
 from mtf_bert.compat import mtf, tf
+from mtf_bert.graph.context import Context, Inputs
+from mtf_bert.graph.task import Outputs, Task, TaskOutput
 from mtf_bert.tasks.coreference.document import Document, Mention
 from mtf_bert.tasks.coreference.head_layers import WORD_INPUTS, HeadLayers, document_row, softplus
 from mtf_bert.tokenization.tokenizer import Row, Tokenizer
-from mtf_bert.training.context import Context, Inputs
-from mtf_bert.training.task import Outputs, Task, TaskOutput
 
 WIDTHS = mtf.Dimension("span_width", 16)
 _SPAN = mtf.Dimension("span_state", 32)

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from mtf_bert import ops
 from mtf_bert.compat import mtf, tf
+from mtf_bert.graph.context import Inputs
 from mtf_bert.tasks.coreference.features import CANDIDATES, MENTION_FEATURES, PAIR_FEATURES, PAIR_KINDS, PAIR_STATE_SIZE
 from mtf_bert.tasks.coreference.head_layers import HeadLayers
-from mtf_bert.training.context import Inputs
 
 PLACES = ("first", "last", "head", "before", "after")
 """The states of these words describe a mention."""
@@ -21,7 +21,7 @@ class Ranking(NamedTuple):
     scores: mtf.Tensor
     """The shape is [batch, mentions, choice]. Choice 0 is no antecedent, and absent choices score `MASKED`."""
     targets: mtf.Tensor
-    """This is the mention that each choice links to. For choice 0 and absent choices, it is the mention itself."""
+    """The mention that each choice links to. For choice 0 and absent choices, it is the mention itself."""
     pair_states: mtf.Tensor
     """Cluster ranking pools these. Their shape is [batch, mentions, candidate, state]."""
 

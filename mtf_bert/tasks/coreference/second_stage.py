@@ -3,10 +3,10 @@
 import itertools
 from collections.abc import Callable, Mapping
 
+from mtf_bert.graph.task import Task, Trained
 from mtf_bert.messages import say
 from mtf_bert.tasks.coreference.agent import Agent
 from mtf_bert.tasks.coreference.learning_to_search import learn
-from mtf_bert.training.task import Task, Trained
 
 _DOCUMENTS_A_PASS = 256  # their outputs are all padded to the longest
 

@@ -8,7 +8,10 @@ from typing import Any
 import numpy as np
 
 from mtf_bert.compat import mtf
-from mtf_bert.config.shapes import head_scope
+from mtf_bert.config.variable_names import head_scope
+from mtf_bert.graph.context import Context, Inputs
+from mtf_bert.graph.loss import Loss
+from mtf_bert.graph.task import Outputs, Predict, TaskOutput, Trained
 from mtf_bert.messages import UserError
 from mtf_bert.tasks.coreference import features
 from mtf_bert.tasks.coreference.agent import Evidence, ranked_links
@@ -26,8 +29,6 @@ from mtf_bert.tasks.coreference.second_stage import train_cluster_ranker
 from mtf_bert.tasks.coreference.settings import CoreferenceSettings
 from mtf_bert.tasks.head_task import HeadTask
 from mtf_bert.tokenization.tokenizer import Row, Tokenizer
-from mtf_bert.training.context import Context, Inputs
-from mtf_bert.training.task import Loss, Outputs, Predict, TaskOutput, Trained
 
 _MENTION_INPUTS = (*PLACES, "mention_features", "clusters")
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from mtf_bert.config.embedder import Embedder
+from mtf_bert.graph.task import Outputs, TaskOutput
 from mtf_bert.tasks.head_task import HeadTask, correlations
 from mtf_bert.tasks.inspection import EMBED, UNSCALED
 from mtf_bert.tasks.retrieval.examples import Group, several_texts
@@ -16,10 +17,9 @@ from mtf_bert.tasks.retrieval.scores import DEPTH, ranking_scores
 from mtf_bert.tasks.vectors import best_first, prompted_rows, similarities, unit_vectors
 from mtf_bert.text.retrieval import SearchText
 from mtf_bert.tokenization.tokenizer import Row, Tokenizer
-from mtf_bert.training.task import Outputs, TaskOutput
 
 if TYPE_CHECKING:
-    from mtf_bert.training.context import Context, Inputs
+    from mtf_bert.graph.context import Context, Inputs
 
 
 class Embedding(HeadTask):

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from mtf_bert.graph.task import TEXT_LENGTHS
 from mtf_bert.tokenization.tokenizer import Row
-from mtf_bert.training.task import TEXT_LENGTHS
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from mtf_bert.compat import mtf, tf
+from mtf_bert.graph.context import Inputs
+from mtf_bert.graph.loss import Loss
 from mtf_bert.model.pooling import WIDTH, normalized
 from mtf_bert.ops.contrastive import contrastive_cross_entropy
 from mtf_bert.ops.kernel import kernel, like
-from mtf_bert.training.context import Inputs
-from mtf_bert.training.task import Loss
 
 
 def _cut(values: tf.Tensor, lengths: tf.Tensor, start: tf.Tensor, *, length: int) -> tf.Tensor:

@@ -9,8 +9,11 @@ from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.config.embedder import NORMALIZE, Embedder
 from mtf_bert.config.heads import Head
 from mtf_bert.messages import UserError, quote, warn
+from mtf_bert.plain.weights import embedder_weights
 from mtf_bert.tasks.kind import TaskKind
+from mtf_bert.tasks.parts import FileRules, HeadRules, SplitRules, TrainingRules
 from mtf_bert.tasks.problem import Paths, Problem
+from mtf_bert.tasks.reading import all_inputs
 from mtf_bert.tasks.retrieval.copies import without_copies
 from mtf_bert.tasks.retrieval.examples import Group, Ranking
 from mtf_bert.tasks.retrieval.settings import EmbeddingSettings, RerankingSettings
@@ -41,11 +44,7 @@ def _groups(examples: Sequence[Any]) -> list[Group]:
     return list(map(group, examples))
 
 
-class _RetrievalKind(TaskKind):
-    trains_alone = True
-    needs_triplets = False
-    """Whether it can use neither scored pairs nor a whole corpus."""
-
+class _RetrievalFiles(FileRules):
     def column_flags(self, settings: Any) -> Collection[str]:
         return ("text_column", "text_pair_column", "label_column")
 
@@ -57,35 +56,8 @@ class _RetrievalKind(TaskKind):
             tests,
         )
 
-    def read(self, path: str, settings: Any, encoding: str | None, has_labels: bool) -> Sequence[Any]:
-        if not has_labels:
-            return self.all_inputs(path, settings, encoding)
-        if not qrels.is_collection(path):
-            return read_pairs(path, settings, encoding, self.needs_triplets)
-        train, evaluations, tests = self.paths(settings)
-        is_named = (settings.text_column, settings.text_pair_column, settings.label_column) != (
-            "text",
-            None,
-            ("label",),
-        )
-        if is_named and not tests and all(map(qrels.is_collection, (*train.values(), *evaluations.values()))):
-            warn(f"{path} and its corpus have columns of their own, so the flags that name columns do nothing.")
-        if self.needs_triplets or path in train.values():
-            return qrels.read_judged_triplets(path, encoding)[0]
-        return qrels.read_collection(path, encoding)
 
-    def with_tokenizer(self, problem: Problem, tokenizer: Tokenizer) -> Problem:
-        return replace(
-            problem,
-            train=without_copies(problem.train, tokenizer),
-            evaluations={prefix: without_copies(each, tokenizer) for prefix, each in problem.evaluations.items()},
-        )
-
-    def _texts_in(self, value: Any) -> tuple[str, str | None]:
-        if isinstance(value, LabelledText):
-            return value.text, value.pair
-        return texts_of_row(value, self.input_columns) if isinstance(value, Mapping) else as_texts(value)
-
+class _RetrievalSplitting(SplitRules):
     def split_keys(self, examples: Sequence[Any], settings: Any) -> Iterable[tuple[str, Collection[str]]]:
         """A passage's questions stay together, so that no held-out passage was trained on."""
         return ((x.positive if isinstance(x, Triplet) else f"{x.text}\t{getattr(x, 'pair', '')}", ()) for x in examples)
@@ -101,6 +73,17 @@ class _RetrievalKind(TaskKind):
     def with_negatives(self, example: Any, negatives: Sequence[str]) -> Any:
         return replace(example, negatives=tuple(negatives)) if isinstance(example, Triplet) else example
 
+
+class _RetrievalTraining(TrainingRules):
+    trains_alone = True
+
+    def with_tokenizer(self, problem: Problem, tokenizer: Tokenizer) -> Problem:
+        return replace(
+            problem,
+            train=without_copies(problem.train, tokenizer),
+            evaluations={prefix: without_copies(each, tokenizer) for prefix, each in problem.evaluations.items()},
+        )
+
     def counted(self, examples: Sequence[Any]) -> str:
         """A ranking's scores mean little without the number of its candidates."""
         if isinstance(examples[0], Ranking):
@@ -115,11 +98,38 @@ class _RetrievalKind(TaskKind):
         return f"{queries:,} queries over {len(examples) - queries:,} passages"
 
 
-class EmbeddingKind(_RetrievalKind):
-    name, settings, takes_pairs = "embedding", EmbeddingSettings, False
-    accumulates_unasked = True  # it changes no result here
+class _RetrievalKind(TaskKind):
+    needs_triplets = False
+    """Whether it can use neither scored pairs nor a whole corpus."""
+    files = _RetrievalFiles()
+    splitting = _RetrievalSplitting()
+    training = _RetrievalTraining()
+
+    def read(self, path: str, settings: Any, encoding: str | None, has_labels: bool) -> Sequence[Any]:
+        if not has_labels:
+            return all_inputs(self, path, settings, encoding)
+        if not qrels.is_collection(path):
+            return read_pairs(path, settings, encoding, self.needs_triplets)
+        train, evaluations, tests = self.files.paths(settings)
+        is_named = (settings.text_column, settings.text_pair_column, settings.label_column) != (
+            "text",
+            None,
+            ("label",),
+        )
+        if is_named and not tests and all(map(qrels.is_collection, (*train.values(), *evaluations.values()))):
+            warn(f"{path} and its corpus have columns of their own, so the flags that name columns do nothing.")
+        if self.needs_triplets or path in train.values():
+            return qrels.read_judged_triplets(path, encoding)[0]
+        return qrels.read_collection(path, encoding)
+
+    def _texts_in(self, value: Any) -> tuple[str, str | None]:
+        if isinstance(value, LabelledText):
+            return value.text, value.pair
+        return texts_of_row(value, self.files.input_columns) if isinstance(value, Mapping) else as_texts(value)
+
+
+class _EmbeddingFiles(_RetrievalFiles):
     input_columns = DOCUMENTS
-    usage = "embed {} --input my_texts.txt --output vectors.npy"
 
     def recognises_row(self, row: Mapping[str, Any], settings: Any) -> bool:
         return says_it_is_for_search(row)
@@ -127,23 +137,30 @@ class EmbeddingKind(_RetrievalKind):
     def files_in(self, folder: str) -> Sequence[str]:
         return qrels.judgement_files(folder)
 
-    def likeness(self, path: str, start: str) -> int:
-        return 5 if qrels.is_collection(path) else 0
+
+class _EmbeddingHeads(HeadRules):
+    usage = "embed {} --input my_texts.txt --output vectors.npy"
 
     def heads_in(self, source: Source) -> Mapping[str, Head]:
         """Any encoder embeds, so there is always a head to go on from."""
         embedder = source.required_embedder()
         own = {name: head for name, head in source.heads.items() if head.embedder}
-        return own or {self.name: Head(self.name, (), embedder=embedder if source.embedder else _NEW)}
+        return own or {"embedding": Head("embedding", (), embedder=embedder if source.embedder else _NEW)}
 
-    def head_for(self, problem: Problem) -> Head:
-        return Head(self.name, (), embedder=_NEW)
+    def summary(self, head: Head) -> str:
+        assert head.embedder
+        loss = {None: "", True: ", by CoSENT", False: ", with in-batch negatives"}[head.is_pair]
+        return f"{' and '.join(head.embedder.pooling)} pooling{loss}"
+
+
+class _EmbeddingTraining(_RetrievalTraining):
+    accumulates_unasked = True  # it changes no result here
 
     def prepare(self, problem: Problem, head: Head, paths: Paths, is_resumed: bool) -> Problem:
         settings, embedder = problem.settings, head.embedder or _NEW
         if wrong := [x for x in settings.matryoshka_dimensions if not (x.isdecimal() and len(x) < 7 and int(x))]:
             raise UserError(f"--matryoshka_dimensions takes whole numbers, such as 256,64, and not {quote(wrong[0])}.")
-        if settings.pooling and embedder.pooling[1:] and embedder.weight_shapes(1):
+        if settings.pooling and embedder.pooling[1:] and embedder_weights(embedder, 1):
             raise UserError("the source's dense layers read several poolings side by side. Leave out --pooling.")
         asked = {"query": settings.query_prompt, "document": settings.document_prompt}
         prompts = {**embedder.prompts, **{role: text for role, text in asked.items() if text is not None}}
@@ -168,10 +185,20 @@ class EmbeddingKind(_RetrievalKind):
         if (widest := max(map(int, problem.settings.matryoshka_dimensions), default=0)) > width:
             raise UserError(f"--matryoshka_dimensions has {widest}, but this model's vectors have {width}. Use fewer.")
 
-    def summary(self, head: Head) -> str:
-        assert head.embedder
-        loss = {None: "", True: ", by CoSENT", False: ", with in-batch negatives"}[head.is_pair]
-        return f"{' and '.join(head.embedder.pooling)} pooling{loss}"
+
+class EmbeddingKind(_RetrievalKind):
+    name = "embedding"
+    settings = EmbeddingSettings
+    takes_pairs = False
+    files = _EmbeddingFiles()
+    heads = _EmbeddingHeads()
+    training = _EmbeddingTraining()
+
+    def likeness(self, path: str, start: str) -> int:
+        return 5 if qrels.is_collection(path) else 0
+
+    def head_for(self, problem: Problem) -> Head:
+        return Head(self.name, (), embedder=_NEW)
 
     def task_class(self) -> Any:
         from mtf_bert.tasks.retrieval.embedding import Embedding
@@ -200,29 +227,44 @@ def _texts_to_score(examples: Sequence[Any]) -> Sequence[SearchText]:
     return as_search(examples) if isinstance(examples[0], Triplet) else examples
 
 
-class RerankingKind(_RetrievalKind):
-    name, settings, training_length = "reranking", RerankingSettings, 256
-    input_columns, needs_triplets = QUERY_AND_PASSAGE, True
+class _RerankingFiles(_RetrievalFiles):
+    input_columns = QUERY_AND_PASSAGE
+
+
+class _RerankingHeads(HeadRules):
     usage = "predict {} --predict_file my_pairs.tsv"
 
     def heads_in(self, source: Source) -> Mapping[str, Head]:
         """Released rerankers are stored as regressions."""
-        return {name: replace(head, kind=self.name) for name, head in source.heads.items() if len(head.labels) == 1}
-
-    def head_for(self, problem: Problem) -> Head:
-        return Head(self.name, ("score",), is_pair=True)
+        return {name: replace(head, kind="reranking") for name, head in source.heads.items() if len(head.labels) == 1}
 
     def reuse(self, stored: Head, wanted: Head, trains: bool) -> Head:
         return replace(stored, kind=wanted.kind, labels=wanted.labels, is_pair=True, windowed=False, threshold=None)
 
+
+class _RerankingTraining(_RetrievalTraining):
+    training_length = 256
+
     def prepare(self, problem: Problem, head: Head, paths: Paths, is_resumed: bool) -> Problem:
         count = problem.settings.random_negatives
-        train = problem.train and _groups(_with_negatives(problem.train, paths.train[""], count))
+        train = _groups(_with_negatives(problem.train, paths.train[""], count)) if problem.train else ()
         evaluations = {
             prefix: _rankings(_with_negatives(each, paths.evaluations[prefix], count))
             for prefix, each in problem.evaluations.items()
         }
         return replace(problem, train=train, evaluations=evaluations)
+
+
+class RerankingKind(_RetrievalKind):
+    name = "reranking"
+    settings = RerankingSettings
+    needs_triplets = True
+    files = _RerankingFiles()
+    heads = _RerankingHeads()
+    training = _RerankingTraining()
+
+    def head_for(self, problem: Problem) -> Head:
+        return Head(self.name, ("score",), is_pair=True)
 
     def task_class(self) -> Any:
         from mtf_bert.tasks.retrieval.reranking import Reranking

@@ -7,14 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from mtf_bert.graph.loss import Loss
+from mtf_bert.graph.task import Outputs, TaskOutput
 from mtf_bert.tasks.head_task import HeadTask
 from mtf_bert.tasks.retrieval.examples import Group, Ranking, several_texts
 from mtf_bert.tasks.retrieval.scores import ranking_scores
 from mtf_bert.tokenization.tokenizer import Row, Tokenizer
-from mtf_bert.training.task import Loss, Outputs, TaskOutput
 
 if TYPE_CHECKING:
-    from mtf_bert.training.context import Context, Inputs
+    from mtf_bert.graph.context import Context, Inputs
 
 
 class Reranking(HeadTask):

@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from mtf_bert.graph.loss import Loss
+from mtf_bert.graph.task import Outputs, TaskOutput
 from mtf_bert.tasks.head_task import HeadTask, probabilities
 from mtf_bert.tasks.squad.reader import Question
 from mtf_bert.tasks.squad.scores import best_thresholds, score_answers
 from mtf_bert.tokenization.tokenizer import Row, Tokenizer, windows
-from mtf_bert.training.task import Loss, Outputs, TaskOutput
 
 if TYPE_CHECKING:
-    from mtf_bert.training.context import Context, Inputs
+    from mtf_bert.graph.context import Context, Inputs
 
 _STRIDE = 128
 _FEWEST_CANDIDATES = 20  # starts and ends tried in a window, so that a short n-best list changes no answer

@@ -41,4 +41,4 @@ class EntityBreakdown(Breakdown):
 
     def confusion(self) -> Confusion:
         has_outside = len(self.names) in self._type_of.values()
-        return confusion_of(self._pairs, [*self.names, *["O"] * has_outside], "words")
+        return confusion_of(self._pairs, [*self.names, "O"] if has_outside else self.names, "words")

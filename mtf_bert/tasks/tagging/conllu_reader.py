@@ -50,7 +50,7 @@ def _words(text: str, path: str) -> Iterator[tuple[int, dict[str, str] | None]]:
 
 def parse_conllu(text: str, path: str, column: str | None) -> list[Sentence]:
     """Parses the sentences, with the tags in `column`, a name or a number. With None, it reads no tags."""
-    name, sentences = column and _column(column), []
+    name, sentences = _column(column) if column else None, []
     held: dict[int, dict[str, str]] = {}
     for number, word in _words(text, path):
         if word:

@@ -3,17 +3,15 @@
 import itertools
 import os
 import re
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from mtf_bert.config.heads import Head
 from mtf_bert.messages import UserError, warn
-from mtf_bert.tasks.class_weights import balanced
+from mtf_bert.tasks.class_weights import with_class_weights
 from mtf_bert.tasks.kind import TaskKind
+from mtf_bert.tasks.parts import FileRules, HeadRules, SplitRules, TrainingRules
 from mtf_bert.tasks.problem import Paths, Problem
 from mtf_bert.tasks.tagging import conllu_reader, reader, table_reader
 from mtf_bert.text.cells import container_in
@@ -98,48 +96,34 @@ def _inputs(path: str, settings: Any, encoding: str | None, is_conll: Callable[[
         yield from single_texts(inputs_in(rows, path, settings, False))
 
 
-class TaggingKind(TaskKind):
-    name, takes_pairs = "tagging", False
-
-    def likeness(self, path: str, start: str) -> int:
-        name = os.path.basename(path).lower()
-        if (
-            is_conllu(start)
-            or reader.looks_like_tagged_csv(start)
-            or (reader.looks_tagged(start) and ".csv" not in name)
-        ):
-            return 4
-        return 2 if re.search(r"conll|\.(iob|bio)", name) and reader.could_be_conll(start) else 0
-
+class _Files(FileRules):
     def recognises_row(self, row: Mapping[str, Any], settings: Any) -> bool:
         return table_reader.has_tagged_words(row, _named(settings))
 
     def column_flags(self, settings: Any) -> Collection[str]:
         return "text_column", "label_column"
 
-    def read(self, path: str, settings: Any, encoding: str | None, has_labels: bool) -> Sequence[Any]:
-        named = _named(settings)
-        if not has_labels:  # a run's file of lines is CoNLL, with or without its tags
-            inputs = _inputs(path, settings, encoding, lambda start: not _has_texts(start, path, settings))
-            return [each.example for each in inputs]
-        content = read_content(path, encoding, named.wanted)
-        table = table_reader.table_in(content, path, named) if isinstance(content, str) else content
-        if table:
-            return reader.with_named_tags(table_reader.sentences_in(table, named, has_tags=True), settings.labels)
-        return reader.with_named_tags(_conll_sentences(str(content), path, settings, has_tags=True), settings.labels)
+    def read_inputs(self, path: str, has_format: bool, settings: Any) -> Iterable[Input]:
+        def is_conll(start: str) -> bool:
+            return _is_tagged(start) or (has_format and not _has_texts(start, path, settings))
 
+        return _inputs(path, settings, settings.encoding, is_conll)
+
+
+class _Splitting(SplitRules):
     def split_keys(self, examples: Sequence[Any], settings: Any) -> Iterable[tuple[str, Collection[str]]]:
         return ((" ".join(each.words), each.tags) for each in examples)
 
     def texts_of(self, example: reader.Sentence) -> Sequence[str]:
         return (" ".join(example.words),)
 
-    def head_for(self, problem: Problem) -> Head | None:
-        return reader.find_tags(problem.train) if problem.train else None
 
+class _Heads(HeadRules):
     def reuse(self, stored: Head, wanted: Head, trains: bool) -> Head | None:
         return stored if set(wanted.labels) <= set(stored.labels) else super().reuse(stored, wanted, trains)
 
+
+class _Training(TrainingRules):
     def prepare(self, problem: Problem, head: Head, paths: Paths, is_resumed: bool) -> Problem:
         def checked(sentences: Sequence[reader.Sentence]) -> Sequence[reader.Sentence]:
             if (named := reader.with_named_tags(sentences, head.labels)) is not sentences:
@@ -154,12 +138,40 @@ class TaggingKind(TaskKind):
         evaluations = {prefix: checked(each) for prefix, each in problem.evaluations.items()}
         if problem.train and not is_resumed:
             head = replace(head, whole_words=learn_whole_words([each.words for each in problem.train]))
-        return replace(problem, head=head, train=checked(problem.train), evaluations=evaluations)
+        return with_class_weights(replace(problem, head=head, train=checked(problem.train), evaluations=evaluations))
 
-    def balanced_weights(self, problem: Problem) -> np.ndarray:
-        assert problem.head
-        counts = Counter(tag for each in problem.train for tag in each.tags)
-        return balanced(np.array([counts[tag] for tag in problem.head.labels]))
+
+class TaggingKind(TaskKind):
+    name = "tagging"
+    takes_pairs = False
+    files = _Files()
+    splitting = _Splitting()
+    heads = _Heads()
+    training = _Training()
+
+    def likeness(self, path: str, start: str) -> int:
+        name = os.path.basename(path).lower()
+        if (
+            is_conllu(start)
+            or reader.looks_like_tagged_csv(start)
+            or (reader.looks_tagged(start) and ".csv" not in name)
+        ):
+            return 4
+        return 2 if re.search(r"conll|\.(iob|bio)", name) and reader.could_be_conll(start) else 0
+
+    def read(self, path: str, settings: Any, encoding: str | None, has_labels: bool) -> Sequence[Any]:
+        named = _named(settings)
+        if not has_labels:  # a run's file of lines is CoNLL, with or without its tags
+            inputs = _inputs(path, settings, encoding, lambda start: not _has_texts(start, path, settings))
+            return [each.example for each in inputs]
+        content = read_content(path, encoding, named.wanted)
+        table = table_reader.table_in(content, path, named) if isinstance(content, str) else content
+        if table:
+            return reader.with_named_tags(table_reader.sentences_in(table, named, has_tags=True), settings.labels)
+        return reader.with_named_tags(_conll_sentences(str(content), path, settings, has_tags=True), settings.labels)
+
+    def head_for(self, problem: Problem) -> Head | None:
+        return reader.find_tags(problem.train) if problem.train else None
 
     def task_class(self) -> Any:
         from mtf_bert.tasks.tagging.task import Tagging
@@ -170,12 +182,6 @@ class TaggingKind(TaskKind):
         sentences = (zip(each["words"], each["tags"], strict=True) for each in predictions)
         blocks = ("".join(f"{as_text(word)}\t{as_text(tag)}\n" for word, tag in each) + "\n" for each in sentences)
         return {"predictions.conll": "".join(blocks)}
-
-    def read_inputs(self, path: str, has_format: bool, settings: Any) -> Iterable[Input]:
-        def is_conll(start: str) -> bool:
-            return _is_tagged(start) or (has_format and not _has_texts(start, path, settings))
-
-        return _inputs(path, settings, settings.encoding, is_conll)
 
     def prediction_keys(self, head: Head) -> Collection[str]:
         return "words", "tags", "entities"

@@ -6,16 +6,17 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from mtf_bert.graph.loss import Loss
+from mtf_bert.graph.task import Outputs, TaskOutput
 from mtf_bert.tasks import class_weights
 from mtf_bert.tasks.head_task import HeadTask, labelled_outputs
 from mtf_bert.tasks.tagging.breakdown import EntityBreakdown
 from mtf_bert.tasks.tagging.reader import Sentence
 from mtf_bert.tasks.tagging.tags import entities, entity_scores
 from mtf_bert.tokenization.tokenizer import Row, Tokenizer, windows
-from mtf_bert.training.task import Loss, Outputs, TaskOutput
 
 if TYPE_CHECKING:
-    from mtf_bert.training.context import Context, Inputs
+    from mtf_bert.graph.context import Context, Inputs
 
 
 class Tagging(HeadTask):

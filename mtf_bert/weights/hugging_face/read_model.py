@@ -9,12 +9,13 @@ from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.config.foreign_keys import keys_to_carry
 from mtf_bert.config.heads import Head
 from mtf_bert.config.limits import MAX_SEQ_LENGTH
-from mtf_bert.config.shapes import DECODER, TRANSFORM, WORD_BIAS, WORDS, head_scope, weight_shapes
+from mtf_bert.config.variable_names import DECODER, TRANSFORM, WORD_BIAS, WORDS, head_scope
 from mtf_bert.families.family import Family
 from mtf_bert.families.naming import Naming
 from mtf_bert.families.registry import config_of
 from mtf_bert.families.stored import Stored
 from mtf_bert.messages import UserError, warn
+from mtf_bert.plain.weights import weight_records
 from mtf_bert.storage.structured import read_json
 from mtf_bert.tokenization.pretrained import Finder, find_vocabulary, read_options
 from mtf_bert.tokenization.word_cutting import without_cutting
@@ -80,7 +81,7 @@ def hugging_face_source(name: str, find_anywhere: Finder) -> Source:
     naming = family.naming(heads, any(key.startswith(family.prefix) for key in stored))
     stored, is_tied = _with_ties(stored, naming, config.tie_word_embeddings)
     config = config.replace(tie_word_embeddings=is_tied)
-    tensors = naming.to_ours(stored, weight_shapes(config, heads), name)
+    tensors = naming.to_ours(stored, weight_records(config, heads), name)
     if keys.get("decoder_bias") is False and f"{TRANSFORM}dense/kernel" in tensors and not heads:
         tensors.setdefault(WORD_BIAS, Stored((config.vocab_size,), lambda: np.zeros(config.vocab_size, np.float32)))
     if not (heads or head_fault):

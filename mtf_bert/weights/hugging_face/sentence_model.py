@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from mtf_bert.config.heads import TEXT_KINDS, Head
-from mtf_bert.config.shapes import head_modules, head_scope
+from mtf_bert.config.heads import TEXT_KINDS, Head, head_modules
+from mtf_bert.config.variable_names import head_scope
 from mtf_bert.messages import UserError
+from mtf_bert.plain.weights import embedder_weights
 from mtf_bert.tokenization.pretrained import Finder
 from mtf_bert.weights.hugging_face.finder import below
 from mtf_bert.weights.hugging_face.head_keys import text_head
@@ -170,7 +171,7 @@ def _write_cross_encoder(source: Source, name: str, head: Head, folder: str) -> 
         write_list([], folder)
         return []
     write_modules(modules, source.config.d_model, source.tensors(), folder, SCORES)
-    return list(modules.weight_shapes(source.config.d_model))
+    return list(embedder_weights(modules, source.config.d_model))
 
 
 def write_sentence_model(source: Source, folder: str) -> list[str]:
@@ -188,7 +189,7 @@ def write_sentence_model(source: Source, folder: str) -> list[str]:
         )
         write_settings(settings, folder)
         write_modules(embedder, source.config.d_model, source.tensors(), folder, VECTOR)
-        return list(embedder.weight_shapes(source.config.d_model))
+        return list(embedder_weights(embedder, source.config.d_model))
     for name, head in source.heads.items():
         if head.kind in (*TEXT_KINDS, "reranking"):
             return _write_cross_encoder(source, name, head, folder)

@@ -12,6 +12,7 @@ from mtf_bert.config.embedder import NORMALIZE, POOLINGS, Embedder, VectorLayer
 from mtf_bert.config.foreign_keys import refuse_other_keys, require_values, warn_of_unknown_keys
 from mtf_bert.families.stored import Stored
 from mtf_bert.messages import UserError, quote
+from mtf_bert.plain.weights import embedder_weights
 from mtf_bert.storage import files
 from mtf_bert.storage.decoding import read_text
 from mtf_bert.storage.structured import parse_json, read_json, typed, write_json
@@ -138,7 +139,7 @@ def _transposed(stored: Stored) -> Stored:
 
 def _layer_tensors(embedder: Embedder, hidden_size: int, scope: str) -> dict[str, tuple[str, tuple[int, ...]]]:
     """Returns our name and shape for each of their tensors in one layer."""
-    shapes = embedder.weight_shapes(hidden_size)
+    shapes = {name: each.shape for name, each in embedder_weights(embedder, hidden_size).items()}
     return {theirs: (name, shapes[name]) for ours, theirs in _TENSORS.items() if (name := f"{scope}/{ours}") in shapes}
 
 

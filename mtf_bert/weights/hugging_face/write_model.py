@@ -4,10 +4,11 @@ from collections.abc import Collection
 from typing import Any
 
 from mtf_bert.config.heads import Head
-from mtf_bert.config.shapes import DECODER, POOLER, WORD_BIAS, weight_shapes
+from mtf_bert.config.variable_names import DECODER, POOLER, WORD_BIAS
 from mtf_bert.families.architectures import ARCHITECTURES
 from mtf_bert.families.family import Family
 from mtf_bert.families.registry import family_for
+from mtf_bert.plain.weights import weight_records
 from mtf_bert.storage import files
 from mtf_bert.storage.structured import write_json
 from mtf_bert.tokenization.pretrained import write_pretrained
@@ -76,7 +77,7 @@ def write_hugging_face(source: Source, folder: str) -> list[str]:
     named = [name for name in tensors if naming.their_name(name)]
     ending, unwanted = _architecture(family, head if in_class else None, named)
     kept = {name: tensors[name] for name in named if not name.startswith(unwanted)}
-    theirs = naming.to_theirs(kept, weight_shapes(config, in_class))
+    theirs = naming.to_theirs(kept, weight_records(config, in_class))
     if DECODER in kept and WORD_BIAS in kept:  # untied, the decoder has a bias of its own too
         theirs[f"{family.decoder}.bias"] = theirs[family.word_bias]
     write_weights(theirs, folder)

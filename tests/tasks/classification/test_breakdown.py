@@ -10,10 +10,10 @@ from sklearn.utils.class_weight import compute_class_weight
 
 from mtf_bert.config.declare import make_settings
 from mtf_bert.config.heads import Head
-from mtf_bert.jobs.finetuning.class_report import draw_confusion, report
 from mtf_bert.messages import UserError
 from mtf_bert.storage.run_folder import RunFolder
 from mtf_bert.tasks.breakdown import MOST_DRAWN, MOST_MISTAKES
+from mtf_bert.tasks.class_report import draw_confusion, report
 from mtf_bert.tasks.class_weights import balanced, given_weights
 from mtf_bert.tasks.classification import ranking
 from mtf_bert.tasks.classification.labels import MultiHot

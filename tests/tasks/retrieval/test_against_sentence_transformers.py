@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 from scipy.stats import spearmanr
 
 from mtf_bert import finetune, load
-from mtf_bert.jobs.shipping import convert
+from mtf_bert.commands.shipping import convert
 from tests.support.models import change_json, write_model
 from tests.support.samples import logged
 

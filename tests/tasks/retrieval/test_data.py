@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from sklearn.metrics import ndcg_score
 
 from mtf_bert import UserError
-from mtf_bert.jobs.finetuning.reading import Stages, read_problem
+from mtf_bert.finetuning.reading import Stages, read_problem
 from mtf_bert.layout.packing import deal
+from mtf_bert.tasks.reading import examples_in
 from mtf_bert.tasks.registry import kind_of_file
 from mtf_bert.tasks.retrieval.kinds import EmbeddingKind
 from mtf_bert.tasks.retrieval.scores import ranking_scores
@@ -27,7 +28,7 @@ TEXTS = st.text('ab ,;"é', min_size=1, max_size=6).filter(lambda text: text == 
 
 def read(content, name="pairs.csv", **settings):
     Path(name).write_text(content)
-    return EmbeddingKind().examples_in(name, TaskSettings(**settings), None, True)
+    return examples_in(EmbeddingKind(), name, TaskSettings(**settings), None, True)
 
 
 @given(st.lists(st.builds(Triplet, TEXTS, TEXTS, st.lists(TEXTS, max_size=2).map(tuple)), min_size=1, max_size=4))

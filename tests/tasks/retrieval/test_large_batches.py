@@ -10,8 +10,8 @@ from scipy.special import logsumexp
 
 from mtf_bert import finetune
 from mtf_bert.compat import mtf, tf
-from mtf_bert.runtime.processors import Processors
 from mtf_bert.tasks.retrieval import graphs
+from mtf_bert.xla.processors import Processors
 from tests.support import meshes
 from tests.support.finetuning import from_nothing
 from tests.support.processes import needs_jax

@@ -8,7 +8,7 @@ import pandas
 import pytest
 
 from mtf_bert import UserError
-from mtf_bert.jobs.inference import read_inputs
+from mtf_bert.commands.inference import read_inputs
 from mtf_bert.tasks.registry import kind_named
 from mtf_bert.tokenization.tokenizer import Tokenizer
 from mtf_bert.tokenization.vocabulary import SPECIAL_TOKENS, Vocabulary

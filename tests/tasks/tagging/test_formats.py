@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mtf_bert import UserError
+from mtf_bert.commands.inference import read_inputs
 from mtf_bert.config.heads import Head
-from mtf_bert.jobs.inference import read_inputs
 from mtf_bert.tasks.problem import Problem
 from mtf_bert.tasks.tagging.conllu_reader import parse_conllu
 from mtf_bert.tasks.tagging.kind import TaggingKind
@@ -58,7 +58,9 @@ def test_numbers_without_names_draw_a_warning(capsys):
     assert problem_of(path).head.labels == ("0", "2", "10") and "name them in order" in capsys.readouterr().err
     kind, flags = TaggingKind(), TaskSettings()
     sentences = kind.read(saved(as_json_lines([{"words": ["a", "b"], "tags": [2, 0]}])), flags, None, True)
-    problem = kind.prepare(Problem("t", flags, evaluations={"": sentences}), Head("tagging", tuple(NAMES)), None, False)
+    problem = kind.training.prepare(
+        Problem("t", flags, evaluations={"": sentences}), Head("tagging", tuple(NAMES)), None, False
+    )
     assert problem.evaluations[""][0].tags == ("B-x", "O") and "0 = O, 1 = I-x" in capsys.readouterr().err
 
 

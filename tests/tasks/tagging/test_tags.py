@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from mtf_bert import UserError
 from mtf_bert.config.declare import make_settings
-from mtf_bert.jobs.finetuning.reading import Stages, read_problem
+from mtf_bert.finetuning.reading import Stages, read_problem
 from mtf_bert.tasks.registry import kind_of_file
 from mtf_bert.tasks.tagging import reader as conll
 from mtf_bert.tasks.tagging.tags import entities, entity_scores

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mtf_bert import UserError
-from mtf_bert.jobs.inference import read_inputs
+from mtf_bert.commands.inference import read_inputs
 from mtf_bert.tasks.tagging.kind import TaggingKind
 from tests.support.formats import FORMATS, saved
 from tests.support.reading import problem_of

@@ -1,0 +1,1 @@
+"""Starts a job's processes, joins them, and ends them together."""

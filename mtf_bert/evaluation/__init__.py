@@ -1,0 +1,1 @@
+"""A run's evaluations: their history, the best checkpoint, early stopping."""

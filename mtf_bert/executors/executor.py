@@ -1,0 +1,83 @@
+"""What the training loop asks of a backend: to take steps, compute outputs, save and restore."""
+
+import abc
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from tqdm import tqdm
+
+from mtf_bert.data.stream import IS_REAL
+from mtf_bert.executors.checkpointer import Checkpointer
+from mtf_bert.executors.errors import not_in_checkpoint
+from mtf_bert.executors.feed import Feed
+from mtf_bert.executors.program import Program
+from mtf_bert.graph.task import Outputs
+from mtf_bert.weights.bundle import Part
+from mtf_bert.weights.checkpoint import Checkpoint
+
+
+class Finished(NamedTuple):
+    """Steps that have ended."""
+
+    metrics: Sequence[Mapping[str, float]]
+    seconds: float
+
+
+class Executor(abc.ABC):
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.step = program.folder.saved_step()
+        """The number of steps that have been started."""
+        self.checkpointer = Checkpointer(program.folder, program.keeping)
+
+    @abc.abstractmethod
+    def prepare_training(self, feed: Feed) -> None:
+        """Does whatever slow work the next step still needs, such as building, compiling and restoring."""
+
+    @abc.abstractmethod
+    def train(self, feed: Feed, until_step: int) -> list[Finished]:
+        """Starts one step or more, and returns those that have ended since the last call."""
+
+    def finish_steps(self) -> list[Finished]:
+        """Waits for the steps that are still running."""
+        return []
+
+    def agree(self, requests: Sequence[int]) -> Sequence[int]:
+        """Returns the largest of each of the processes' requests. It may answer one call late, alike on all."""
+        return requests
+
+    @abc.abstractmethod
+    def save(self, waits: bool) -> None:
+        """Saves the present step. Unless it `waits`, the files may still be on their way when it returns."""
+
+    @abc.abstractmethod
+    def outputs(self, feed: Feed, checkpoint: str | None) -> Iterator[Outputs]:
+        """Yields the task's outputs for each batch, from a checkpoint or else from the first weights."""
+
+    @abc.abstractmethod
+    def close(self, but: Feed | None = None) -> None:
+        """Frees what it has built for its feeds. Steps that were not saved are lost."""
+
+    def real_outputs(self, feed: Feed, batch_count: int | None, checkpoint: str | None) -> Iterator[Outputs]:
+        """Yields each batch's outputs, without its padding rows. The default checkpoint is the latest."""
+        computed = self.outputs(feed, checkpoint or self.program.folder.latest_checkpoint())
+        for batch in tqdm(computed, "predicting", batch_count, leave=False, unit="batch", delay=5, disable=None):
+            yield {name: rows[batch[IS_REAL] > 0] for name, rows in batch.items() if name != IS_REAL}
+
+    @property
+    def _present_checkpoint(self) -> str | None:
+        return self.program.folder.checkpoint(self.step) if self.step else None
+
+    def _write(self, parts: Iterable[Part], own_bytes: int, waits: bool) -> None:
+        monitor = self.program.monitor
+        prepare = monitor.record_save() if monitor else lambda: None
+        self.checkpointer.save(self.step, parts, own_bytes, prepare, waits)
+
+    def _open(self, prefix: str, shapes: Mapping[str, Sequence[int]]) -> Checkpoint:
+        """Opens a checkpoint, which must have tensors of these shapes."""
+        self.checkpointer.wait()
+        checkpoint = Checkpoint(prefix)
+        for name, shape in shapes.items():
+            if checkpoint.shapes.get(name) != tuple(shape):
+                raise not_in_checkpoint(f"{name} of shape {list(shape)}")
+        return checkpoint

@@ -1,0 +1,1 @@
+"""What devices can hold, compute and send, and what this machine has."""

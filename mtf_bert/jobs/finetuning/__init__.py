@@ -1,1 +1,0 @@
-"""`finetune`: `job` checks the settings, `reading` makes a `Problem` of each task's files, and `steps` trains."""

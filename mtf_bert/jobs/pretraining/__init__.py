@@ -1,1 +1,0 @@
-"""`pretrain`: `job` checks the settings, `data` finds or builds the records, and `steps` trains."""

@@ -1,0 +1,1 @@
+"""`pretrain`: `job` checks the settings, `data` finds or builds the records, and `training` trains."""

@@ -1,1 +1,0 @@
-"""The objectives of pre-training."""

@@ -1,0 +1,1 @@
+"""Opens the devices, settles the layout, and runs the one training loop."""

@@ -1,1 +1,0 @@
-"""The Task interface, the one `model_fn`, its hooks, and the loops that drive it."""
