@@ -18,7 +18,7 @@ _WIDTH = 100
 _SECTIONS = {
     "Training": ("pretrain", "finetune", "RunResult"),
     "Using a model": ("load", "Encoder", "Encoded"),
-    "Your own task": ("Task", "TaskOutput", "Loss", "Context", "Tokenizer", "Trained"),
+    "Your own task": ("Task", "TaskOutput", "Loss", "ExtraEncoder", "Context", "Tokenizer", "Trained"),
     "Your own graph": (
         "BertConfig",
         "BertModel",
