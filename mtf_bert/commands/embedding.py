@@ -14,7 +14,7 @@ from mtf_bert.config.using import EmbedSettings
 from mtf_bert.messages import UserError, each_warning_once, say
 from mtf_bert.storage.decoding import STANDARD_INPUT
 from mtf_bert.tasks.kind import json_lines
-from mtf_bert.text.inputs import DOCUMENTS, Input, stream_inputs
+from mtf_bert.text.inputs import DOCUMENTS, InferenceInput, stream_inputs
 from mtf_bert.tokenization.tokenizer import LostText
 
 
@@ -43,9 +43,9 @@ def embed(source_name: str, **given: Any) -> None:
     width = source.required_embedder().asked_width(settings.dimensions, source.config.d_model)
     source.required_embedder().prompt(settings.prompt, settings.prompt_name)
 
-    def read() -> Iterator[Input]:
+    def read() -> Iterator[InferenceInput]:
         inputs = stream_inputs(path, settings, settings.encoding, False, DOCUMENTS)
-        return (Input(example.text, kept.of(cells, number)) for number, (example, cells) in enumerate(inputs))
+        return (InferenceInput(example.text, kept.of(cells, number)) for number, (example, cells) in enumerate(inputs))
 
     stream = streams.Stream(read, streams.is_pipe(path))
     with open_encoder(source, settings, lost) as model:

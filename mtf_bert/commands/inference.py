@@ -26,7 +26,7 @@ from mtf_bert.tasks import own_task
 from mtf_bert.tasks.kind import TaskKind, json_lines
 from mtf_bert.tasks.reading import table_inputs
 from mtf_bert.tasks.registry import KINDS, kind_of_file, kind_of_head, with_task_options
-from mtf_bert.text.inputs import Input
+from mtf_bert.text.inputs import InferenceInput
 from mtf_bert.text.tables import MAX_LINE_CHARACTERS
 from mtf_bert.text.unsupported import refuse_lookalikes
 from mtf_bert.tokenization.tokenizer import LostText, Tokenizer
@@ -110,7 +110,7 @@ def load(
     return Encoder(*_with_engine(found, parsed), parsed.max_seq_length, task=task)
 
 
-def read_inputs(kind: TaskKind, settings: PredictSettings) -> Iterable[Input]:
+def read_inputs(kind: TaskKind, settings: PredictSettings) -> Iterable[InferenceInput]:
     path = settings.predict_file or STANDARD_INPUT
     is_file = os.path.isfile(path) or (files.is_remote(path) and not files.is_folder(path))
     found = kind_of_file(path, settings.encoding) if is_file else KINDS[0]
@@ -137,12 +137,12 @@ def predict(source_name: str, **given: Any) -> None:
         kind = kind_of_head(head)
         kept = KeptColumns(settings.keep_columns, path, kind.prediction_keys(head))
 
-    def read() -> Iterator[Input]:
+    def read() -> Iterator[InferenceInput]:
         inputs = own_task.read_inputs(task, path, settings) if task else read_inputs(kind, settings)
         for number, (example, cells) in enumerate(inputs):
             if not task:
                 kind.heads.check_inputs([example := kind.as_example(example, number)], head)
-            yield Input(example, kept.of(cells, number))
+            yield InferenceInput(example, kept.of(cells, number))
 
     stream, lost = streams.Stream(read, streams.is_pipe(path)), LostText()
     with streams.text_output(settings.output) as write, open_encoder(source, settings, lost, task) as model:

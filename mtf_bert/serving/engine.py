@@ -4,7 +4,7 @@ import functools
 import math
 import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
@@ -12,11 +12,13 @@ from typing import Any
 import numpy as np
 
 from mtf_bert.config.mesh import LayoutSettings
+from mtf_bert.config.variable_names import head_scope
 from mtf_bert.data.row_records import RowFormat
 from mtf_bert.data.stream import IS_REAL
 from mtf_bert.families.stored import Stored
 from mtf_bert.graph.task import Outputs, Task, all_features
 from mtf_bert.messages import UserError
+from mtf_bert.plain.weights import embedder_weights, weight_records
 from mtf_bert.serving.encoder import CLOSED
 from mtf_bert.serving.programs import PjrtPrograms, Predictor, SessionPrograms
 from mtf_bert.serving.row_sharing import joined, power_of_two, row_length, share_rows
@@ -24,7 +26,6 @@ from mtf_bert.tasks.inspection import SharingTask
 from mtf_bert.tokenization.tokenizer import Row
 from mtf_bert.weights.source import Source
 
-_ONLY_FOR_TRAINING = ("generator/", "teacher/", "discriminator/")
 _TOKENS_A_BATCH = 2048
 _BATCHES_AT_ONCE = 2  # one leaves cores idle between its matmuls
 
@@ -36,12 +37,23 @@ def _row_format(task: Task, rows: Sequence[Row], length: int) -> RowFormat:
     return replace(form, shapes={**form.shapes, **{name: (power_of_two(*form.shapes[name]),) for name in padded}})
 
 
+def _servable(source: Source) -> Mapping[str, Stored]:
+    """Leaves out what only training reads, such as an objective's extra encoders. The user's own task may read any."""
+    if source.own_task:
+        return source.tensors()
+    known = weight_records(source.config, source.heads)
+    if source.embedder:
+        known |= embedder_weights(source.embedder, source.config.d_model)
+    heads = tuple(f"{head_scope(name)}/" for name in source.heads)  # some have layers of their own
+    return {name: each for name, each in source.tensors().items() if name in known or name.startswith(heads)}
+
+
 class MeshEngine:
     """Runs tasks on a loaded model. Dimensions are static, so it lowers a graph for each of a few batch shapes."""
 
     def __init__(self, source: Source, settings: LayoutSettings) -> None:
         """Reads the weights now, so that the model keeps working whatever happens to its files."""
-        stored = {name: each for name, each in source.tensors().items() if not name.startswith(_ONLY_FOR_TRAINING)}
+        stored = _servable(source)
         self._unplaced = {name: each.read() for name, each in stored.items()}
         self._has_experts = source.config.has_experts
         held = {

@@ -1,1 +1,4 @@
-"""Paths (local or remote), safe writes, decoding, and the run folder. Only a remote path loads TensorFlow."""
+"""Where bytes live: local and remote paths, safe writes, locks, decoding, and the run folder with its logs.
+
+What a text or a table means belongs in `text`. Nothing here loads TensorFlow.
+"""

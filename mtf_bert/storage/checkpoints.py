@@ -16,14 +16,14 @@ _A_DAY = 24 * 3600
 
 
 def _files_of(folder: RunFolder, stem: str) -> dict[str, int]:
-    """Each with its step. An index comes after its data."""
+    """Maps each checkpoint file's name to its step. An index comes after its data."""
     pattern = re.compile(rf"{re.escape(stem)}-(\d+)\.(index|data-\d+-of-\d+)")
     return {name: int(found[1]) for name in files.names_in(folder.path) if (found := pattern.fullmatch(name))}
 
 
 @world.on_first
 def steps_saved(folder: RunFolder) -> list[int]:
-    """In order, up to the one that the folder's list names as its latest."""
+    """Returns the saved steps in order, up to the one that the folder lists as its latest."""
     steps = sorted(set(_files_of(folder, CHECKPOINT_STEM).values()))
     listed = folder.listed_checkpoints()
     if not listed:
@@ -41,7 +41,8 @@ def list_as_latest(folder: RunFolder, step: int, keep: int, keep_every_hours: fl
     """Lists a new checkpoint, and removes those before the last `keep`, but for one in each period. 0 keeps all."""
     names = [name for name in folder.listed_checkpoints()[1:] if run_folder.step_of(name) < step]
     names.append(f"{CHECKPOINT_STEM}-{step}")
-    old, last_kept = names[:-keep] if keep else [], folder.last_kept_time(unless=step)
+    old = names[:-keep] if keep else []
+    last_kept = folder.last_kept_time(unless=step)
     _write_list(folder, names[len(old) :])
     for name in old:
         index = folder.file(f"{name}.index")
@@ -62,7 +63,7 @@ def remove_step(folder: RunFolder, step: int) -> None:
 
 
 def go_back(folder: RunFolder, step: int) -> None:
-    """Make `step` the latest. Later checkpoints, and what came of them, move to a folder of their own."""
+    """Makes `step` the latest. Later checkpoints, and what came of them, move to a folder of their own."""
     later = [name for stem in (CHECKPOINT_STEM, BEST_STEM) for name, at in _files_of(folder, stem).items() if at > step]
     for name, at in ((BEST, folder.best().get("step")), (EVAL_RESULTS, folder.eval_results().get("global_step"))):
         if (at or 0) > step:
@@ -98,7 +99,10 @@ def remove_unfinished(folder: RunFolder) -> None:
         elif re.fullmatch(pattern, name):
             for inner in files.names_in(folder.file(name)):
                 files.remove(files.join(folder.file(name), inner))
-            (files.remove_empty_folder if files.is_folder(folder.file(name)) else files.remove)(folder.file(name))
+            if files.is_folder(folder.file(name)):
+                files.remove_empty_folder(folder.file(name))
+            else:
+                files.remove(folder.file(name))
 
 
 def keep_as_best(folder: RunFolder, evaluation: Mapping[str, Any]) -> None:

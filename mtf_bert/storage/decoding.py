@@ -32,18 +32,19 @@ _OTHER_FORMATS = {
     rb"[\x50-\x5f]\x2a\x4d\x18": "compressed with Zstandard by pzstd. Decompress it, or compress it with zstd.",
 }
 _SAMPLE_BYTES = 4096
+_SURELY_UTF_8 = 8  # letters beyond ASCII: only a few of an older encoding ever pass for UTF-8
 _PIPE_BYTES = 1 << 16
 _MAX_COPIED_BYTES = 2 << 30
 _PART_CHARACTERS = 1 << 20
 _HELD_CHARACTERS = 32 << 20  # a longer file is measured before it is held
 MAX_PIPED = 256 << 20  # a pipe is held as it arrives, and may have no end
-_SURELY_UTF_8 = 8  # letters beyond ASCII
+_WITH_BYTE_ORDER_MARK = ("utf-8-sig", "utf-16", "utf-32")
 _BAD_BYTE = "\udfff"  # no valid text has it
 codecs.register_error("mtf_bert.mark", lambda error: (_BAD_BYTE, error.end))
 SURROGATES = re.compile("[\ud800-\udfff]")
 """Halves of characters, which JSON's escapes can spell and `tokenizers` refuses."""
 STANDARD_INPUT = "standard input"
-"""In place of a path. Real paths are made absolute, so none is spelt like this."""
+"""Name that stands in for a path. Real paths are made absolute, so none is spelt like this."""
 
 
 class _StandardInput(io.RawIOBase):
@@ -71,12 +72,12 @@ class BinaryFile:
         opened: Any = xopen(raw, "rb", threads=0)
         self.stream: io.BufferedReader = raw if opened is raw else io.BufferedReader(opened)
         self.start = self.stream.peek(_SAMPLE_BYTES)
-        """These are its first bytes. Of a pipe, they are those that came in the first read."""
+        """First bytes of the content; for a pipe, those of the first read."""
         self.table_format = _format_of(self.start, _TABLES)
 
     @property
     def bytes_read(self) -> int:
-        """Of the file as stored, to within a buffer."""
+        """Position in the file as stored, to within a buffer."""
         return self._raw.tell()
 
     @contextlib.contextmanager
@@ -99,16 +100,21 @@ class BinaryFile:
 class TextFile:
     """An open text file. Line ends read as `\\n`."""
 
-    def __init__(self, binary: BinaryFile, encoding: str | None, is_settled: bool) -> None:
+    def __init__(self, binary: BinaryFile, declared: str | None) -> None:
         self.path, self.can_rewind, self.binary = binary.path, binary.can_rewind, binary
-        self.encoding = _choose_encoding(self.path, binary.start[:_SAMPLE_BYTES], encoding)
-        if self.can_rewind and not is_settled and not _is_unicode(self.encoding):
-            self.encoding = _asked_or_utf_8(self.path, binary.stream, self.encoding)
-        self.stream = io.TextIOWrapper(binary.stream, self.encoding)
+        self.encoding: str = json.detect_encoding(binary.start)  # UTF-8, -16 or -32, by the first four bytes
+        try:
+            if declared and codecs.lookup(declared).name.startswith("utf"):
+                self.encoding = self.encoding if self.encoding in _WITH_BYTE_ORDER_MARK else declared
+            elif declared and self.encoding == "utf-8":
+                self.encoding = _declared_or_utf_8(binary, declared)
+            self.stream = io.TextIOWrapper(binary.stream, self.encoding)
+        except (LookupError, ValueError):
+            raise UserError(f"--encoding {quote(declared)} is not an encoding. Try utf-8, cp1252 or latin-1.") from None
 
     @property
     def arrived(self) -> str:
-        """The text of its first bytes, which can be read without waiting."""
+        """Text of the first bytes, which can be read without waiting."""
         return self.binary.start.decode(self.encoding, "ignore")
 
     def lines(self, limit: int) -> Iterator[str]:
@@ -118,6 +124,11 @@ class TextFile:
                 raise _long_line(self.path, number, limit)
             yield line.removeprefix("\ufeff")  # where files were joined
 
+    def lines_again(self, limit: int) -> Iterator[str]:
+        """Yields the lines from the start, without moving this stream."""
+        with open_text(self.path, self.encoding, has_encoding_flag=True) as again:
+            yield from again.lines(limit)
+
     def warn_of_stray_returns(self) -> None:
         if isinstance(endings := self.stream.newlines, tuple) and "\r" in endings:
             warn(
@@ -126,8 +137,8 @@ class TextFile:
             )
 
     def first_bad_line(self) -> int | None:
-        """Found by reading again, since the decoder runs ahead of the lines that it has given."""
-        with contextlib.suppress(*_damage(), UnicodeError):  # a pipe can't be read again
+        """Reads the file again to find the line that does not decode, since the decoder reads ahead."""
+        with contextlib.suppress(*_decompression_errors(), UnicodeError):  # a pipe can't be read again
             self.stream.seek(0)
             self.stream.reconfigure(errors="mtf_bert.mark")
             line = 1
@@ -137,36 +148,6 @@ class TextFile:
                 if mark:
                     return line
         return None
-
-
-def _is_unicode(encoding: str, forms: str | tuple[str, ...] = "utf") -> bool:
-    return codecs.lookup(encoding).name.startswith(forms)
-
-
-def _letters_in_utf_8(binary: io.BufferedReader) -> str:
-    """The first few beyond ASCII, if the whole file is sound UTF-8."""
-    decoder, letters = codecs.getincrementaldecoder("utf-8")(), ""
-    try:
-        while part := binary.read(_PART_CHARACTERS):
-            text = decoder.decode(part)
-            if len(letters) < _SURELY_UTF_8 and not text.isascii():
-                letters += re.sub("[\0-\x7f]+", "", text)[:_SURELY_UTF_8]
-        decoder.decode(b"", final=True)
-    except UnicodeError:
-        return ""
-    finally:
-        binary.seek(0)
-    return letters
-
-
-def _asked_or_utf_8(path: str, binary: io.BufferedReader, asked: str) -> str:
-    """One --encoding serves all of a run's files. Only a few letters of an older encoding ever pass for UTF-8."""
-    letters = _letters_in_utf_8(binary)
-    if not 0 < len(letters) < _SURELY_UTF_8:
-        return "utf-8" if letters else asked
-    chosen = "utf-8" if letters.encode(asked, "ignore").decode(asked) == letters else asked
-    warn(f"{path} may be {asked} or UTF-8, and is read as {chosen}. A byte order mark would settle it.")
-    return chosen
 
 
 def _format_of(start: bytes, formats: dict[bytes, str]) -> str | None:
@@ -182,24 +163,41 @@ def refuse_binary_formats(path: str, start: bytes) -> None:
         raise UserError(f"{path} is {message}")
 
 
-def _choose_encoding(path: str, sample: bytes, asked: str | None) -> str:
-    """Never guesses among older encodings: on short files, the libraries that do so often pick a wrong one."""
-    if (marked := json.detect_encoding(sample)) in ("utf-8-sig", "utf-16", "utf-32"):  # by its byte order mark
-        return marked
-    refuse_binary_formats(path, sample)
-    if asked:
-        try:
-            "".encode(asked)
-        except (LookupError, ValueError):
-            raise UserError(f"--encoding {quote(asked)} is not an encoding. Try utf-8, cp1252 or latin-1.") from None
-        if _is_unicode(asked, ("utf-16", "utf-32")):
-            return asked
-    even, odd = sample[0::2].count(0), sample[1::2].count(0)
-    if max(even, odd) > len(sample) / 4 and min(even, odd) < len(sample) / 50:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    if even + odd > max(len(sample) / 100, 1) or sample.startswith(b"%PDF"):
-        raise UserError(f"{path} is not a text file. Save it as UTF-8 text, or leave it out.")
-    return asked or "utf-8"
+def _refuse_non_text(file: TextFile, declared: str | None) -> None:
+    start = file.binary.start[:_SAMPLE_BYTES]
+    refuse_binary_formats(file.path, start)
+    text = start.decode(file.encoding, "ignore")
+    is_binary = text.count("\0") > max(len(text) / 100, 1) or text.startswith("%PDF")
+    if declared != file.encoding and file.encoding.endswith(("-le", "-be")):  # almost any bytes decode as UTF-16
+        is_binary |= len(text.encode("ascii", "ignore")) <= len(text) / 2
+    if is_binary:
+        raise UserError(
+            f"{file.path} is not a text file, or is UTF-16 without a byte order mark. Save it as UTF-8 text, or leave "
+            "it out."
+        )
+
+
+def _letters_in_utf_8(binary: io.BufferedReader) -> str:
+    """Returns the first few letters beyond ASCII, if the whole file is sound UTF-8."""
+    letters = ""
+    try:
+        for text in codecs.iterdecode(iter(lambda: binary.read(_PART_CHARACTERS), b""), "utf-8"):
+            if len(letters) < _SURELY_UTF_8 and not text.isascii():
+                letters += re.sub("[\0-\x7f]+", "", text)[:_SURELY_UTF_8]
+    except UnicodeDecodeError:
+        letters = ""
+    binary.seek(0)
+    return letters
+
+
+def _declared_or_utf_8(binary: BinaryFile, declared: str) -> str:
+    """One --encoding serves all of a run's files, and an older encoding would garble UTF-8 without an error."""
+    letters = _letters_in_utf_8(binary.stream) if binary.can_rewind else ""
+    if not 0 < len(letters) < _SURELY_UTF_8:
+        return "utf-8" if letters else declared
+    chosen = "utf-8" if letters.encode(declared, "ignore").decode(declared) == letters else declared
+    warn(f"{binary.path} may be {declared} or UTF-8, and is read as {chosen}. A byte order mark would settle it.")
+    return chosen
 
 
 def too_long_for_a_pipe(path: str) -> UserError:
@@ -212,7 +210,7 @@ def _long_line(path: str, line: int, limit: int) -> UserError:
     return UserError(f"{path}, line {line}, is over the limit of {limit:,} characters. Split it.")
 
 
-def _damage() -> tuple[type[Exception], ...]:
+def _decompression_errors() -> tuple[type[Exception], ...]:
     """Returns what the decompressors raise. Which of them xopen uses depends on the machine."""
     import xopen
 
@@ -221,46 +219,48 @@ def _damage() -> tuple[type[Exception], ...]:
     return EOFError, OSError, zlib.error, lzma.LZMAError, modules.zstd.ZstdError, *optional
 
 
-def damaged(path: str, error: Exception) -> UserError:
-    cause = re.sub(r"[^ -~]+", " ", str(error)).strip()[:150] or type(error).__name__
-    return UserError(f"{path} is damaged or cut short ({cause}). Copy it again.")
+@contextlib.contextmanager
+def reporting_damage(path: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Turns a library's errors of these kinds into a message. The operating system's own errors pass through."""
+    try:
+        yield
+    except kinds as error:
+        if isinstance(error, UserError) or getattr(error, "errno", None):
+            raise
+        cause = re.sub(r"[^ -~]+", " ", str(error)).strip()[:150] or type(error).__name__
+        raise UserError(f"{path} is damaged or cut short ({cause}). Copy it again.") from None
 
 
 @contextlib.contextmanager
 def open_binary(path: str) -> Iterator[BinaryFile]:
-    with io.BufferedReader(_StandardInput(), _PIPE_BYTES) if path == STANDARD_INPUT else files.open_read(path) as raw:
-        try:
-            yield BinaryFile(path, raw)
-        except _damage() as error:
-            if getattr(error, "errno", None):  # the system's own, not a decompressor's
-                raise
-            raise damaged(path, error) from None
+    raw = io.BufferedReader(_StandardInput(), _PIPE_BYTES) if path == STANDARD_INPUT else files.open_read(path)
+    with raw, reporting_damage(path, *_decompression_errors()):
+        yield BinaryFile(path, raw)
 
 
 @contextlib.contextmanager
-def decoded(
-    binary: BinaryFile, encoding: str | None, *, has_encoding_flag: bool = False, is_settled: bool = False
-) -> Iterator[TextFile]:
-    """An `encoding` that `is_settled` is the one that an earlier opening found, which may have read the whole file."""
-    file = TextFile(binary, encoding, is_settled)
+def decoded(binary: BinaryFile, encoding: str | None, *, has_encoding_flag: bool = False) -> Iterator[TextFile]:
+    """Reads an open file as text. A byte order mark overrules `encoding`."""
+    file = TextFile(binary, encoding)
     try:
+        _refuse_non_text(file, encoding)
         yield file
     except UnicodeDecodeError as error:
         name, line = file.encoding.removesuffix("-sig"), file.first_bad_line()
+        place = f"{file.path}, line {line}," if line else file.path
         before = error.object[max(error.start - 32, 0) : error.start].decode(error.encoding, "ignore")
         flag = ", or name its encoding, such as --encoding cp1252" if has_encoding_flag else ""
         raise UserError(
-            f"{file.path}{f', line {line},' if line else ''} is not {name.upper()}: byte "
-            f"0x{error.object[error.start]:02x} follows {quote(before)}. Save it as UTF-8{flag}."
+            f"{place} is not {name.upper()}: byte 0x{error.object[error.start]:02x} follows {quote(before)}. "
+            f"Save it as UTF-8{flag}."
         ) from None
     except UnicodeError as error:  # as from utf-16, without a byte order mark
         raise UserError(f"{file.path} is not {file.encoding.upper()} ({error}). Check --encoding.") from None
 
 
 @contextlib.contextmanager
-def open_text(path: str, encoding: str | None = None, **options: bool) -> Iterator[TextFile]:
-    """Opens a text file. The `options` are those of `decoded`."""
-    with open_binary(path) as binary, decoded(binary, encoding, **options) as file:
+def open_text(path: str, encoding: str | None = None, *, has_encoding_flag: bool = False) -> Iterator[TextFile]:
+    with open_binary(path) as binary, decoded(binary, encoding, has_encoding_flag=has_encoding_flag) as file:
         yield file
 
 
@@ -300,13 +300,6 @@ def whole_text(file: TextFile, limit: int, line_limit: int | None = None) -> str
     return text
 
 
-def read_text(
-    path: str,
-    limit: int,
-    encoding: str | None = None,
-    *,
-    has_encoding_flag: bool = False,
-    line_limit: int | None = None,
-) -> str:
+def read_text(path: str, limit: int, encoding: str | None = None, *, has_encoding_flag: bool = False) -> str:
     with open_text(path, encoding, has_encoding_flag=has_encoding_flag) as file:
-        return whole_text(file, limit, line_limit)
+        return whole_text(file, limit)

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import glob
+import hashlib
 import io
 import itertools
 import os
@@ -80,7 +81,10 @@ def version(path: str) -> tuple[int, int | str]:
         status = os.stat(path)
         return status.st_size, status.st_mtime_ns
     with file_system(path) as (system, inner):
-        return size(path), system.ukey(inner)
+        info = system.info(inner)
+        if is_object_store(path):  # the value of fsspec's `ukey`, which would ask for `info` again
+            return info["size"], hashlib.sha256(str(info).encode()).hexdigest()
+        return info["size"], system.ukey(inner)
 
 
 def make_folder(path: str) -> None:
@@ -116,7 +120,7 @@ def move(path: str, destination: str) -> None:
 
 
 def copy(path: str, destination: str) -> None:
-    """For files that never change: where it can, the copy shares the original's blocks, or is made by the store."""
+    """Copies a file that never changes: by a hard link or within the store, where it can."""
     if is_remote(path) and is_remote(destination):
         with file_system(path) as (system, inner), file_system(destination) as (other, there):
             if system is other:
@@ -133,18 +137,12 @@ def local_copy(path: str) -> str:
     if not is_remote(path):
         return path
     atexit.register(shutil.rmtree, scratch := tempfile.mkdtemp(prefix="mtf-bert-"), ignore_errors=True)
-    _download(path, local := os.path.join(scratch, posixpath.basename(path)))
+    local = os.path.join(scratch, posixpath.basename(path))
+    with file_system(path) as (system, inner):
+        tails = [name.removeprefix(inner) for name in system.find(inner)] if is_folder(path) else [""]
+        tails = [tail for tail in tails if ".." not in tail.split("/") and not tail.endswith("/")]
+        system.get([inner + tail for tail in tails], [local + tail for tail in tails])  # lists are never patterns
     return local
-
-
-def _download(path: str, local: str) -> None:
-    if is_folder(path):
-        os.mkdir(local)
-        for name in set(names_in(path)) - {"", ".", ".."}:
-            _download(join(path, name), os.path.join(local, name))
-    else:
-        with file_system(path) as (system, inner):
-            system.get_file(inner, local)
 
 
 def remove_empty_folder(path: str) -> None:
@@ -162,7 +160,7 @@ def _remote_matches(pattern: str) -> list[str]:
 
 
 def match(patterns: Sequence[str], flag: str) -> list[str]:
-    """The files and folders that the patterns name, each once. A pattern that names nothing is an error."""
+    """Returns the files and folders that the patterns name, each once. A pattern that names nothing is an error."""
     found: dict[str, None] = {}
     for pattern in patterns:
         if exists(pattern):
@@ -179,17 +177,17 @@ def match(patterns: Sequence[str], flag: str) -> list[str]:
 
 
 def open_read(path: str) -> io.BufferedReader:
-    kind = kind_of(path) if is_remote(path) else "directory" if is_folder(path) else exists(path)
-    if kind == "directory":
+    kind = kind_of(path) if is_remote(path) else None  # one request answers both questions
+    if kind == "directory" or os.path.isdir(path):
         raise UserError(f"{path} is a folder, and a file is needed there.")
-    if not kind:
+    if not (kind or os.path.exists(path)):
         raise UserError(f"{path} does not exist. Check the path.")
     return io.BufferedReader(RemoteFile(path), READ_BYTES) if is_remote(path) else open(path, "rb")
 
 
 @contextlib.contextmanager
 def writing(path: str) -> Iterator[BinaryIO]:
-    """Write a file that appears whole or not at all. If it fails, the old one stays."""
+    """Writes a file that appears whole or not at all. If it fails, the old one stays."""
     if is_remote(path):
         # An open remote file is published however it is closed, so nothing is sent until all is written.
         with tempfile.TemporaryFile() as local:  # it has no name, so that a kill leaves nothing behind
@@ -218,10 +216,12 @@ def create(path: str, content: bytes, mode: int = 0o666) -> None:
 
 
 def read(path: str) -> bytes:
-    if is_remote(path) and kind_of(path) == "file":
-        with file_system(path) as (system, inner):
-            return system.cat_file(inner)  # an open file would fail if it were replaced meanwhile
-    with open_read(path) as file:
+    if is_remote(path):
+        # An open file would fail if it were replaced meanwhile. Some stores give a folder as empty content.
+        with contextlib.suppress(FileNotFoundError), file_system(path) as (system, inner):
+            if content := system.cat_file(inner):
+                return content
+    with open_read(path) as file:  # which refuses a missing path or a folder
         return file.read()
 
 
@@ -230,7 +230,8 @@ def read_ranges(ranges: Sequence[tuple[str, int, int]]) -> list[bytes]:
     found: list[bytes] = []
     for _, together in itertools.groupby(ranges, lambda each: each[0].rpartition("://")[0]):
         paths, starts, ends = map(list, zip(*together, strict=True))
-        found += (_remote_ranges if is_remote(paths[0]) else _local_ranges)(paths, starts, ends)
+        reader = _remote_ranges if is_remote(paths[0]) else _local_ranges
+        found += reader(paths, starts, ends)
     return found
 
 
@@ -253,7 +254,7 @@ def _remote_ranges(paths: list[str], starts: list[int], ends: list[int]) -> Iter
 
 @contextlib.contextmanager
 def new_folder(path: str) -> Iterator[str]:
-    """A local folder to fill, which takes the place of `path`, absent or empty, only when it is whole."""
+    """Yields a local folder to fill, which replaces `path`, absent or empty, only when it is whole."""
     if names_in(path) or (exists(path) and not is_folder(path)):
         raise UserError(f"{path} already exists, and is not an empty folder. Remove it, or choose another.")
     if not is_remote(path):
@@ -274,7 +275,7 @@ def new_folder(path: str) -> Iterator[str]:
 
 @contextlib.contextmanager
 def scratch_folder(path: str) -> Iterator[str]:
-    """A folder for files that only this process uses, and only in this block. Its name is made from `path`."""
+    """Yields a folder named after `path`, for this process alone, and removes it afterwards."""
     make_folder(os.path.dirname(path))
     if not is_remote(path):
         with partial_folder(path) as folder:

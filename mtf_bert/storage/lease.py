@@ -79,7 +79,7 @@ class Lease:
 
     def is_held(self) -> bool:
         is_ours = (self._content(self._number) or b"").startswith(self._token)
-        return is_ours and not files.exists(self._path(self._number + 1))
+        return is_ours and self._number == max(self._numbers(), default=0)
 
     def _keep_renewing(self) -> None:
         for count in itertools.count():

@@ -1,6 +1,6 @@
-"""Names for checkpoints that TensorFlow can take, and can't take for patterns.
+"""Checkpoint paths that TensorFlow can't mistake for glob patterns.
 
-It looks a checkpoint up as a pattern and then opens it by the same name, so no escaping can serve both.
+TensorFlow looks a checkpoint up as a pattern and then opens it by the same name, so no escaping can serve both.
 """
 
 import atexit
@@ -19,7 +19,7 @@ _NEEDS_A_LINK = re.compile(f"{_PATTERN_CHARACTER.pattern}|{SURROGATES.pattern}")
 
 
 def require_utf_8(path: str) -> None:
-    """Refuses a path that TensorFlow must be given as it is, and can't be."""
+    """Refuses a path that is not UTF-8, where TensorFlow must be given it unchanged."""
     if SURROGATES.search(path):
         shown = os.fsencode(path).decode(errors="backslashreplace")
         raise UserError(f"the path {shown} is not UTF-8, which TensorFlow needs. Rename that folder or file.")
@@ -56,7 +56,7 @@ def literal_folder(path: str) -> str:
 
 
 def literal_prefix(prefix: str) -> str:
-    """Does the same for the prefix of a checkpoint that exists."""
+    """Returns an existing checkpoint's prefix, or that of links to its files, as `literal_folder` does."""
     if files.is_remote(prefix) or not _NEEDS_A_LINK.search(prefix):
         return literal_folder(prefix)
     (folder, stem), alias = os.path.split(prefix := os.path.abspath(prefix)), os.path.join(_links_for(prefix), "model")

@@ -1,23 +1,22 @@
 """A run's JSON Lines files."""
 
-import io
 import json
 import math
+import mmap
 import os
 import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, BinaryIO
+from typing import Any
 
 from mtf_bert.messages import warn
 from mtf_bert.storage import files
 
 SECONDS_BETWEEN_UPLOADS = 120
-_TAIL_BYTES = 1 << 16
 
 
 def _entry(line: bytes) -> dict[str, Any]:
-    """Empty for a line that a kill cut short."""
+    """Parses a line. One that a kill cut short gives an empty entry."""
     try:
         entry = json.loads(line)
     except ValueError:
@@ -26,29 +25,25 @@ def _entry(line: bytes) -> dict[str, Any]:
 
 
 def entries(path: str, most: int | None = None) -> Iterator[dict[str, Any]]:
-    """All, or an even sample of at `most` so many that ends with the last."""
+    """Yields all entries, or an even sample of at most `most` that ends with the last."""
     lines = files.read(path).splitlines() if files.exists(path) else []
     stride = math.ceil(len(lines) / most) if most and lines else 1
     return filter(None, map(_entry, lines[(len(lines) - 1) % stride :: stride]))
 
 
-def _last_entry(file: BinaryIO, size: int, step: float) -> tuple[dict[str, Any], int]:
-    """The last whole line up to `step`, and where it ends. It reads from the back, so a long log takes no longer."""
-    start = size
-    while start:
-        start = max(start - 3 * (size - start) - _TAIL_BYTES, 0)
-        file.seek(start)
-        *lines, unfinished = file.read().split(b"\n")
-        end = size - len(unfinished)
-        for line in reversed(lines[1:] if start else lines):  # the first may have begun earlier
-            if (entry := _entry(line)) and entry["step"] <= step:
-                return entry, end
-            end -= len(line) + 1
+def _last_entry(content: bytes | mmap.mmap, step: float) -> tuple[dict[str, Any], int]:
+    """Returns the last whole line up to `step`, and where it ends. It reads from the back, so a long log is quick."""
+    end = content.rfind(b"\n") + 1
+    while end:
+        start = content.rfind(b"\n", 0, end - 1) + 1
+        if (entry := _entry(content[start:end])) and entry["step"] <= step:
+            return entry, end
+        end = start
     return {}, 0
 
 
 def _line(entry: Mapping[str, Any]) -> bytes:
-    """JSON has no NaN."""
+    """Encodes an entry, with null for NaN and infinity, which JSON lacks."""
     finite = {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in entry.items()}
     return json.dumps(finite).encode() + b"\n"
 
@@ -93,19 +88,22 @@ class GrowingFile:
 
 
 class StepLog:
-    """Continued from `step`. Later lines go: those steps were never saved, and will run again."""
+    """A log that goes on from `step`. Later lines are dropped, since those steps were never saved and run again."""
 
     def __init__(self, path: str, step: float = math.inf) -> None:
-        content = files.read(path) if files.is_remote(path) and files.exists(path) else b""
-        with io.BytesIO(content) if files.is_remote(path) or not files.exists(path) else open(path, "rb") as file:
-            size = file.seek(0, os.SEEK_END)
-            last, end = _last_entry(file, size, step)
-        if end < size and files.is_remote(path):
-            files.write(path, content[:end])
-        elif end < size:
-            os.truncate(path, end)
-        self.last: Mapping[str, Any] = last
-        self.file = GrowingFile(path, content[:end])
+        self.last: Mapping[str, Any] = {}
+        kept = b""
+        if files.is_remote(path) and files.exists(path):
+            content = files.read(path)
+            self.last, end = _last_entry(content, step)
+            if (kept := content[:end]) != content:
+                files.write(path, kept)
+        elif os.path.exists(path) and (size := os.path.getsize(path)):
+            with open(path, "rb") as file, mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY) as mapped:
+                self.last, end = _last_entry(mapped, step)
+            if end < size:
+                os.truncate(path, end)
+        self.file = GrowingFile(path, kept)
 
     def append(self, entry: Mapping[str, Any]) -> None:
         self.append_lazily(entry)

@@ -38,7 +38,9 @@ def _delete_if_abandoned(path: str) -> None:
 
 def remove_abandoned(folder: str) -> None:
     """Removes what killed writers left in a folder of ours, and nothing that is being written."""
-    for name in os.listdir(folder) if os.path.isdir(folder) else ():
+    if not os.path.isdir(folder):
+        return
+    for name in os.listdir(folder):
         if name.startswith(".") and name.endswith(".partial"):
             _delete_if_abandoned(os.path.join(folder, name))
 

@@ -38,7 +38,7 @@ def _open(url: str) -> tuple[Any, str]:
 
 @contextlib.contextmanager
 def _as_os_errors(url: str) -> Iterator[None]:
-    """Each store's client has errors of its own."""
+    """Turns the errors of each store's client into `OSError`."""
     try:
         yield
     except UserError:

@@ -20,7 +20,7 @@ def origins(folder: RunFolder) -> dict[str, dict[str, Any]]:
 
 @contextlib.contextmanager
 def editing_origins(folder: RunFolder) -> Iterator[dict[str, Any]]:
-    """Write the files inside this block, so that each stays with its entry when several processes write."""
+    """Yields the index to edit. Write the files in the block too, so that each stays with its entry."""
     files.make_folder(folder.path)
     with taking_turns(folder.file(RESULTS)):
         before = origins(folder)

@@ -61,7 +61,7 @@ class RunFolder:
 
     @classmethod
     def fresh(cls, stem: str = "mtf-bert-run") -> "RunFolder":
-        """A name under the current folder that is not taken. Nothing is created yet."""
+        """Picks an unused name under the current folder. Nothing is created yet."""
         name, number = stem, 1
         while files.exists(name):
             number += 1
@@ -73,7 +73,7 @@ class RunFolder:
 
     @world.on_first
     def description(self) -> dict[str, Any] | None:
-        """What `run.json` says, or None where no run has started."""
+        """Returns what `run.json` says, or None where no run has started."""
         if not files.exists(self.file(DESCRIPTION)):
             return None
         return read_versioned(self.file(DESCRIPTION), FORMAT, FORMAT_VERSION)
@@ -125,7 +125,7 @@ class RunFolder:
 
     @world.on_first
     def check_is_ours(self, inputs: Collection[str]) -> None:
-        """Refuse a folder where a run would replace someone else's files, other than its own `inputs`."""
+        """Refuses a folder where a run would replace someone else's files, other than its own `inputs`."""
         require_utf_8(self.path)
         if files.exists(self.path) and not files.is_folder(self.path):
             raise UserError(f"--output_dir {self.path} is a file. Name a folder.")
@@ -143,15 +143,15 @@ class RunFolder:
         return self.file(f"{CHECKPOINT_STEM}-{step}")
 
     def listed_checkpoints(self) -> list[str]:
-        """The name of the latest, and then those that the saver will remove in their turn."""
+        """Returns the latest checkpoint's name, and then those that the saver will remove in turn."""
         text = files.read(self.file(CHECKPOINT_LIST)) if files.exists(self.file(CHECKPOINT_LIST)) else b""
         pattern = r'^(?:all_)?model_checkpoint_paths?: "(?:.*/)?(.+)"'
         return re.findall(pattern, text.decode(errors="replace"), re.M)
 
     def latest_checkpoint(self) -> str | None:
-        """The prefix of the newest finished checkpoint."""
+        """Returns the prefix of the newest finished checkpoint."""
         name = self._latest_name()
-        return name and self.file(name)
+        return self.file(name) if name else None
 
     @world.on_first
     def _latest_name(self) -> str | None:
@@ -166,14 +166,14 @@ class RunFolder:
 
     @world.on_first
     def best(self) -> dict[str, Any]:
-        """The step and the results of the best evaluation, if one is kept."""
+        """Returns the step and the results of the best evaluation, if one is kept."""
         return read_json(self.file(BEST)) if files.exists(self.file(BEST)) else {}
 
     def best_checkpoint(self) -> str | None:
         return self.file(f"{BEST_STEM}-{best['step']}") if (best := self.best()) else None
 
     def last_kept_time(self, unless: int = -1) -> float:
-        """When the newest checkpoint that is kept for good was written; before there is one, when the run began.
+        """Returns when the newest permanent checkpoint was written or, if there is none, when the run began.
 
         The checkpoint of step `unless` is new, and not yet listed.
         """
@@ -189,9 +189,9 @@ class RunFolder:
 
     @world.on_first
     def eval_results(self) -> dict[str, float]:
-        lines = (
-            files.read(self.file(EVAL_RESULTS)).decode().splitlines() if files.exists(self.file(EVAL_RESULTS)) else []
-        )
+        if not files.exists(self.file(EVAL_RESULTS)):
+            return {}
+        lines = files.read(self.file(EVAL_RESULTS)).decode().splitlines()
         return {key: float(value) for key, _, value in (line.partition(" = ") for line in lines) if value}
 
     def write_eval_results(self, results: Mapping[str, float]) -> None:

@@ -1,4 +1,7 @@
-"""JSON, YAML and TOML files that hold one mapping: configs, settings, layouts and our own descriptions."""
+"""Reads JSON, YAML and TOML: configs, settings, layouts and our own descriptions.
+
+`json`, PyYAML and `tomllib` parse. This module adds the limits that they lack, and turns their errors into messages.
+"""
 
 import json
 import re
@@ -15,33 +18,31 @@ from mtf_bert.storage.decoding import read_text
 MAX_JSON_CHARACTERS = 64 << 20
 MAX_SETTINGS_CHARACTERS = 1 << 20
 MAX_JSON_DEPTH = 100
-MAX_YAML_DEPTH = 20
-MAX_TOML_DEPTH = 20
+MAX_SETTINGS_DEPTH = 20
 # Scraped text holds bare tabs, and Python writes an empty cell of a data frame as NaN.
 _LENIENT_JSON = json.JSONDecoder(strict=False, parse_constant=lambda name: None if name == "NaN" else float(name))
 _LONG_DOTTED_KEY = re.compile(
-    rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{MAX_TOML_DEPTH}}}"""
+    rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{MAX_SETTINGS_DEPTH}}}"""
 )
 
 
-class NestedTooDeeply(ValueError):
-    def __init__(self, limit: int) -> None:
-        super().__init__(f"it is nested too deeply, past the limit of {limit} levels")
+def _too_deep(limit: int) -> ValueError:
+    return ValueError(f"it is nested too deeply, past the limit of {limit} levels")
 
 
-def _within_depth(parse: Callable[[], Any], limit: int) -> Any:
-    """Python's own limit varies with its version and with the caller's stack."""
+def _parse(parser: Callable[[str], Any], text: str, limit: int) -> Any:
+    """Parses to a fixed limit of nesting, since Python's own varies with its version and the caller's stack."""
     try:
-        value = parse()
+        value = parser(text)
     except RecursionError:
-        raise NestedTooDeeply(limit) from None
+        raise _too_deep(limit) from None
     level: list[Any] = [[value]]
     for _ in range(limit + 1):
         inside = (each.values() if isinstance(each, dict) else each for each in level)
         level = [item for items in inside for item in items if isinstance(item, (dict, list))]
         if not level:
             return value
-    raise NestedTooDeeply(limit)
+    raise _too_deep(limit)
 
 
 def _json_fault(error: json.JSONDecodeError) -> str:
@@ -54,9 +55,9 @@ def _json_fault(error: json.JSONDecodeError) -> str:
 
 
 def parse_json(text: str, path: str, line: int) -> Any:
-    """A line of JSON Lines, or a list of records."""
+    """Parses a line of JSON Lines, or a list of records, that starts at `line`."""
     try:
-        return _within_depth(lambda: _LENIENT_JSON.decode(text), MAX_JSON_DEPTH)
+        return _parse(_LENIENT_JSON.decode, text, MAX_JSON_DEPTH)
     except ValueError as error:
         cause = _json_fault(error) if isinstance(error, json.JSONDecodeError) else error
         place = f"{path}, line {line + getattr(error, 'lineno', 1) - 1},"
@@ -78,17 +79,15 @@ def _require_mapping(value: Any, path: str, example: str) -> dict[str, Any]:
     return value
 
 
-def read_json(
-    path: str, limit: int = MAX_JSON_CHARACTERS, encoding: str | None = None, *, has_encoding_flag: bool = False
-) -> dict[str, Any]:
-    return parse_json_object(read_text(path, limit, encoding, has_encoding_flag=has_encoding_flag), path)
+def read_json(path: str, limit: int = MAX_JSON_CHARACTERS) -> dict[str, Any]:
+    return parse_json_object(read_text(path, limit), path)
 
 
 def parse_json_object(text: str, path: str) -> dict[str, Any]:
     if not text or text.isspace():
         raise UserError(f"{path} is empty. Copy or write it again.")
     try:
-        value = _within_depth(lambda: json.loads(text, object_pairs_hook=_without_repeats), MAX_JSON_DEPTH)
+        value = _parse(json.JSONDecoder(object_pairs_hook=_without_repeats).decode, text, MAX_JSON_DEPTH)
     except json.JSONDecodeError as error:
         raise UserError(f"{path}, line {error.lineno}, is not valid JSON: {_json_fault(error)}.") from None
     except ValueError as error:
@@ -108,7 +107,7 @@ def write_json(path: str, value: Any) -> None:
 
 
 def _settings_text(path: str) -> str:
-    """Text pasted from a page often has no-break spaces between its words."""
+    """Reads no-break spaces as spaces, since text pasted from a page often has them."""
     return read_text(path, MAX_SETTINGS_CHARACTERS).replace("\xa0", " ")
 
 
@@ -116,8 +115,8 @@ def read_toml(path: str) -> dict[str, Any]:
     text = _settings_text(path)
     try:
         if _LONG_DOTTED_KEY.search(text):  # tomllib's memory grows with the square of a key's parts
-            raise NestedTooDeeply(MAX_TOML_DEPTH)
-        return _within_depth(lambda: tomllib.loads(text), MAX_TOML_DEPTH)
+            raise _too_deep(MAX_SETTINGS_DEPTH)
+        return _parse(tomllib.loads, text, MAX_SETTINGS_DEPTH)
     except ValueError as error:
         raise UserError(f"{path} is not valid TOML: {error}.") from None
 
@@ -132,8 +131,8 @@ class _TextLoader(yaml.BaseLoader):
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         self.depth += 1
-        if self.depth > MAX_YAML_DEPTH:
-            raise ValueError(f"it is nested more than {MAX_YAML_DEPTH} deep")
+        if self.depth > MAX_SETTINGS_DEPTH:
+            raise _too_deep(MAX_SETTINGS_DEPTH)
         before, is_alias = self.size, self.check_event(yaml.AliasEvent)
         node: Any = super().compose_node(parent, index)
         self.depth -= 1
@@ -151,9 +150,8 @@ class _TextLoader(yaml.BaseLoader):
         return None if is_null else super().construct_scalar(node)
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        keys = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
-        _without_repeats((key, place) for place, key in enumerate(keys))
-        return super().construct_mapping(node, deep)
+        super().construct_mapping(node, deep)  # which refuses a list as a key
+        return _without_repeats(self.construct_pairs(node, deep))
 
 
 def read_yaml(path: str) -> dict[str, Any]:
@@ -168,7 +166,7 @@ def read_yaml(path: str) -> dict[str, Any]:
 
 
 def read_versioned(path: str, kind: str, newest: int) -> dict[str, Any]:
-    """One of our own descriptions, unless it is someone else's file or comes from a later release."""
+    """Reads one of our own descriptions, and refuses someone else's file or one from a later release."""
     description = read_json(path)
     if description.get("format") != kind or not isinstance(description.get("format_version"), int):
         raise UserError(f"{path} was not written by mtf-bert. Use another folder.")

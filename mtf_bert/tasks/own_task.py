@@ -9,7 +9,7 @@ import numpy as np
 
 from mtf_bert.graph.task import Task
 from mtf_bert.messages import UserError, quote
-from mtf_bert.text.inputs import Input, as_texts, inputs_in, open_inputs
+from mtf_bert.text.inputs import InferenceInput, as_texts, inputs_in, open_inputs
 from mtf_bert.text.rows import RowStream, column_key
 from mtf_bert.tokenization.tokenizer import Row
 from mtf_bert.weights.source import Source
@@ -57,14 +57,14 @@ def _feature(cell: Any, name: str, dims: Sequence[str], place: str) -> Any:
     return values.tolist()
 
 
-def read_inputs(task: Task, path: str, settings: Any) -> Iterator[Input]:
+def read_inputs(task: Task, path: str, settings: Any) -> Iterator[InferenceInput]:
     """Yields each row or line as an example. A task with its own `encode` gets them as they are."""
     with open_inputs(path, settings, settings.encoding) as rows:
         if not _encodes_dicts(task):
             if isinstance(rows, RowStream):
-                yield from (Input(row.cells, row.cells) for row in rows.rows)
+                yield from (InferenceInput(row.cells, row.cells) for row in rows.rows)
             else:
-                yield from (Input(line, {"text": line}) for line in rows)
+                yield from (InferenceInput(line, {"text": line}) for line in rows)
             return
         features = {column_key(name): (name, dims) for name, dims in task.features().items()}
         for texts, cells in inputs_in(rows, path, settings, True, also_taken=features):
@@ -72,4 +72,4 @@ def read_inputs(task: Task, path: str, settings: Any) -> Iterator[Input]:
             for column, cell in cells.items():
                 if (feature := features.get(column_key(column))) and cell not in ("", None):
                     example[feature[0]] = _feature(cell, *feature, texts.place)
-            yield Input(example, cells)
+            yield InferenceInput(example, cells)

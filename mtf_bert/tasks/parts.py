@@ -10,7 +10,7 @@ from mtf_bert.config.limits import MAX_SEQ_LENGTH
 from mtf_bert.messages import printable
 from mtf_bert.tasks.breakdown import Breakdown
 from mtf_bert.tasks.problem import Paths, Problem
-from mtf_bert.text.inputs import Input, InputColumns
+from mtf_bert.text.inputs import InferenceInput, InputColumns
 
 if TYPE_CHECKING:
     from mtf_bert.run_setup.run_plan import RunPlan
@@ -34,7 +34,7 @@ class FileRules:
         given = (settings.train_file, settings.eval_file, settings.predict_file)
         return Paths(*({"": path} if path else {} for path in given))
 
-    def read_inputs(self, path: str, has_format: bool, settings: Any) -> Iterable[Input] | None:
+    def read_inputs(self, path: str, has_format: bool, settings: Any) -> Iterable[InferenceInput] | None:
         """Yields the inputs of `mtf-bert predict` as it reads them. None leaves them to be read as a table, or lines.
 
         `has_format` says that the file is in some task's own format.

@@ -6,7 +6,7 @@ from typing import Any
 from mtf_bert.messages import UserError
 from mtf_bert.tasks.kind import TaskKind
 from mtf_bert.text.columns import accounting
-from mtf_bert.text.inputs import Input, single_texts, stream_inputs
+from mtf_bert.text.inputs import InferenceInput, single_texts, stream_inputs
 
 
 def examples_in(kind: TaskKind, path: str, settings: Any, encoding: str | None, has_labels: bool) -> Sequence[Any]:
@@ -15,7 +15,7 @@ def examples_in(kind: TaskKind, path: str, settings: Any, encoding: str | None, 
         return kind.read(path, settings, encoding, has_labels)
 
 
-def table_inputs(kind: TaskKind, path: str, settings: Any, encoding: str | None) -> Iterable[Input]:
+def table_inputs(kind: TaskKind, path: str, settings: Any, encoding: str | None) -> Iterable[InferenceInput]:
     """Yields a table's rows, or a file's lines."""
     inputs = stream_inputs(path, settings, encoding, kind.takes_pairs, kind.files.input_columns)
     return inputs if kind.takes_pairs else single_texts(inputs)

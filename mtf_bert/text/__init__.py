@@ -1,1 +1,4 @@
-"""This package reads users' corpora, tables and inputs. It needs no TensorFlow."""
+"""Readers that turn users' corpora, tables and inputs into documents, rows and examples.
+
+Opening and decoding a file belongs in `storage`, and token ids in `tokenization`. Nothing here loads TensorFlow.
+"""

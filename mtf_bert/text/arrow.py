@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
 from mtf_bert.messages import UserError
-from mtf_bert.storage.decoding import PARQUET, BinaryFile, damaged
+from mtf_bert.storage.decoding import PARQUET, BinaryFile, reporting_damage
 from mtf_bert.text.rows import MAX_CHARACTERS, RowStream, require_distinct
 from mtf_bert.text.typed_cells import class_names, typed_rows
 
@@ -15,16 +15,10 @@ _BATCH_ROWS = 128
 _BUFFER_BYTES = 1 << 20
 
 
-@contextlib.contextmanager
-def _naming_damage(path: str) -> Iterator[None]:
+def _naming_damage(path: str) -> contextlib.AbstractContextManager[None]:
     import pyarrow
 
-    try:
-        yield
-    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
-        if isinstance(error, UserError) or getattr(error, "errno", None):
-            raise
-        raise damaged(path, error) from None
+    return reporting_damage(path, pyarrow.ArrowException, OSError, ValueError, OverflowError)
 
 
 def label_names_of(schema: Any) -> dict[str, list[str]]:
@@ -81,9 +75,9 @@ class ArrowFile:
             for group in range(reader.num_row_groups):  # one at a time, since a reader keeps what it has passed
                 yield from reader.iter_batches(_BATCH_ROWS, [group], columns, use_threads=False)
             return
-        for batch in (
-            map(reader.get_batch, range(reader.num_record_batches)) if hasattr(reader, "get_batch") else reader
-        ):
+        if hasattr(reader, "get_batch"):  # the file format; a stream is iterable already
+            reader = map(reader.get_batch, range(reader.num_record_batches))
+        for batch in reader:
             batch.validate(full=True)  # nothing has checked its offsets
             yield batch.select(columns) if columns else batch
 

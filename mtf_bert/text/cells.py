@@ -58,7 +58,7 @@ def _closed(opener: str, items: list[Any], marks: set[str]) -> Any:
         if opener != "{":
             raise ValueError(opener)
         return dict(zip(map(str, items[::2]), items[1::2], strict=True))
-    if opener[1:]:  # as in np.str_('a')
+    if len(opener) > 1:  # as in np.str_('a')
         (item,) = items
         return item
     is_aside = opener == "(" and not (items and marks and isinstance(items[0], str))  # such as (1, 5) or ('sic')
@@ -135,7 +135,7 @@ def is_missing(cell: Any, marks: frozenset[str] = MISSING) -> bool:
 
 
 def is_number(cell: Any) -> bool:
-    """True and false count too."""
+    """Says whether a cell holds or spells a number, true or false."""
     if isinstance(cell, str):
         return bool(NUMBER.fullmatch(cell := cell.strip())) or cell.lower() in ("true", "false")
     return isinstance(cell, int | float)
@@ -160,7 +160,7 @@ def mostly(marks: Iterable[bool]) -> bool:
 
 
 def column_holds(cells: Iterable[Any]) -> Holds:
-    """A mapping counts as a list."""
+    """Returns what most of a column's cells hold. A mapping counts as a list."""
     filled = [cell for cell in cells if not is_missing(cell, MAYBE_MISSING)]
     if not filled:
         return Holds.NOTHING

@@ -23,7 +23,7 @@ from mtf_bert.text.cells import (
     items_in,
     mostly,
 )
-from mtf_bert.text.rows import Row, RowStream, Table, column_key, is_unnamed
+from mtf_bert.text.rows import RowStream, Table, TableRow, column_key, is_unnamed
 
 TEXT, PAIR, LABEL, PASSAGES = "text_column", "text_pair_column", "label_column", "passages"
 """The roles of a taken column that tell what the reader may have missed."""
@@ -75,7 +75,7 @@ def accounting(ignored: Iterable[str], *, has_labels: bool, takes_pairs: bool) -
 
 
 def table_of(stream: RowStream, keeps_empty_rows: bool = False) -> Table:
-    """Holds a stream whole."""
+    """Reads all of a stream into a table."""
     ledger = _ledger.get()
     ignored = ledger.ignored if ledger else ()
     rows, ambiguous = [], set[str]()
@@ -87,7 +87,9 @@ def table_of(stream: RowStream, keeps_empty_rows: bool = False) -> Table:
         if not cells.keys() <= spellings.keys():
             spellings |= {column_key(name): name for name in record if column_key(name) not in spellings}
         if keeps_empty_rows or len(cells) < 2 or not all(is_empty(x) or is_unnamed(key) for key, x in cells.items()):
-            rows.append(Row(line, {key: x for key, x in cells.items() if key not in ignored} if ignored else cells))
+            rows.append(
+                TableRow(line, {key: x for key, x in cells.items() if key not in ignored} if ignored else cells)
+            )
     names = {column_key(column): each for column, each in stream.label_names.items()}
     columns = [key for key in spellings if key not in ignored]
     table = Table(stream.path, columns, rows, frozenset(ambiguous), stream.unit, names, spellings)
@@ -103,8 +105,7 @@ def is_about_rows(column: str) -> bool:
 
 class _Doubt(NamedTuple):
     looks_like: str
-    use: str
-    """How to have it used."""
+    how_to_use: str
     stops: bool = True
 
 
@@ -146,7 +147,8 @@ def _doubt(table: Table, column: str, has_labels: bool, takes_pairs: bool) -> _D
     holds, roles, name = column_holds(cells), set(table.taken.values()), _as_flag([table.name_of(column)])
     if holds is Holds.NOTHING or column in table.harmless or _is_index(table, column):
         return None
-    texts, labels = ([key for key, own in table.taken.items() if own in x] for x in ((TEXT, PAIR, PASSAGES), (LABEL,)))
+    texts = [key for key, role in table.taken.items() if role in (TEXT, PAIR, PASSAGES)]
+    labels = [key for key, role in table.taken.items() if role == LABEL]
     has_room = takes_pairs and not roles & {PAIR, PASSAGES}
     as_pair = f"pass --text_pair_column {name}" if has_room else "join it to the text"
     if has_labels and holds is Holds.NUMBER and _WEIGHT.fullmatch(column):
@@ -171,7 +173,7 @@ def _doubt(table: Table, column: str, has_labels: bool, takes_pairs: bool) -> _D
 
 
 def _as_flag(names: Iterable[str]) -> str:
-    """A flag's list is split at commas, and in a column's name a space matches one."""
+    """Spells names as a flag's value. That is split at commas, so a name's own become spaces, which match them."""
     return shlex.quote(printable(",".join(name.replace(",", " ") for name in names), 1000))
 
 
@@ -183,13 +185,13 @@ def report_unused(table: Table, ignored: Collection[str], *, has_labels: bool, t
         doubt = doubts[stopping[0]]
         raise UserError(
             f"{table.path} has a column {quote(table.name_of(stopping[0]))} that looks like {doubt.looks_like}, and "
-            f"would not be used.\nTo use it, {doubt.use}. "
+            f"would not be used.\nTo use it, {doubt.how_to_use}. "
             f"To go on without, pass --ignore_columns {_as_flag([*sorted(ignored), *map(table.name_of, stopping)])}"
         )
     for column, doubt in doubts.items():
         warn(
             f"{table.path}: the column {quote(table.name_of(column))} looks like {doubt.looks_like}, and is not used. "
-            f"To use it, {doubt.use}."
+            f"To use it, {doubt.how_to_use}."
         )
     name_unused(table.path, [table.name_of(x) for x in unused if x not in doubts and not _is_index(table, x)])
 
@@ -206,5 +208,5 @@ def name_absent(path: str, ignored: Collection[str], columns: Collection[str]) -
 def name_unused(path: str, names: Sequence[str]) -> None:
     if names:
         shown = ", ".join(quote(name, 60) if name else "one with no name" for name in names[:_MOST_NAMED])
-        rest = f", and {len(names) - _MOST_NAMED:,} more" if names[_MOST_NAMED:] else ""
-        note(f"{path} has {'columns that are' if names[1:] else 'a column that is'} not used: {shown}{rest}.")
+        rest = f", and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
+        note(f"{path} has {'columns that are' if len(names) > 1 else 'a column that is'} not used: {shown}{rest}.")

@@ -6,20 +6,19 @@ import itertools
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from mtf_bert.config.text import CorpusSettings
 from mtf_bert.messages import UserError, warn
 from mtf_bert.storage import files, run_folder
-from mtf_bert.storage.decoding import SURROGATES, WORKBOOK, TextFile, decoded, open_binary
+from mtf_bert.storage.decoding import SURROGATES, TextFile
 from mtf_bert.storage.structured import read_json
 from mtf_bert.text.arrow import ArrowFile
 from mtf_bert.text.corpus_tables import RowTexts, delimited_stream, json_stream, wanted_texts
-from mtf_bert.text.rows import Row, RowStream, source_of
+from mtf_bert.text.rows import RowStream
 from mtf_bert.text.sentences import ENDS_A_SENTENCE
-from mtf_bert.text.tables import binary_rows
+from mtf_bert.text.tables import has_json_name, open_table
 from mtf_bert.text.unsupported import naming_json_format, refuse_lookalikes
 from mtf_bert.text.wiki import article_parts, is_wiki_output
 
@@ -34,7 +33,7 @@ _SAMPLE_CHARACTERS = 1 << 17
 
 @dataclass(frozen=True)
 class Passage:
-    """Holds a document, or a part of one that is too long to hold at once."""
+    """A document, or a part of one that is too long to hold at once."""
 
     text: str
     is_first: bool
@@ -62,7 +61,8 @@ def corpus_files(patterns: Sequence[str], without: Sequence[str | None] = ()) ->
             if name.startswith(".") or name in ("__MACOSX", "Thumbs.db", "desktop.ini") or path in without:
                 continue
             if files.is_folder(path):
-                yield from () if is_ours(path, run_folder.DESCRIPTION) else inside(path, entered)
+                if not is_ours(path, run_folder.DESCRIPTION):
+                    yield from inside(path, entered)
             elif not (has_records and _BUILDERS_FILES.fullmatch(name)):
                 yield path
 
@@ -87,25 +87,12 @@ class Corpus:
         self.total_bytes = sum(map(files.size, self.paths))
         self.counts: Counter[str] = Counter()
         self._settings = settings
-        self._encodings: dict[str, str] = {}
         self._texts = RowTexts(settings.text_field)
         # Reading the start of every file now reports a wrong one before any slow work.
         self.kinds = {path: self._kind_of(path) for path in self.paths}
 
-    @contextlib.contextmanager
-    def _open(self, path: str) -> Iterator[TextFile | ArrowFile | RowStream]:
-        settled = self._encodings.get(path)
-        with open_binary(path) as binary:
-            if binary.table_format == WORKBOOK:
-                with binary_rows(binary, wanted_texts(self._settings.text_field)) as stream:
-                    yield stream
-            elif binary.table_format:
-                with binary.seekable() as content:
-                    yield ArrowFile(binary, content)
-            else:
-                encoding = settled or self._settings.encoding
-                with decoded(binary, encoding, has_encoding_flag=True, is_settled=bool(settled)) as file:
-                    yield file
+    def _open(self, path: str) -> contextlib.AbstractContextManager[TextFile | ArrowFile | RowStream]:
+        return open_table(path, self._settings.encoding, wanted_texts(self._settings.text_field))
 
     def _kind_of(self, path: str) -> str:
         with self._open(path) as file:
@@ -116,11 +103,10 @@ class Corpus:
                 next(self._texts.of_arrow(file), None)
                 return "Parquet" if file.is_parquet else "Arrow"
             sample = file.stream.read(_SAMPLE_CHARACTERS).lstrip()
-            self._encodings[path] = file.encoding
             if is_wiki_output(sample):
                 return "WikiExtractor's output"
             refuse_lookalikes(sample, path)
-            if re.search(r"\.(jsonl?|ndjson)(\.\w+)?$", path, re.I) or re.match(_JSON_START, sample):
+            if has_json_name(path) or re.match(_JSON_START, sample):
                 file.stream.seek(0)
                 with naming_json_format(sample, path):
                     next(self._texts.of(json_stream(file)), None)
@@ -199,7 +185,10 @@ def _text_parts(file: TextFile, blanks_separate: bool) -> Iterator[str | None]:
     while part := file.stream.readline(PASSAGE_CHARACTERS // 4):
         is_blank_line = at_line_start and part.endswith("\n") and not part.strip("\ufeff").strip()
         at_line_start = part.endswith("\n")
-        yield part if not is_blank_line else None if blanks_separate else "\n"
+        if is_blank_line:
+            yield None if blanks_separate else "\n"
+        else:
+            yield part
 
 
 def _document_parts(texts: Iterable[str]) -> Iterator[str | None]:
@@ -208,10 +197,6 @@ def _document_parts(texts: Iterable[str]) -> Iterator[str | None]:
         for start in range(0, len(text), PASSAGE_CHARACTERS // 4):
             yield SURROGATES.sub("", text[start : start + PASSAGE_CHARACTERS // 4])
         yield None
-
-
-def text_of(record: Mapping[str, Any], field: str, place: str) -> str:
-    return next(RowTexts(field).of(RowStream(source_of(place), (), iter([Row(1, dict(record))]), "row")))
 
 
 def _gather(parts: Iterable[str | None], is_wrapped: bool) -> Iterator[Passage]:

@@ -2,18 +2,17 @@
 
 import itertools
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 
 from mtf_bert.messages import UserError, quote, suggest
-from mtf_bert.storage.decoding import TextFile, open_text
-from mtf_bert.storage.structured import parse_json
+from mtf_bert.storage.decoding import TextFile
 from mtf_bert.text import headerless
 from mtf_bert.text.arrow import ArrowFile
 from mtf_bert.text.cells import is_prose
 from mtf_bert.text.columns import name_unused
 from mtf_bert.text.delimited import LINES_TO_FIND_A_HEADER, column_names, delimited_rows, find_header, split
-from mtf_bert.text.rows import MissingColumn, Row, RowStream, Wanted, column_key
-from mtf_bert.text.tables import is_surely_header
+from mtf_bert.text.rows import MissingColumn, RowStream, Wanted, column_key
+from mtf_bert.text.tables import is_surely_header, json_rows
 
 MAX_LINE_CHARACTERS = 256 << 20
 _START_CHARACTERS = 1 << 20
@@ -57,18 +56,7 @@ def wanted_texts(column: str) -> Wanted:
 
 
 def json_stream(file: TextFile) -> RowStream:
-    def rows() -> Iterator[Row]:
-        for number, line in enumerate(file.lines(MAX_LINE_CHARACTERS), 1):
-            if not line.strip():
-                continue
-            if not isinstance(record := parse_json(line, file.path, number), dict):
-                raise UserError(
-                    f"{file.path}, line {number}, is not a JSON object. JSON Lines has one a line, with no list "
-                    "around them."
-                )
-            yield Row(number, record)
-
-    return RowStream(file.path, (), rows())
+    return RowStream(file.path, (), json_rows(file.lines(MAX_LINE_CHARACTERS), file.path))
 
 
 def delimited_stream(file: TextFile, column: str) -> RowStream | None:
@@ -90,12 +78,8 @@ def delimited_stream(file: TextFile, column: str) -> RowStream | None:
             is_sure = header.separator == "\t" and all(len(split(x, "\t")) == len(header.names) for x in filled)
         else:
             is_sure = is_surely_header(start, header.line)
-        if not (is_sure and header.names[1:] and filled[1:]):
+        if not (is_sure and len(header.names) > 1 and len(filled) > 1):
             return None
-
-    def reread() -> Iterable[str]:
-        with open_text(path, file.encoding, has_encoding_flag=True, is_settled=True) as again:
-            yield from again.lines(MAX_LINE_CHARACTERS)
-
-    rows = delimited_rows(file.lines(MAX_LINE_CHARACTERS), header, path, wanted, reread)
+    lines = file.lines(MAX_LINE_CHARACTERS)
+    rows = delimited_rows(lines, header, path, wanted, lambda: file.lines_again(MAX_LINE_CHARACTERS))
     return RowStream(path, column_names(header, path), rows)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from mtf_bert.messages import UserError, note, quote, warn
 from mtf_bert.storage import decoding
 from mtf_bert.text.cells import is_id, is_prose
-from mtf_bert.text.rows import Row, Wanted, column_key, looks_like_data, no_column, no_header, require_distinct
+from mtf_bert.text.rows import TableRow, Wanted, column_key, looks_like_data, no_column, no_header, require_distinct
 
 SEPARATORS = "\t,;|"
 LINES_TO_FIND_A_HEADER = 30
@@ -32,6 +32,8 @@ class Header(NamedTuple):
     names: list[str]
     is_made_up: bool = False
     """Whether the file has none, and the reader has named its columns. The rows then start below `line`."""
+    is_assumed: bool = False
+    """Whether the line has no known name, and is the header only because it does not look like data."""
 
 
 def split(line: str, separator: str) -> list[str]:
@@ -65,14 +67,15 @@ def choose_header(lines: Iterable[SplitLine], path: str, wanted: Wanted) -> Head
             is_data = begun and (not wanted.others or (separator not in begun and begun.intersection(line)))
             if not is_data and set(map(column_key, wanted.others)) <= set(found[separator]):
                 return Header(number, separator, names[separator])
-            partial = partial or (None if begun else Header(number, separator, names[separator]))
+            if not (partial or begun):
+                partial = Header(number, separator, names[separator])
         above, widths = widths, {each: sum(map(bool, fields)) for each, fields in found.items()}
         begun |= {each for each, width in widths.items() if above.get(each) == width > 1}
     return partial or _header_by_content(seen, path, wanted)
 
 
 def _is_title(fields: Sequence[str]) -> bool:
-    """A title has one cell. So has a document with an id and no text."""
+    """Says whether a line has just one cell, unless that is the id of a document with no text."""
     return sum(bool(each.strip()) for each in fields) < 2 and not (len(fields) > 1 and is_id(fields[0]))
 
 
@@ -83,7 +86,7 @@ def _rows_below_title(lines: Sequence[SplitLine]) -> tuple[str, list[tuple[int, 
     for separator in sorted(lines[0][2], key="\t;|,".find):  # of equals, the one that is rarer in prose
         rows = [(number, names[separator]) for number, _, names in lines]
         rows = list(itertools.dropwhile(lambda row: _is_title(row[1]), rows))
-        count = max(Counter(len(fields) for _, fields in rows if fields[1:]).values(), default=0)
+        count = max(Counter(len(fields) for _, fields in rows if len(fields) > 1).values(), default=0)
         if count > max(most, len(rows) / 2):
             best, most = (separator, rows), count
     return best
@@ -102,15 +105,15 @@ def _header_by_content(lines: Sequence[SplitLine], path: str, wanted: Wanted) ->
     line, first = rows[0] if rows else (lines[0][0], max(lines[0][2].values(), key=len))
     if rows and wanted.names_for:
         has_index = False
-        if rows[1:] and _numbers_columns(first):
+        if len(rows) > 1 and _numbers_columns(first):
             has_index, rows = not first[0].strip(), rows[1:]
             line, first = rows[0]
         columns = list(itertools.zip_longest(*(fields for _, fields in rows), fillvalue=""))
         used = [place for place, cells in enumerate(columns) if "".join(cells).strip() and (place or not has_index)]
         sample = [row for row in zip(*(columns[place] for place in used), strict=True) if "".join(row).strip()]
-        names = wanted.names_for(sample) if used[1:] else None
+        names = wanted.names_for(sample) if len(used) > 1 else None
         if names and names is sample[0]:
-            return Header(line, separator, first)
+            return Header(line, separator, first, is_assumed=True)
         if names:
             placed = dict(zip(used, names, strict=True))
             return Header(line - 1, separator, [placed.get(n, "") for n in range(len(columns))], is_made_up=True)
@@ -129,7 +132,7 @@ def column_names(header: Header, path: str) -> list[str]:
 
 def delimited_rows(
     lines: Iterable[str], header: Header, path: str, wanted: Wanted, reread: Reread | None = None
-) -> Iterator[Row]:
+) -> Iterator[TableRow]:
     """Yields the rows below the header. `reread` gives all the lines again, which spares holding any."""
     width = len(column_names(header, path))
     below, number = itertools.islice(lines, header.line, None), header.line
@@ -172,13 +175,19 @@ def _all_records(records: Records, keys: Sequence[str], is_sheet: bool, path: st
             yield line, fields if "".join(fields).strip() else [""] * len(keys)
 
 
-def named_rows(records: Records, header: Header, path: str, wanted: Wanted) -> Iterator[Row]:
+def named_rows(records: Records, header: Header, path: str, wanted: Wanted) -> Iterator[TableRow]:
     names = column_names(header, path)
     keys, width, has_warned = list(map(column_key, names)), len(names), False
     may_end_in_text = column_key(wanted.column) not in keys[:-1] and wanted.keeps_empty_rows
     may_end_in_text |= keys[-1:] == [column_key(wanted.column)]
     if header.is_made_up:
         note(f"{path} has no header. From line {header.line + 1}, it is read as {', '.join(filter(None, names))}.")
+    if header.is_assumed:
+        warn(
+            f"{path}, line {header.line}, is taken for the header. If it is data, add a first line that names the "
+            f"columns, such as {' and '.join(map(quote, [wanted.column, *wanted.others[:1]]))}. "
+            f"If it is the header, name a column of it with --{wanted.flag}."
+        )
     if wanted.keeps_empty_rows:
         records = _all_records(records, keys, not header.separator, path)
     else:
@@ -198,7 +207,7 @@ def named_rows(records: Records, header: Header, path: str, wanted: Wanted) -> I
         cells = dict(itertools.zip_longest(names, fields[:width], fillvalue=""))
         if "" in cells:  # several columns may have no name
             cells[""] = " ".join(x for name, x in zip(names, fields, strict=False) if x and not name)
-        yield Row(line, cells)
+        yield TableRow(line, cells)
 
 
 def _quoted_records(lines: Iterable[str], before: int, separator: str, path: str) -> Iterator[tuple[int, list[str]]]:
@@ -232,7 +241,7 @@ def _at_tabs(line: str) -> list[str]:
 def _tab_records(
     lines: Iterator[str], before: int, width: int, path: str, reread: Reread | None
 ) -> Iterator[tuple[int, list[str]]]:
-    """Quotes in a TSV are often plain text, as in GLUE. So at the first that opens a field, the rest decides."""
+    """Splits at tabs. Quotes are often plain text, as in GLUE, so once one opens a field, the later lines decide."""
     all_fit = True
     for line in lines:
         if line.startswith('"') or '\t"' in line:

@@ -17,7 +17,7 @@ def _has_numbers(rows: Sample, place: int) -> bool:
 
 
 def document_columns(rows: Sample) -> list[str] | None:
-    """An id and a text; or an id, an address, a title and a text."""
+    """Recognises an id and a text; or an id, a URL, a title and a text."""
     width = len(rows[0])
     if not _has_ids(rows, 0) or _has_ids(rows, width - 1):
         return None
@@ -27,20 +27,20 @@ def document_columns(rows: Sample) -> list[str] | None:
 
 
 def input_columns(rows: Sample, takes_pairs: bool) -> list[str] | None:
-    """Documents; a pair of texts; or a query's and a passage's ids and then their texts."""
+    """Recognises documents; a pair of texts; or a query's and a passage's ids and then their texts."""
     if not takes_pairs:
         return document_columns(rows)
     width = len(rows[0])
     if width == 4 and _has_ids(rows, 0) and _has_ids(rows, 1):
         return ["query_id", "passage_id", "text", "text_pair"]
-    if rows[1:] and all(row[0].isdigit() for row in rows):  # one such line may well be a pair
+    if len(rows) > 1 and all(row[0].isdigit() for row in rows):  # one such line may well be a pair
         return ["id", "text", "text_pair"] if width == 3 else document_columns(rows)
     is_data = any(map(is_prose, rows[0])) and not _has_numbers(rows, 1)
     return ["text", "text_pair"] if width == 2 and is_data else None
 
 
 def pair_columns(rows: Sample) -> Sequence[str] | None:
-    """A query, its positive and any negatives; or two texts and a score. Any other first row is a header."""
+    """Recognises a query, its positive and any negatives; or two texts and a score. Else it returns the first row."""
     width, first = len(rows[0]), rows[0]
     is_of_ids = all(map(is_id, first)) and all(_has_ids(rows, place) for place in range(width))
     if not (looks_like_data(first) or is_of_ids):
@@ -48,7 +48,8 @@ def pair_columns(rows: Sample) -> Sequence[str] | None:
     if width == 3 and _has_numbers(rows, 2) and not _has_numbers(rows, 1):
         return ["query", "passage", "score"]
     if width > 2 and _has_ids(rows, 0) and not _has_ids(rows, 1):
-        return (rest := pair_columns([row[1:] for row in rows])) and ["id", *rest]
+        rest = pair_columns([row[1:] for row in rows])
+        return ["id", *rest] if rest else None
     if width == 3 and are_words([row[2] for row in rows]) and mostly(is_prose(row[1]) for row in rows):
         return ["query", "passage", "label"]  # a word beside passages is no negative
     if is_of_ids or not any(mostly(is_number(row[place]) for row in rows) for place in range(width)):
@@ -57,7 +58,7 @@ def pair_columns(rows: Sample) -> Sequence[str] | None:
 
 
 def judgement_columns(rows: Sample) -> list[str] | None:
-    """A query's id and a document's, with a gain unless all are relevant. TREC has an unused field between the ids."""
+    """Recognises a query's id, a document's and perhaps a gain. TREC has an unused field between the ids."""
     width = len(rows[0])
     if width == 2 and all(map(is_id, rows[0])):
         return ["query-id", "corpus-id"]

@@ -14,7 +14,7 @@ from mtf_bert.text.columns import PAIR, TEXT, TITLE, name_absent, report_unused
 from mtf_bert.text.labelled import LabelledText, example_in, summary_word, warn_of_total, warn_unless_texts
 from mtf_bert.text.memory import is_frame, memory_rows
 from mtf_bert.text.retrieval import DOCUMENT_TEXTS
-from mtf_bert.text.rows import Row, RowStream, Table, Wanted, column_key, two_columns
+from mtf_bert.text.rows import RowStream, Table, TableRow, Wanted, column_key, two_columns
 from mtf_bert.text.streaming import Rows, open_rows
 from mtf_bert.text.tables import USUAL_LABEL
 from mtf_bert.text.typed_cells import plain
@@ -22,7 +22,9 @@ from mtf_bert.text.typed_cells import plain
 _SAMPLE_ROWS = 100
 
 
-class Input(NamedTuple):
+class InferenceInput(NamedTuple):
+    """An example to predict or embed, with the row that it came from."""
+
     example: Any
     cells: Mapping[str, Any] = {}
     """The row's columns, under the file's own names. A plain line has only its text."""
@@ -68,7 +70,7 @@ def as_texts(value: Any, keys: tuple[str, str] = ("text", "text_pair")) -> tuple
 def texts_of_row(row: Mapping[Any, Any], usual: InputColumns) -> tuple[str, str | None]:
     """Returns the texts of a dict from Python, read as a row of a file is."""
     cells = {column_key(str(name)): plain(cell, "an input") for name, cell in row.items()}
-    table = Table("an input", list(cells), [Row(1, cells)])
+    table = Table("an input", list(cells), [TableRow(1, cells)])
     _take_texts(table, None, None, usual.needs_pair or table.has("text_pair"), usual._replace(flag=""))
     example = _example(cells, {role: key for key, role in table.taken.items()}, "an input")
     return example.text, example.pair
@@ -123,7 +125,7 @@ def open_inputs(
 
 def stream_inputs(
     path: str, settings: Any, encoding: str | None, takes_pairs: bool, usual: InputColumns = USUAL
-) -> Iterator[Input]:
+) -> Iterator[InferenceInput]:
     """Yields the `LabelledText` of each row or line, in bounded memory, and from a pipe as it arrives."""
     with open_inputs(path, settings, encoding, wanted=wanted_inputs(settings, takes_pairs, usual)) as rows:
         yield from inputs_in(rows, path, settings, takes_pairs, usual)
@@ -136,8 +138,8 @@ def inputs_in(
     takes_pairs: bool,
     usual: InputColumns = USUAL,
     also_taken: Collection[str] = (),
-) -> Iterator[Input]:
-    """`also_taken` has the columns that the caller reads from each input's cells."""
+) -> Iterator[InferenceInput]:
+    """Yields an input for each row or line. `also_taken` has the columns that the caller reads from its cells."""
     assert not isinstance(rows, str)
     if isinstance(rows, RowStream):
         text = settings.text_column if settings.text_column != "text" else None
@@ -147,23 +149,25 @@ def inputs_in(
         return
     for number, line in enumerate(rows, 1):
         example = _line_input(line, number, path, takes_pairs)
-        yield Input(example, {"text": example.text} | ({} if example.pair is None else {"text_pair": example.pair}))
+        yield InferenceInput(
+            example, {"text": example.text} | ({} if example.pair is None else {"text_pair": example.pair})
+        )
 
 
-def single_texts(inputs: Iterator[Input]) -> Iterator[Input]:
-    return (Input(example.text, cells) for example, cells in inputs)
+def single_texts(inputs: Iterator[InferenceInput]) -> Iterator[InferenceInput]:
+    return (InferenceInput(example.text, cells) for example, cells in inputs)
 
 
 def _take_texts(table: Table, text: str | None, pair: str | None, takes_pairs: bool, usual: InputColumns) -> None:
-    """`text` and `pair` are the columns that the user has named."""
+    """Takes the columns of texts. `text` and `pair` are those that the user has named."""
     if pair:
         table.take(pair, PAIR)
-    if not text:  # beside a query, and no other passage, `text` is the passage
-        is_second = not pair and takes_pairs and table.first_of(usual.pairs) == "text"
-        text = (table.first_of(usual.texts[1:]) if is_second else None) or table.first_of(usual.texts)
-    last = table.take(text or usual.texts[0], usual.flag, TEXT)
-    if takes_pairs and (pair := pair or table.first_of(usual.pairs) or (usual.pairs[0] if usual.needs_pair else None)):
-        last = table.take(pair, usual.flag and PAIR, PAIR)
+    if not text and not pair and takes_pairs and table.first_of(usual.pairs) == "text":
+        text = table.first_of(usual.texts[1:])  # beside a query, and no other passage, `text` is the passage
+    last = table.take(text or table.first_of(usual.texts) or usual.texts[0], usual.flag, TEXT)
+    pair = pair or table.first_of(usual.pairs)
+    if takes_pairs and (pair or usual.needs_pair):
+        last = table.take(pair or usual.pairs[0], PAIR if usual.flag else "", PAIR)
     if usual.joins_title and last in DOCUMENT_TEXTS and table.first_of([TITLE]):
         table.take(TITLE, role=TITLE)
 
@@ -179,7 +183,7 @@ def _example(cells: dict[str, Any], roles: Mapping[str, str], place: str) -> Lab
 
 def taken_cells(
     stream: RowStream, settings: Any, choose: Callable[[Table], Any], takes_pairs: bool, also_taken: Iterable[str] = ()
-) -> Iterator[tuple[Row, dict[str, Any], dict[str, str]]]:
+) -> Iterator[tuple[TableRow, dict[str, Any], dict[str, str]]]:
     """Yields each row, its cells by their keys, and the key that has each role. It reports the unused columns.
 
     `choose` takes columns from a table of the first row. In JSON a later row may bring more, and then it chooses again.
@@ -192,7 +196,7 @@ def taken_cells(
         if not (roles and cells.keys() <= spellings.keys()):
             spellings = {column_key(name): name for name in row.cells} | spellings
             columns = [key for key in spellings if key not in ignored]
-            table = Table(stream.path, columns, [Row(row.line, cells)], unit=stream.unit, spellings=spellings)
+            table = Table(stream.path, columns, [TableRow(row.line, cells)], unit=stream.unit, spellings=spellings)
             choose(table)
             if not roles:
                 name_absent(stream.path, ignored, spellings)
@@ -209,7 +213,9 @@ def taken_cells(
         yield row, cells, roles
 
 
-def _table_inputs(stream: RowStream, rows: Iterable[tuple[Row, dict[str, Any], dict[str, str]]]) -> Iterator[Input]:
+def _table_inputs(
+    stream: RowStream, rows: Iterable[tuple[TableRow, dict[str, Any], dict[str, str]]]
+) -> Iterator[InferenceInput]:
     count = totals = 0
     samples, word = dict[str, list[Any]](), None
     for count, (row, cells, roles) in enumerate(rows, 1):
@@ -220,8 +226,9 @@ def _table_inputs(stream: RowStream, rows: Iterable[tuple[Row, dict[str, Any], d
                 sample = samples.setdefault(roles[role], [])
                 if len(sample) < _SAMPLE_ROWS:
                     sample.append(text[:1000])
-        totals += bool(word := summary_word(row))
-        yield Input(example, row.cells)
+        if word := summary_word(row):
+            totals += 1
+        yield InferenceInput(example, row.cells)
     if not count:
         raise UserError(f"{stream.path} has a header and no rows." if stream.columns else f"{stream.path} is empty.")
     for column, sample in samples.items():

@@ -13,7 +13,7 @@ from mtf_bert.config.finetuning import TableSettings
 from mtf_bert.messages import UserError, quote, suggest, warn
 from mtf_bert.storage.decoding import SURROGATES
 from mtf_bert.text.cells import NUMBER, Holds, column_holds, list_in, text_in
-from mtf_bert.text.rows import Examples, Row, Table, Wanted
+from mtf_bert.text.rows import Examples, Table, TableRow, Wanted
 from mtf_bert.text.tables import read_table
 
 _SCIENTIFIC = re.compile(r"-?\d(\.\d+)?[eE]\+\d\d", re.ASCII)  # as spreadsheets and NumPy write
@@ -26,7 +26,7 @@ class LabelledText:
     text: str
     pair: str | None = None
     label: Any = None
-    """It is read as a name or a tuple of names. `numbered` makes it a class, a `MultiHot` or a list of one number."""
+    """A name or a tuple of names as read; after `numbered`, a class, a `MultiHot` or a list of one number."""
     place: str = ""
 
 
@@ -56,7 +56,7 @@ def _mark(value: Any, names: Sequence[str], place: str) -> str:
     return str(names.index(value)) if value in names else label_name(value, place)
 
 
-def _label(table: Table, row: Row, columns: list[str], separator: str | None) -> str | tuple[str, ...]:
+def _label(table: Table, row: TableRow, columns: list[str], separator: str | None) -> str | tuple[str, ...]:
     cells, place = row.cells, table.place(row.line)
     if len(columns) > 1:
         marks = {column: _mark(cells.get(column), table.label_names.get(column, ()), place) for column in columns}
@@ -82,7 +82,7 @@ def example_in(cells: dict[str, Any], text: str, pair: str | None, place: str, l
 
 def warn_unless_texts(path: str, column: str, cells: Sequence[Any]) -> None:
     """Warns of a column that was taken for texts, and holds something else. One row is too few to tell."""
-    if not cells[1:]:
+    if len(cells) < 2:
         return
     holds = column_holds(cells)
     if not any(str(cell).strip() for cell in cells if cell is not None):
@@ -112,7 +112,7 @@ def texts_in(table: Table, settings: TableSettings, has_labels: bool) -> list[La
     return Examples(examples, (label_name(each, table.path) for each in declared))
 
 
-def summary_word(row: Row) -> str | None:
+def summary_word(row: TableRow) -> str | None:
     return next(
         (cell for cell in row.cells.values() if isinstance(cell, str) and _SUMMARY.fullmatch(cell.strip())), None
     )

@@ -9,14 +9,14 @@ from typing import Any
 
 from mtf_bert.messages import UserError, quote
 from mtf_bert.text.arrow import label_names_of, records_of
-from mtf_bert.text.rows import Row, RowStream, require_distinct
+from mtf_bert.text.rows import RowStream, TableRow, require_distinct
 from mtf_bert.text.typed_cells import class_names, plain, typed_rows
 
 
 class InMemory(str):
-    """Stands where a table's path would, so that every reader of tables takes it. As text, it is the rows' name."""
+    """Rows in place of a table's path, so that every reader of tables takes them. As a string, it is their name."""
 
-    rows: list[Row]
+    rows: list[TableRow]
     label_names: Mapping[str, Sequence[str]]
 
     @classmethod
@@ -38,10 +38,9 @@ def memory_rows(rows: Any, name: str, text_column: str) -> RowStream:
     """Reads the rows one at a time. One that is only a text counts as `text_column`."""
     label_names = {}
     if hasattr(rows, "itertuples"):  # pandas
-        columns = list(map(str, rows.columns))
         if any(rows.index.names) and set(rows.index.names).isdisjoint(rows.columns):  # a named index is a column
             rows = rows.reset_index()
-            columns = list(map(str, rows.columns))
+        columns = list(map(str, rows.columns))
         require_distinct(columns, name)
         rows = (dict(zip(columns, row, strict=True)) for row in rows.itertuples(index=False, name=None))
     elif hasattr(rows, "iter_rows") and hasattr(rows, "schema"):  # Polars

@@ -67,7 +67,7 @@ def is_pairs_header(keys: Collection[str]) -> bool:
 
 
 def says_it_is_for_search(keys: Collection[str]) -> bool:
-    """Other pairs may as well be texts to classify."""
+    """Says whether the columns name positives or negatives. Other pairs may as well be texts to classify."""
     has_roles = any(each in POSITIVES or _ONLY_NEGATIVE.fullmatch(each) for each in keys)
     return has_roles and is_pairs_header(keys)
 
@@ -110,7 +110,7 @@ def _items(table: Table, key: str) -> list[Any]:
 
 
 def _holds_ids(table: Table, key: str, beside: str | None = None) -> bool:
-    """Words such as D17 count as ids only `beside` a column of sentences."""
+    """Says whether a column holds numbers or ids. Words such as D17 count only `beside` a column of sentences."""
     items = _items(table, key)
     if column_holds(items) is Holds.NUMBER:
         return True
@@ -126,14 +126,13 @@ def _take(table: Table, column: str, flag: str, role: str, missing: frozenset[st
     has_lists = column_holds(table.cells_of(key)) is Holds.LIST
     if _NEGATIVE.fullmatch(key):  # one row may have several negatives where the others have one
         has_lists |= any(map(_is_list_of_texts, map(container_in, table.cells_of(key))))
-    title = (
-        None
-        if has_lists
-        else table.first_of(
-            [f"{key}_{TITLE}", TITLE] if key in DOCUMENT_TEXTS and role == PASSAGES else [f"{key}_{TITLE}"]
-        )
-    )
-    return _Column(key, has_lists, title and table.take(title, role=TITLE), missing)
+    titles = [f"{key}_{TITLE}"]
+    if key in DOCUMENT_TEXTS and role == PASSAGES:
+        titles.append(TITLE)
+    title = None if has_lists else table.first_of(titles)
+    if title:
+        title = table.take(title, role=TITLE)
+    return _Column(key, has_lists, title, missing)
 
 
 def _two_columns(table: Table, settings: TableSettings) -> tuple[_Column, _Column]:
@@ -210,7 +209,7 @@ def _checked(negatives: tuple[str, ...], place: str) -> tuple[str, ...]:
 
 
 def _triplets(table: Table, anchor: _Column, positive: _Column, negative_keys: Sequence[str]) -> list[Triplet]:
-    """A row with several positives gives a triplet for each."""
+    """Returns a triplet for each positive of each row."""
     more = [_take(table, x, "", PASSAGES) for x in table.columns if _POSITIVE.fullmatch(x) and x not in table.taken]
     negative = [_take(table, key, "", PASSAGES, MAYBE_MISSING) for key in negative_keys]
     found = []
@@ -224,7 +223,7 @@ def _triplets(table: Table, anchor: _Column, positive: _Column, negative_keys: S
 
 
 def _scored_pairs(table: Table, first: _Column, second: _Column, label: str) -> list[LabelledText]:
-    """A row with a list of passages has a list of scores."""
+    """Returns a pair for each passage. A row with a list of passages has a list of scores."""
     found, other_fix = [], f", or pass --ignore_columns {shlex.quote(label)} if every pair is a match"
     for line, cells in table.rows:
         place = table.place(line)
@@ -284,7 +283,7 @@ def read_pairs(
     table = read_table(path, encoding, _wanted(settings))
     if not table.rows:
         raise UserError(f"{table.path} has a header and no rows.")
-    if settings.label_column[1:]:
+    if len(settings.label_column) > 1:
         raise UserError("a pair has one score. Name one column with --label_column.")
     _spread_selected(table)
     first, second = _two_columns(table, settings)

@@ -68,7 +68,7 @@ def judgements_for(folder: str, trains: bool) -> str:
         if (usual := files.join(folder, "qrels", f"{split}.tsv")) in paths:
             return usual
         if found := [path for path in paths if split in _words_of(path)]:
-            if found[1:]:
+            if len(found) > 1:
                 raise UserError(f"{folder} has both {found[0]} and {found[1]}. Give one in place of the folder.")
             return found[0]
     if len(paths) == 1 and _words_of(paths[0]).isdisjoint(("train", "dev", "test")):
@@ -91,7 +91,7 @@ def _file_for(judged: str, pattern: re.Pattern[str], usual: str) -> str:
     own = _words_of(judged)
     ranks = {name: (len(own & _words_of(name)), -len(_words_of(name))) for name in names}
     best = [name for name in names if ranks[name] == max(ranks.values())]
-    if best[1:]:
+    if len(best) > 1:
         raise UserError(f"{folder} has both {best[0]} and {best[1]}. Move the one that {judged} does not need.")
     return files.join(folder, best[0])
 
@@ -157,7 +157,8 @@ def _gains(path: str, encoding: str | None) -> dict[str, dict[str, float]]:
         table.take(table.first_of(_QUERY_IDS) or "query-id"),
         table.take(table.first_of(_DOCUMENT_IDS) or "corpus-id"),
     )
-    score = (usual := table.first_of(_GAINS)) and table.take(usual, role=LABEL)
+    if score := table.first_of(_GAINS):
+        score = table.take(score, role=LABEL)
     if table.has("iteration"):
         table.take("iteration")
     found: dict[str, dict[str, float]] = {}
@@ -209,7 +210,8 @@ def read_judged_triplets(path: str, encoding: str | None) -> tuple[list[Triplet]
     for query, own in gains.items():
         texts = [(documents[name], gain) for name, gain in own.items() if documents.get(name)]
         negatives = tuple(text for text, gain in texts if gain <= 0)
-        cut += len(negatives) > MOST_NEGATIVES
+        if len(negatives) > MOST_NEGATIVES:
+            cut += 1
         found += [Triplet(queries[query], text, negatives[:MOST_NEGATIVES]) for text, gain in texts if gain > 0]
     if cut:
         warn(f"{path} has {cut:,} queries with over {MOST_NEGATIVES} negatives. Only the first so many are used.")

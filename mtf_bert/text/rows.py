@@ -14,7 +14,7 @@ MAX_CHARACTERS = 2 << 30
 T = TypeVar("T")
 
 
-class Row(NamedTuple):
+class TableRow(NamedTuple):
     line: int
     cells: dict[str, Any]
 
@@ -29,9 +29,9 @@ class Wanted:
     others: Sequence[str] = ()
     """Columns that are likely to stand beside it."""
     is_header: Callable[[Sequence[str]], bool] | None = None
-    """Recognises a header by its keys, even without `column`. The reader then checks the columns itself."""
+    """A test that knows a header by its keys, even without `column`. The reader then checks the columns itself."""
     names_for: Callable[[Sequence[Sequence[str]]], Sequence[str] | None] | None = None
-    """Names the columns of the first rows, if no header was found. It may return the first row itself."""
+    """A function that names the first rows' columns, if no header was found. It may return the first row itself."""
     keeps_empty_rows: bool = False
 
     def is_in(self, names: Iterable[str]) -> bool:
@@ -45,7 +45,7 @@ class RowStream(NamedTuple):
     path: str
     columns: Sequence[str]
     """The columns that are known before any row is read. In JSON, each row names its own."""
-    rows: Iterator[Row]
+    rows: Iterator[TableRow]
     unit: str = "line"
     label_names: Mapping[str, Sequence[str]] = {}
 
@@ -56,7 +56,7 @@ class Table:
 
     path: str
     columns: list[str]
-    rows: list[Row]
+    rows: list[TableRow]
     ambiguous: frozenset[str] = frozenset()
     """Columns that two keys of one record spell."""
     unit: str = "line"

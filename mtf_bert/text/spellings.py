@@ -18,7 +18,7 @@ def first_spellings(texts: Iterable[str], tokens_of: Callable[[str], Hashable]) 
     for text in dict.fromkeys(texts):
         alike.setdefault(hash(_letters(text)), []).append(text)
     found = {}
-    for group in (each for each in alike.values() if each[1:]):
+    for group in (each for each in alike.values() if len(each) > 1):
         first: dict[Hashable, str] = {}
         for text in group:
             if (earlier := first.setdefault(tokens_of(" ".join(text.split())), text)) != text:

@@ -1,15 +1,16 @@
 """Reads a table, or a file of lines, of any size in bounded memory. A pipe's rows come as they arrive."""
 
 import contextlib
+import functools
 import itertools
 import re
 from collections.abc import Callable, Iterator
 
 from mtf_bert.messages import UserError
-from mtf_bert.storage.decoding import TextFile, decoded, open_binary, open_text, whole_text
+from mtf_bert.storage.decoding import TextFile, whole_text
 from mtf_bert.text import tables
+from mtf_bert.text.arrow import ArrowFile
 from mtf_bert.text.delimited import column_names, delimited_rows, find_header
-from mtf_bert.text.memory import InMemory
 from mtf_bert.text.rows import MAX_CHARACTERS, MissingColumn, RowStream, Wanted
 from mtf_bert.text.unsupported import naming_json_format, refuse_lookalikes
 
@@ -26,23 +27,18 @@ def open_rows(
 
     If `is_whole` recognises the start of the text, it gives all the text instead.
     """
-    if isinstance(path, InMemory):
-        yield path.stream()
-        return
-    with open_binary(path) as binary:
-        if binary.table_format:
-            with tables.binary_rows(binary, wanted) as stream:
-                yield stream
-        else:
-            with decoded(binary, encoding, has_encoding_flag=True) as file:
-                try:
-                    yield _text_rows(file, wanted, is_table or bool(TABLE_NAME.search(path)), is_whole)
-                except UserError as error:
-                    if isinstance(error, MissingColumn) or tables.is_one_object(file.arrived):
-                        with naming_json_format(file.arrived, path):
-                            raise
+    with tables.open_table(path, encoding, wanted) as file:
+        if not isinstance(file, TextFile):
+            yield file.stream() if isinstance(file, ArrowFile) else file
+            return
+        try:
+            yield _text_rows(file, wanted, is_table or bool(TABLE_NAME.search(path)), is_whole)
+        except UserError as error:
+            if isinstance(error, MissingColumn) or tables.is_one_object(file.arrived):
+                with naming_json_format(file.arrived, path):
                     raise
-                file.warn_of_stray_returns()
+            raise
+        file.warn_of_stray_returns()
 
 
 def _sample(lines: Iterator[str], count: int, characters: int = _SAMPLE_CHARACTERS) -> list[str]:
@@ -82,7 +78,8 @@ def _start(file: TextFile, lines: Iterator[str], wanted: Wanted, is_table: bool)
 
 def _text_rows(file: TextFile, wanted: Wanted, is_table: bool, is_whole: Callable[[str], bool] | None) -> Rows | str:
     path = file.path
-    if re.match(r'\s*\[\s*\{\s*"' if not tables.is_json("", path) else r"\s*\[", file.arrived):
+    list_start = r"\s*\[" if tables.has_json_name(path) else r'\s*\[\s*\{\s*"'
+    if re.match(list_start, file.arrived):
         return RowStream(path, (), tables.json_rows([whole_text(file, MAX_CHARACTERS)], path, is_list=True))
     rest = file.lines(tables.MAX_LINE_CHARACTERS)
     if is_whole:
@@ -102,11 +99,7 @@ def _text_rows(file: TextFile, wanted: Wanted, is_table: bool, is_whole: Callabl
         raise UserError(f"{path} is empty.")
     if tables.is_json(text, path):
         return RowStream(path, (), tables.json_rows(lines, path))
-
-    def reread() -> Iterator[str]:
-        with open_text(path, file.encoding, has_encoding_flag=True, is_settled=True) as again:
-            yield from again.lines(tables.MAX_LINE_CHARACTERS)
-
+    reread = functools.partial(file.lines_again, tables.MAX_LINE_CHARACTERS) if file.can_rewind else None
     header = find_header(start, path, wanted)
-    rows = delimited_rows(lines, header, path, wanted, reread if file.can_rewind else None)
+    rows = delimited_rows(lines, header, path, wanted, reread)
     return RowStream(path, column_names(header, path), rows)

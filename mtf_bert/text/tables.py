@@ -8,13 +8,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from mtf_bert.messages import UserError, warn
-from mtf_bert.storage.decoding import WORKBOOK, BinaryFile, decoded, open_binary, open_text, whole_text
+from mtf_bert.storage import files
+from mtf_bert.storage.decoding import STANDARD_INPUT, WORKBOOK, TextFile, decoded, open_binary, open_text, whole_text
 from mtf_bert.storage.structured import parse_json
 from mtf_bert.text.arrow import ArrowFile
 from mtf_bert.text.columns import table_of
 from mtf_bert.text.delimited import SEPARATORS, Header, column_names, delimited_rows, find_header, split
 from mtf_bert.text.memory import InMemory
-from mtf_bert.text.rows import MAX_CHARACTERS, MissingColumn, Row, RowStream, Table, Wanted, column_key, no_column
+from mtf_bert.text.rows import MAX_CHARACTERS, MissingColumn, RowStream, Table, TableRow, Wanted, column_key, no_column
 from mtf_bert.text.unsupported import naming_json_format, refuse_lookalikes
 from mtf_bert.text.workbooks import workbook_rows
 
@@ -27,8 +28,12 @@ def is_json_table(text: str) -> bool:
     return bool(re.match(r'\s*(\[\s*)?\{\s*"', text))
 
 
+def has_json_name(path: str) -> bool:
+    return bool(re.search(r"\.(jsonl?|ndjson)(\.\w+)?$", path, re.I))
+
+
 def is_json(start: str, path: str) -> bool:
-    return is_json_table(start) or bool(re.search(r"\.(jsonl?|ndjson)(\.\w+)?$", path, re.I))
+    return is_json_table(start) or has_json_name(path)
 
 
 def is_one_object(start: str) -> bool:
@@ -50,23 +55,30 @@ def read_content(
     line_limit: int | None = MAX_LINE_CHARACTERS,
 ) -> Table | str:
     """Returns a file's text, or its table if it is not a text file."""
-    if isinstance(path, InMemory):
-        return table_of(path.stream(), wanted.keeps_empty_rows)
-    with open_binary(path) as binary:
-        if binary.table_format:
-            with binary_rows(binary, wanted, is_held=True) as stream:
-                return table_of(stream, wanted.keeps_empty_rows)
-        with decoded(binary, encoding, has_encoding_flag=has_encoding_flag) as file:
+    with open_table(path, encoding, wanted, has_encoding_flag=has_encoding_flag) as file:
+        if isinstance(file, TextFile):
             return whole_text(file, MAX_CHARACTERS, line_limit).replace("\n\ufeff", "\n")  # where files were joined
+        return table_of(file.stream(is_held=True) if isinstance(file, ArrowFile) else file, wanted.keeps_empty_rows)
 
 
 @contextlib.contextmanager
-def binary_rows(binary: BinaryFile, wanted: Wanted, *, is_held: bool = False) -> Iterator[RowStream]:
-    with binary.seekable() as content:
+def open_table(
+    path: str, encoding: str | None, wanted: Wanted, *, has_encoding_flag: bool = True
+) -> Iterator[RowStream | ArrowFile | TextFile]:
+    """Opens a file by its content: rows in memory or in a workbook, Parquet or Arrow, or else text."""
+    if isinstance(path, InMemory):
+        yield path.stream()
+        return
+    with open_binary(path) as binary:
         if binary.table_format == WORKBOOK:
-            yield workbook_rows(content, binary.path, wanted)
+            with binary.seekable() as content:
+                yield workbook_rows(content, path, wanted)
+        elif binary.table_format:
+            with binary.seekable() as content:
+                yield ArrowFile(binary, content)
         else:
-            yield ArrowFile(binary, content).stream(is_held=is_held)
+            with decoded(binary, encoding, has_encoding_flag=has_encoding_flag) as file:
+                yield file
 
 
 def read_table_text(path: str, encoding: str | None, *, has_encoding_flag: bool = True) -> str:
@@ -81,34 +93,26 @@ def read_table_text(path: str, encoding: str | None, *, has_encoding_flag: bool 
 
 def peek(path: str, encoding: str | None, wanted: Wanted) -> tuple[str, dict[str, Any]] | None:
     """Returns the start of a file's text, and its first row if it is such a table. A pipe gives None."""
+    if path == STANDARD_INPUT or files.is_stream(path):
+        return None
     start, record = "", {}
-    if isinstance(path, InMemory):
-        record = path.rows[0].cells if path.rows else {}
-    else:
-        with open_binary(path) as binary:
-            if not binary.can_rewind:
-                return None
-            if binary.table_format:
-                with contextlib.suppress(MissingColumn), _quietly(), binary_rows(binary, wanted) as stream:
-                    record = next(stream.rows, Row(0, {})).cells
-            else:
-                with decoded(binary, encoding, has_encoding_flag=True) as file:
-                    start = file.stream.read(1 << 20)
-                with contextlib.suppress(ValueError, RecursionError), _quietly():  # its reader will say what is wrong
-                    record = _first_record(start, path, wanted)
+    quietly = contextlib.redirect_stderr(io.StringIO())  # the file's reader gives the same warnings
+    with quietly, contextlib.suppress(MissingColumn), open_table(path, encoding, wanted) as file:
+        if isinstance(file, TextFile):
+            start = file.stream.read(1 << 20)
+            with contextlib.suppress(ValueError, RecursionError):  # its reader will say what is wrong
+                record = _first_record(start, path, wanted)
+        else:
+            stream = file.stream() if isinstance(file, ArrowFile) else file
+            record = next(stream.rows, TableRow(0, {})).cells
     return start[: 1 << 16], {column_key(key): value for key, value in record.items()}
-
-
-def _quietly() -> contextlib.AbstractContextManager[Any]:
-    """A look at a file says nothing, since its reader will."""
-    return contextlib.redirect_stderr(io.StringIO())
 
 
 def _first_record(start: str, path: str, wanted: Wanted) -> dict[str, Any]:
     if is_json_table(start):
         return json.JSONDecoder(strict=False).raw_decode(start, start.index("{"))[0]
     lines = start.split("\n", SAMPLE_LINES)[:SAMPLE_LINES]
-    return next(delimited_rows(lines, find_header(lines, path, wanted), path, wanted), Row(0, {})).cells
+    return next(delimited_rows(lines, find_header(lines, path, wanted), path, wanted), TableRow(0, {})).cells
 
 
 def looks_like_table(text: str, path: str, wanted: Wanted) -> bool:
@@ -117,11 +121,12 @@ def looks_like_table(text: str, path: str, wanted: Wanted) -> bool:
         return True
     lines = text.split("\n", SAMPLE_LINES)[:SAMPLE_LINES]
     try:
-        number, separator, header, is_made_up = find_header(lines, path, wanted)
+        found = find_header(lines, path, wanted)
     except MissingColumn:
         return False
+    number, separator, header = found.line, found.separator, found.names
     fits = [len(split(line, separator)) == len(header) for line in lines[number:] if line.strip()]
-    if is_made_up:  # with tabs between two texts, plain lines are pairs already
+    if found.is_made_up:  # with tabs between two texts, plain lines are pairs already
         return separator == "\t" and number == 0 and all(fits) and header[0] != wanted.column
     if is_surely_header(lines, number):
         return True
@@ -185,9 +190,12 @@ def json_table(text: str, path: str, keeps_empty_rows: bool = False) -> Table:
     return table
 
 
-def json_rows(lines: Iterable[str], path: str, is_list: bool = False) -> Iterator[Row]:
+def json_rows(lines: Iterable[str], path: str, is_list: bool = False) -> Iterator[TableRow]:
     for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
         for place, record in enumerate(parse_json(line if is_list else f"[{line}]", path, number), number):
             if not isinstance(record, dict):
-                raise UserError(f"{path}, record {place}, is not a JSON object.")
-            yield Row(place, record)
+                fix = "" if is_list else " JSON Lines has one a line, with no list around them."
+                raise UserError(f"{path}, {'record' if is_list else 'line'} {place}, is not a JSON object.{fix}")
+            yield TableRow(place, record)

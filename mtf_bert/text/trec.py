@@ -4,13 +4,13 @@ import html
 import re
 from collections.abc import Iterator
 
-from mtf_bert.text.rows import Row, RowStream
+from mtf_bert.text.rows import RowStream, TableRow
 
 _TAG = r"</?[A-Za-z][^<>]*+>"
 
 
 def _topic(body: str) -> dict[str, str]:
-    """A topic's title is its query."""
+    """Returns a topic's fields. Its title is the query."""
     fields = {name.lower(): " ".join(text.split()) for name, text in re.findall(r"<(\w++)>([^<]*+)", body)}
     fields = {name: re.sub(r"^(Number|Topic): ?", "", text) for name, text in fields.items()}
     return {{"num": "id", "title": "text"}.get(name, name): text for name, text in fields.items()}
@@ -22,11 +22,11 @@ def _document(body: str) -> dict[str, str]:
     return {"id": number[1] if number else "", "text": " ".join(html.unescape(text).split())}
 
 
-def _rows(text: str, tag: str) -> Iterator[Row]:
+def _rows(text: str, tag: str) -> Iterator[TableRow]:
     before, *bodies = re.split(f"(?i)<{tag}>", text)
     line = 1 + before.count("\n")
     for body in bodies:
-        yield Row(line, _topic(body) if tag == "top" else _document(body))
+        yield TableRow(line, _topic(body) if tag == "top" else _document(body))
         line += body.count("\n")
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from mtf_bert.messages import UserError, quote
 from mtf_bert.storage.structured import MAX_JSON_DEPTH
-from mtf_bert.text.rows import Row
+from mtf_bert.text.rows import TableRow
 
 _MISSING = ("NAType", "NaTType")  # by name, since pandas may be absent
 
@@ -35,8 +35,10 @@ def plain(value: Any, place: str, depth: int = 0) -> Any:
 
 def class_names(features: Any) -> dict[str, list[str]]:
     """Returns the names of each `ClassLabel` column, or column of lists of them, in Hugging Face's features."""
+    if not isinstance(features, dict):
+        return {}
     found = {}
-    for column, feature in features.items() if isinstance(features, dict) else ():
+    for column, feature in features.items():
         if isinstance(feature, list) and feature:
             feature = feature[0]
         elif isinstance(feature, dict):
@@ -58,10 +60,10 @@ def _named(value: Any, names: Sequence[str], column: str, place: str) -> Any:
 
 def typed_rows(
     records: Iterable[Mapping[Any, Any]], label_names: Mapping[str, Sequence[str]], path: str
-) -> Iterator[Row]:
+) -> Iterator[TableRow]:
     for number, record in enumerate(records, 1):
         cells = plain(record, place := f"{path}, row {number},")
         for column, names in label_names.items():
             if column in cells:
                 cells[column] = _named(cells[column], names, column, place)
-        yield Row(number, cells)
+        yield TableRow(number, cells)

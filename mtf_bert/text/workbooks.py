@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any
 
 from mtf_bert.messages import UserError, note, quote, warn
-from mtf_bert.storage.decoding import damaged
+from mtf_bert.storage.decoding import reporting_damage
 from mtf_bert.text.delimited import Header, choose_header, column_names, named_rows
 from mtf_bert.text.rows import MAX_CHARACTERS, MissingColumn, RowStream, Wanted
 
@@ -19,13 +19,9 @@ MAX_ROWS = 1 << 20  # Excel's own
 
 @contextlib.contextmanager
 def _naming_damage(path: str) -> Iterator[None]:
-    try:
-        with warnings.catch_warnings(action="ignore"):  # of styles and extensions, which we don't read
-            yield
-    except Exception as error:  # openpyxl lets through whatever its parts raise
-        if isinstance(error, UserError) or getattr(error, "errno", None):
-            raise
-        raise damaged(path, error) from None
+    """openpyxl lets through whatever its parts raise, and warns of styles and extensions, which we don't read."""
+    with reporting_damage(path, Exception), warnings.catch_warnings(action="ignore"):
+        yield
 
 
 def _check_archive(content: IO[bytes], path: str) -> None:
@@ -112,7 +108,7 @@ def workbook_rows(content: IO[bytes], path: str, wanted: Wanted) -> RowStream:
         raise errors[0] if errors else UserError(f"{path} has no visible sheet. Unhide the one with the table.")
     found.sort(key=lambda each: not wanted.is_in(each[1].names) or each[1].is_made_up)
     sheet, header = found[0]
-    if found[1:]:
+    if len(found) > 1:
         warn(
             f"{path}: only the sheet {quote(sheet.title)} is read, though {quote(found[1][0].title)} also has such a "
             "table. To read another, move it to the front."

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from mtf_bert import UserError
 from mtf_bert.storage import decoding
-from mtf_bert.storage.decoding import read_text
+from mtf_bert.storage.decoding import open_text, read_text, whole_text
 from mtf_bert.storage.structured import read_json, read_toml, read_yaml
 
 LINES = st.lists(st.text("ab é中😀\t\u2028\x85", max_size=8), min_size=1, max_size=6)
@@ -52,8 +52,8 @@ def test_a_vast_file_is_refused_without_being_held(part, limit, message, monkeyp
     monkeypatch.setattr(decoding, "_HELD_CHARACTERS", 4 << 20)
     path = saved(gzip.compress(b"first\n") + gzip.compress(part * (1 << 20)) * 500)
     tracemalloc.start()
-    with pytest.raises(UserError, match=message):
-        read_text(path, limit, line_limit=16 << 20)
+    with pytest.raises(UserError, match=message), open_text(path) as file:
+        whole_text(file, limit, line_limit=16 << 20)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 16 << 20
@@ -62,7 +62,8 @@ def test_a_vast_file_is_refused_without_being_held(part, limit, message, monkeyp
 @pytest.mark.parametrize("text", ["é line\n" * 400_000, '[{"text": "' + "a" * (3 << 20) + '"}]'], ids=["lines", "list"])
 def test_a_file_that_is_measured_first_reads_whole(text, monkeypatch):
     monkeypatch.setattr(decoding, "_HELD_CHARACTERS", 1 << 20)
-    assert read_text(saved(gzip.compress(text.encode("utf-16"), 1)), 4 << 20, line_limit=1 << 20) == text
+    with open_text(saved(gzip.compress(text.encode("utf-16"), 1))) as file:
+        assert whole_text(file, 4 << 20, line_limit=1 << 20) == text
 
 
 @given(
@@ -122,7 +123,7 @@ def test_what_is_wrong_with_json_is_named(text, message):
 @pytest.mark.parametrize(("asked", "end"), [("cp1252", "café"), ("latin-1", "café"), ("gbk", "中文的句子")])
 def test_one_encoding_flag_serves_old_and_unicode_files_alike(asked, end, compress):
     text = "plain\n" * 200_000 + end
-    for encoding in (asked, "utf-8", "utf-16-le"):
+    for encoding in (asked, "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"):
         assert read_text(saved(compress(text.encode(encoding))), 10**7, asked) == text
 
 
@@ -130,8 +131,17 @@ def test_what_the_encoding_flag_does_not_override(capsys):
     assert read_text(saved("weiß… É’s".encode("cp1252")), 100, "cp1252") == "weiß… É’s"
     assert "may be cp1252 or UTF-8" in capsys.readouterr().err
     assert read_text(saved("中文".encode() * 4), 100, "cp1252") == "中文" * 4 and not capsys.readouterr().err
-    assert read_text(saved("联通".encode("gbk")), 100, "gbk") == "联通"
     assert read_text(saved("一".encode("gbk")), 100, "gbk") == "一"  # also sound UTF-8
+    assert read_text(saved("联通".encode("gbk")), 100, "gbk") == "联通"
     assert read_text(saved("é".encode() * 9**6 + b" \xe9"), 10**7, "cp1252").endswith("Ã© é")
     with pytest.raises(UserError, match="not a text file"):
         read_text(saved(b"PK\x03\x04word/document.xml"), 100, "latin-1")
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_wide_text_without_a_byte_order_mark_is_never_misread(encoding):
+    assert read_text(saved("Un café\n".encode(encoding)), 100) == "Un café\n"
+    for text in ("一个句子\n另一个\n", "中文\n句子\n"):  # the first starts like the other byte order
+        assert read_text(saved(text.encode(encoding)), 100, encoding) == text
+        with pytest.raises(UserError, match="Save it as UTF-8"):
+            read_text("f", 100)

@@ -37,6 +37,14 @@ def test_a_killed_holders_lease_goes_to_just_one_of_those_that_wait(bucket):
     assert files.names_in(bucket) == []
 
 
+def test_a_holder_that_stalled_through_two_takeovers_has_lost_its_lease(bucket):
+    stalled = lease.Lease(bucket)
+    assert stalled.is_held()
+    files.write(f"{bucket}/.lease-3", "another's")  # whose holder removed the second
+    assert not stalled.is_held()
+    stalled.close()
+
+
 def test_a_trainer_that_has_lost_its_lease_saves_nothing_more(inputs, bucket, monkeypatch):
     record = Monitor.record_steps
 

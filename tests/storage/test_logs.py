@@ -14,9 +14,8 @@ def write_log(steps):
     return text
 
 
-@given(st.sets(st.integers(1, 40)), st.integers(0, 45), st.floats(0, 1), st.integers(1, 200))
-def test_a_log_cut_anywhere_goes_on_from_the_saved_step(monkeypatch, steps, saved, share, tail):
-    monkeypatch.setattr(logs, "_TAIL_BYTES", tail)
+@given(st.sets(st.integers(1, 40)), st.integers(0, 45), st.floats(0, 1))
+def test_a_log_cut_anywhere_goes_on_from_the_saved_step(steps, saved, share):
     text = write_log(sorted(steps))
     Path("log.jsonl").write_text(left := text[: round(share * len(text))])
     kept = [step for step in sorted(steps)[: left.count("\n")] if step <= saved]

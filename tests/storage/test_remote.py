@@ -24,6 +24,7 @@ from mtf_bert.data.tfrecord import encode_record
 from mtf_bert.executors.errors import plain_errors
 from mtf_bert.reporting.monitor import Monitor
 from mtf_bert.storage import files, logs
+from mtf_bert.storage.remote import file_system
 from tests.support.finetuning import write_table
 from tests.support.s3 import download, upload
 from tests.support.samples import logged, make_corpus, make_vocabulary, saved
@@ -58,6 +59,28 @@ def test_a_file_is_read_whole_though_it_is_replaced_meanwhile(bucket, monkeypatc
     assert len(files.read(path)) == 40
 
 
+def test_reading_and_versions_ask_the_store_no_more_than_its_client_does(bucket, monkeypatch):
+    import s3fs
+
+    files.write(path := f"{bucket}/folder/file", "text")
+    calls, call = [], s3fs.S3FileSystem._call_s3
+
+    async def counted(system, method, *arguments, **options):
+        calls.append(method)
+        return await call(system, method, *arguments, **options)
+
+    monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", counted)
+    assert files.read(path) == b"text" and calls == ["head_object", "get_object"]
+    calls.clear()
+    version = files.version(path)
+    assert calls == ["head_object"]
+    with file_system(path) as (system, inner):
+        assert version == (4, system.ukey(inner))  # which the stored fingerprints of records were made from
+    for name, message in (("folder", "is a folder"), ("absent", "does not exist")):
+        with pytest.raises(UserError, match=message):
+            files.read(f"{bucket}/{name}")
+
+
 def test_a_file_url_is_a_local_path():
     assert files.absolute(f"file://{os.getcwd()}/kept/") == os.path.abspath("kept")
 
@@ -76,6 +99,11 @@ def test_no_path_is_taken_for_a_pattern(bucket, parts):
     files.move(f"{odd}/inner", f"{odd}/moved")
     assert files.match([f"{odd}/*/*.txt"], "corpus") == [f"{odd}/moved/b.txt"]
     assert files.read_ranges([(f"{odd}/a", 1, 3)]) == [b"ur"] and files.read(f"{odd}/moved/b.txt") == b"ours"
+    local = Path(files.local_copy(odd))
+    assert [(local / name).read_text() for name in ("a", "moved/b.txt")] == ["ours", "ours"]
+    assert Path(files.local_copy(f"{odd}/a")).read_text() == "ours"
+    with pytest.raises(FileNotFoundError):
+        files.local_copy(f"{odd}/absent")
     for name in ("a", "moved/b.txt"):
         files.remove(f"{odd}/{name}")
     assert not files.exists(f"{odd}/a") and files.read(f"{sibling}/a") == b"theirs"

@@ -8,7 +8,7 @@ from mtf_bert.config.heads import Head
 from mtf_bert.messages import UserError, warn
 from mtf_bert.storage import files
 from mtf_bert.text.labelled import LabelledText, texts_in
-from mtf_bert.text.rows import MissingColumn, Row, Table, Wanted, column_key
+from mtf_bert.text.rows import MissingColumn, Table, TableRow, Wanted, column_key
 from mtf_bert.text.tables import parse_table, parse_without_header, read_table_text
 
 _BINARY, _ENTAILMENT = ("0", "1"), ("entailment", "not_entailment")
@@ -76,7 +76,9 @@ def _split_at_tabs(text: str, columns: list[str], path: str, skips_broken: bool)
             raise UserError(f"{path}, line {broken[0]}, does not have {len(columns)} fields apart by tabs.")
         warn(f"{path}: skipped {len(broken)} broken lines, the first being line {broken[0]}.")
     rows = [
-        Row(number, dict(zip(columns, fields, strict=True))) for number, fields in lines if len(fields) == len(columns)
+        TableRow(number, dict(zip(columns, fields, strict=True)))
+        for number, fields in lines
+        if len(fields) == len(columns)
     ]
     return Table(path, columns, rows)
 

@@ -15,22 +15,22 @@ from mtf_bert.tasks.coreference.settings import CoreferenceSettings, MentionSett
 from mtf_bert.tasks.kind import TaskKind, json_lines
 from mtf_bert.tasks.parts import FileRules, HeadRules, SplitRules, TrainingRules
 from mtf_bert.tasks.problem import Problem
-from mtf_bert.text.inputs import Input, as_texts, inputs_in, open_inputs, single_texts
+from mtf_bert.text.inputs import InferenceInput, as_texts, inputs_in, open_inputs, single_texts
 
 
 class _Files(FileRules):
     def files_in(self, folder: str) -> Sequence[str]:
         return conll_files(folder)
 
-    def read_inputs(self, path: str, has_format: bool, settings: Any) -> Iterable[Input]:
+    def read_inputs(self, path: str, has_format: bool, settings: Any) -> Iterable[InferenceInput]:
         if settings.keep_columns and (settings.output or "").endswith("conll"):
             raise UserError("CoNLL-2012 has no place for --keep_columns. Name an --output that ends in .jsonl.")
         if files.is_folder(path):
-            yield from map(Input, read_documents(path, settings.encoding))
+            yield from map(InferenceInput, read_documents(path, settings.encoding))
             return
         with open_inputs(path, settings, settings.encoding, looks_like_coref) as rows:
             if isinstance(rows, str):
-                yield from map(Input, parse_coref(rows, path))
+                yield from map(InferenceInput, parse_coref(rows, path))
             else:
                 yield from single_texts(inputs_in(rows, path, settings, False))
 

@@ -16,7 +16,7 @@ from mtf_bert.tasks.reading import examples_in
 from mtf_bert.tasks.squad import reader, scores
 from mtf_bert.tasks.squad.settings import AnswerSettings
 from mtf_bert.text.columns import accounting
-from mtf_bert.text.inputs import Input, InputColumns, as_texts, inputs_in, open_inputs, wanted_inputs
+from mtf_bert.text.inputs import InferenceInput, InputColumns, as_texts, inputs_in, open_inputs, wanted_inputs
 from mtf_bert.text.rows import column_key
 
 _FILES = {"predictions.json": "answer", "nbest_predictions.json": "n_best", "null_odds.json": "null_odds"}
@@ -29,15 +29,15 @@ class _Files(FileRules):
     def recognises_row(self, row: Mapping[str, Any], settings: Any) -> bool:
         return reader.is_flat_row(row)
 
-    def read_inputs(self, path: str, has_format: bool, settings: Any) -> Iterable[Input]:
+    def read_inputs(self, path: str, has_format: bool, settings: Any) -> Iterable[InferenceInput]:
         if has_format:
-            yield from map(Input, examples_in(SquadKind(), path, settings, settings.encoding, False))
+            yield from map(InferenceInput, examples_in(SquadKind(), path, settings, settings.encoding, False))
             return
         wanted = wanted_inputs(settings, True, self.input_columns)
         with open_inputs(path, settings, settings.encoding, wanted=wanted) as rows:
             for texts, cells in inputs_in(rows, path, settings, True, self.input_columns, also_taken=["id"]):
                 named = {key: cell for name, cell in cells.items() if (key := column_key(name)) == "id"}
-                yield Input(named | {"question": texts.text, "context": texts.pair}, cells)
+                yield InferenceInput(named | {"question": texts.text, "context": texts.pair}, cells)
 
 
 class _Splitting(SplitRules):

@@ -13,7 +13,7 @@ from mtf_bert.messages import UserError, quote, warn
 from mtf_bert.storage.structured import parse_json_object
 from mtf_bert.text.cells import container_in, id_in, is_empty, is_missing, text_in
 from mtf_bert.text.columns import LABEL, PAIR, TEXT, TITLE, table_of
-from mtf_bert.text.rows import Row, RowStream, Table, Wanted
+from mtf_bert.text.rows import RowStream, Table, TableRow, Wanted
 from mtf_bert.text.tables import is_json, is_json_table, json_table, parse_table, read_content
 from mtf_bert.text.unsupported import naming_json_format, refuse_lookalikes
 
@@ -110,7 +110,7 @@ def read_squad(path: str, encoding: str | None = None, *, has_encoding_flag: boo
         parsed = parse_json_object(content, path)
         data = _field(parsed, "data", list, path)
     if data and all(isinstance(each, dict) for each in data) and "context" in data[0] and "paragraphs" not in data[0]:
-        table = table_of(RowStream(path, (), itertools.starmap(Row, enumerate(data, 1)), "row"))
+        table = table_of(RowStream(path, (), itertools.starmap(TableRow, enumerate(data, 1)), "row"))
         return _questions(_flat_records(table), parsed.get("version"), path)
     return _questions(_nested_records(data, path), parsed.get("version"), path)
 

@@ -17,8 +17,16 @@ from mtf_bert.tasks.tagging import conllu_reader, reader, table_reader
 from mtf_bert.text.cells import container_in
 from mtf_bert.text.columns import accounting, table_of
 from mtf_bert.text.delimited import find_header
-from mtf_bert.text.inputs import Input, as_texts, inputs_in, open_inputs, single_texts, taken_cells, wanted_inputs
-from mtf_bert.text.rows import MissingColumn, Row, RowStream, Table, column_key
+from mtf_bert.text.inputs import (
+    InferenceInput,
+    as_texts,
+    inputs_in,
+    open_inputs,
+    single_texts,
+    taken_cells,
+    wanted_inputs,
+)
+from mtf_bert.text.rows import MissingColumn, RowStream, Table, TableRow, column_key
 from mtf_bert.text.spreadsheets import as_text
 from mtf_bert.text.streaming import TABLE_NAME
 from mtf_bert.text.tables import USUAL_LABEL, is_json_table, read_content
@@ -55,26 +63,28 @@ def _conll_sentences(text: str, path: str, settings: Any, has_tags: bool) -> Seq
     return reader.parse_conll(text, path, has_tags, number)
 
 
-def _whole_inputs(content: RowStream | str, path: str, settings: Any) -> list[Input]:
+def _whole_inputs(content: RowStream | str, path: str, settings: Any) -> list[InferenceInput]:
     """Returns the sentences of a file in which one spans several lines or rows."""
     with accounting(settings.ignore_columns, has_labels=False, takes_pairs=False):
         named = _named(settings)
         table = table_reader.table_in(content, path, named) if isinstance(content, str) else table_of(content)
         if not table:
-            return list(map(Input, _conll_sentences(str(content), path, settings, has_tags=False)))
+            return list(map(InferenceInput, _conll_sentences(str(content), path, settings, has_tags=False)))
         kept = [column_key(each.rpartition("=")[2]) for each in getattr(settings, "keep_columns", ())]
         sentences, cells = table_reader.sentences_in(table, named, has_tags=False), dict(table.rows)
         table.taken.update(dict.fromkeys(set(kept) - table.taken.keys(), ""))
-        return [Input(each, cells[each.line]) for each in sentences]
+        return [InferenceInput(each, cells[each.line]) for each in sentences]
 
 
-def _listed_words(stream: RowStream, column: str, settings: Any) -> Iterable[Input]:
+def _listed_words(stream: RowStream, column: str, settings: Any) -> Iterable[InferenceInput]:
     for row, cells, _ in taken_cells(stream, settings, lambda table: table.take(column, "text_column"), False):
-        table = Table(stream.path, [column], [Row(row.line, cells)], unit=stream.unit)
-        yield Input(table_reader.listed_sentences(table, column, None)[0], row.cells)
+        table = Table(stream.path, [column], [TableRow(row.line, cells)], unit=stream.unit)
+        yield InferenceInput(table_reader.listed_sentences(table, column, None)[0], row.cells)
 
 
-def _inputs(path: str, settings: Any, encoding: str | None, is_conll: Callable[[str], bool]) -> Iterable[Input]:
+def _inputs(
+    path: str, settings: Any, encoding: str | None, is_conll: Callable[[str], bool]
+) -> Iterable[InferenceInput]:
     named, texts = _named(settings), wanted_inputs(settings, False)
     wanted = replace(texts, is_header=named.is_header)
     with open_inputs(
@@ -103,7 +113,7 @@ class _Files(FileRules):
     def column_flags(self, settings: Any) -> Collection[str]:
         return "text_column", "label_column"
 
-    def read_inputs(self, path: str, has_format: bool, settings: Any) -> Iterable[Input]:
+    def read_inputs(self, path: str, has_format: bool, settings: Any) -> Iterable[InferenceInput]:
         def is_conll(start: str) -> bool:
             return _is_tagged(start) or (has_format and not _has_texts(start, path, settings))
 

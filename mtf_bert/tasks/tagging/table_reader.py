@@ -24,7 +24,7 @@ from mtf_bert.text.columns import LABEL, TEXT, is_about_rows
 from mtf_bert.text.delimited import LINES_TO_FIND_A_HEADER, find_header
 from mtf_bert.text.headerless import Sample
 from mtf_bert.text.labelled import label_name
-from mtf_bert.text.rows import Examples, MissingColumn, Row, Table, Wanted, column_key, is_unnamed
+from mtf_bert.text.rows import Examples, MissingColumn, Table, TableRow, Wanted, column_key, is_unnamed
 from mtf_bert.text.tables import delimited_table, is_json, json_table
 from mtf_bert.text.unsupported import is_conllu
 
@@ -205,7 +205,7 @@ def _sentence_starts(table: Table) -> set[int]:
     return starts
 
 
-def _sentence_of(table: Table, rows: Sequence[Row], words: str, tags: str | None) -> Sentence:
+def _sentence_of(table: Table, rows: Sequence[TableRow], words: str, tags: str | None) -> Sentence:
     own, names = [], []
     for line, cells in rows:
         place = table.place(line)
@@ -225,7 +225,7 @@ def _sentence_of(table: Table, rows: Sequence[Row], words: str, tags: str | None
 def _grouped_sentences(table: Table, words: str, tags: str | None) -> list[Sentence]:
     """Reads a word from each row."""
 
-    def is_word(row: Row) -> bool:
+    def is_word(row: TableRow) -> bool:
         word = row.cells.get(words)
         return word != "-DOCSTART-" and not (is_empty(word) and is_empty(row.cells.get(tags or words)))
 
