@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from mtf_bert.config.bert_config import BertConfig
+from mtf_bert.config.positions import Rotary
 
 
 class LayerSpec(NamedTuple):
@@ -18,7 +19,7 @@ class LayerSpec(NamedTuple):
     """Whether the residual sum is."""
     is_local: bool = False
     """Whether its attention sees only `attention_window` tokens on each side."""
-    rope_theta: float | None = None
+    rotary: Rotary | None = None
 
 
 def blocks(config: BertConfig) -> list[list[LayerSpec]]:
@@ -32,9 +33,23 @@ def blocks(config: BertConfig) -> list[list[LayerSpec]]:
             return spec
         is_local = config.attention_pattern[block % len(config.attention_pattern)] == "local"
         theta = config.local_rope_theta if is_local and config.local_rope_theta else config.rope_theta
-        return spec._replace(is_local=is_local, rope_theta=theta if config.position_signal == "rotary" else None)
+        return spec._replace(
+            is_local=is_local, rotary=Rotary.of(config, theta) if config.position_signal == "rotary" else None
+        )
 
-    return [[layer(block, place) for place in range(len(scopes))] for block in range(config.num_blocks)]
+    listed = [[layer(block, place) for place in range(len(scopes))] for block in range(config.num_blocks)]
+    if config.convolution_size:
+        listed[0].append(LayerSpec("encoder/block_0/convolution", 0, "convolution", False, True))
+    return listed
+
+
+def last_layers(config: BertConfig) -> list[LayerSpec]:
+    """Returns the layers at the end that can run at a few positions alone, since no other token's result is read."""
+    last = blocks(config)[-1]
+    cut = max((place for place, spec in enumerate(last) if spec.kind == "attention"), default=0)
+    if config.position_signal == "disentangled":  # its attention takes only whole rows of queries
+        cut += 1
+    return [] if any(spec.kind in ("moe", "convolution") for spec in last[cut:]) else last[cut:]
 
 
 def layer_specs(config: BertConfig) -> list[LayerSpec]:

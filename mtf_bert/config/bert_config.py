@@ -12,7 +12,7 @@ from mtf_bert.config.presets import PRESETS
 from mtf_bert.messages import UserError, quote, suggest
 from mtf_bert.storage.structured import read_json
 
-ACTIVATIONS = ("gelu", "gelu_tanh", "relu", "tanh", "linear")
+ACTIVATIONS = ("gelu", "gelu_tanh", "relu", "silu", "tanh", "linear")
 LAYER_KINDS = ("attention", "feedforward", "moe")
 _MAX_WIDTH, _MOST_LAYERS = 1 << 20, 16
 
@@ -37,8 +37,8 @@ class BertConfig:
     d_model: int = _size(768, "Width of the hidden states.", "hidden_size")
     position_signal: str = setting(
         "embedding",
-        "How the model learns of order. both is the first two together, as in MPNet.",
-        choices=("embedding", "relative_attention_bias", "both", "rotary"),
+        "How the model learns of order. both is the first two together, as in MPNet. disentangled is DeBERTa's.",
+        choices=("embedding", "relative_attention_bias", "both", "rotary", "disentangled"),
     )
     max_position_embeddings: int = _size(512, "Longest sequence, with position embeddings.")
     num_blocks: int = _size(12, "Number of blocks.", "num_hidden_layers", at_most=1024)
@@ -92,7 +92,38 @@ class BertConfig:
     )
     transform_activation: str | None = setting(None, "Of that dense layer. Default: hidden_act.", choices=ACTIVATIONS)
     tie_word_embeddings: bool = setting(True, "The masked-LM head scores tokens with the word embedding table.")
-    pooling: str = setting("first", "The state that stands for a whole text.", choices=("first", "mean"))
+    pooling: str = setting(
+        "first",
+        "The state that stands for a whole text. late is the mean of the pooler's output for each token.",
+        choices=("first", "mean", "last", "late"),
+    )
+    pooling_skips_id: int | None = setting(None, "With last: a token that is passed over, as padding is.", at_least=0)
+    use_pooler: bool = setting(True, "Heads over a whole text read through a dense layer.")
+    head_bias: bool | None = setting(None, "Give the pooler and fine-tuned heads a bias. Default: as use_bias.")
+    block_biases: str = setting(
+        "all",
+        "With use_bias: which dense layers of a block have one. Norms always do.",
+        choices=("all", "none", "not_widening"),
+    )
+    num_key_value_heads: int | None = _size(None, "Each serves a group of the queries' heads. Default: one for each.")
+    normalize_queries_keys: bool = setting(False, "Normalize each head's query and key, as in Qwen3.")
+    causal_attention: bool = setting(False, "A token attends only to itself and those before it.")
+    rope_type: str = setting(
+        "default",
+        "How rotary positions are scaled, as in `transformers`. dynamic is unscaled, up to max_position_embeddings.",
+        choices=("default", "linear", "llama3", "yarn", "dynamic"),
+    )
+    rope_factor: float = setting(1.0, "Scaled wavelengths are longer by this.", at_least=1)
+    rope_original_length: int = _size(8192, "With llama3 and yarn: the length before scaling.")
+    rope_low_turns: float = setting(1.0, "A wave with fewer turns in that length is scaled in full.", above=0)
+    rope_high_turns: float = setting(32.0, "One with more is not scaled.", above=0)
+    rope_amplitude: float = setting(1.0, "Multiplies the turned queries and keys, as yarn does.", above=0)
+    position_buckets: int = setting(256, "With disentangled: rows for each direction.", at_least=4, at_most=4096)
+    farthest_distance: int = _size(512, "With disentangled: the distance at which the last row starts.")
+    convolution_size: int = setting(
+        0, "Tokens of a convolution over the embeddings, added after the first block.", at_least=0, at_most=15
+    )
+    convolution_activation: str = setting("tanh", "Its activation.", choices=ACTIVATIONS)
     family: str | None = setting(None, "The model_type that `convert` writes. Default: the one that fits the model.")
 
     def __init__(self, *values: Any, **keys: Any) -> None:
@@ -111,6 +142,8 @@ class BertConfig:
             self.embedding_size = None
         if self.norm_type == ("layer_norm" if self.use_bias else "rms_norm"):
             self.norm_type = None
+        if self.num_key_value_heads == self.attention_num_heads:
+            self.num_key_value_heads = None
         if self.transform_activation == self.feedforward_intermediate_act:
             self.transform_activation = None
         if self.attention_head_size is None and self.d_model % self.attention_num_heads:
@@ -122,10 +155,28 @@ class BertConfig:
             raise UserError(
                 f"{source}: rotary positions turn pairs of values, so a head can't be {self.head_size} wide."
             )
+        self._check_attention(source)
         if self.has_experts and self.moe_num_experts < 2:
             raise UserError(f"{source}: each token goes to two experts, so moe_num_experts must be at least 2.")
         if len(self.block_layers) > _MOST_LAYERS:
             raise UserError(f"{source}: a block may have {_MOST_LAYERS} layers. For more depth, raise num_blocks.")
+
+    def _check_attention(self, source: str) -> None:
+        if self.attention_num_heads % self.key_value_heads:
+            raise UserError(
+                f"{source}: {self.attention_num_heads} heads can't share {self.key_value_heads} heads of keys evenly. "
+                "Change num_key_value_heads."
+            )
+        if self.rope_low_turns >= self.rope_high_turns:
+            raise UserError(f"{source}: rope_low_turns must be less than rope_high_turns.")
+        if self.convolution_size and self.convolution_size % 2 == 0:
+            raise UserError(f"{source}: a convolution is centred on its token, so convolution_size must be odd.")
+        if self.position_signal != "disentangled":
+            return
+        if "local" in self.attention_pattern or self.num_key_value_heads or self.causal_attention:
+            raise UserError(f"{source}: disentangled attention can't be local, grouped or causal. Choose one.")
+        if self.farthest_distance <= self.position_buckets // 2 + 1:
+            raise UserError(f"{source}: farthest_distance must be more than half of position_buckets. Raise it.")
 
     def __getattr__(self, name: str) -> Any:
         each = spellings(BertConfig).get(name)
@@ -192,6 +243,7 @@ class BertConfig:
             feedforward_intermediate_size=max(round(self.feedforward_intermediate_size * share), 1),
             block_layers=tuple(kind.replace("moe", "feedforward") for kind in self.block_layers),
             embedding_size=None,
+            num_key_value_heads=None,
         )
 
     @property
@@ -212,7 +264,21 @@ class BertConfig:
     @property
     def heads_have_bias(self) -> bool:
         """Says whether the last layer of a fine-tuned head has a bias."""
-        return self.use_bias or self.head_transform
+        return (self.use_bias or self.head_transform) if self.head_bias is None else self.head_bias
+
+    @property
+    def has_pooler(self) -> bool:
+        """Says whether heads over a whole text read through the pooler."""
+        return self.use_pooler and not self.head_transform
+
+    def block_has_bias(self, is_widening: bool = False) -> bool:
+        """Says whether a dense layer of a block has a bias. The widening ones come first in a feed-forward layer."""
+        return self.use_bias and (self.block_biases == "all" or (self.block_biases != "none" and not is_widening))
+
+    @property
+    def key_value_heads(self) -> int:
+        """Returns the number of heads of keys, and of values."""
+        return self.num_key_value_heads or self.attention_num_heads
 
     @property
     def subtracts_mean(self) -> bool:
@@ -226,7 +292,7 @@ class BertConfig:
 
 
 def check_length(config: BertConfig, length: int, fix: str = "Shorten the input, or raise that in the config") -> None:
-    if config.has_position_table and length > config.max_position_embeddings:
+    if (config.has_position_table or config.rope_type == "dynamic") and length > config.max_position_embeddings:
         raise UserError(
             f"the sequence length is {length}, but the model's max_position_embeddings is "
             f"{config.max_position_embeddings}. {fix}."

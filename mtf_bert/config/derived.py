@@ -47,10 +47,6 @@ def local_block(length: int, parts: int, window: int) -> int | None:
     return size if length > 4 * size and 3 * size * length <= max(MOST_STORED_SCORES, 12 * window * length) else None
 
 
-def rotary_frequencies(width: int, theta: float) -> np.ndarray:
-    return 1 / np.float32(theta) ** (np.arange(0, width, 2, dtype=np.float32) / np.float32(width))
-
-
 def expert_capacity(tokens: Any, experts: int, factor: float) -> Any:
     """For a number of tokens, or a tensor of them. It rounds up in whole numbers, so that both agree."""
     return (tokens * round(200 * factor) + 100 * experts - 1) // (100 * experts)

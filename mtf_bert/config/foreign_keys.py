@@ -22,7 +22,7 @@ _IGNORED = frozenset(
     sentence_transformers sep_token_id suppress_tokens task_specific_params temperature tf_legacy_loss
     tie_encoder_decoder tokenizer_class top_k top_p torch_dtype torchscript transformers_version typical_p
     null_score_diff_threshold use_bfloat16 use_cache
-    cls_token_id experts_implementation mask_token_id name_or_path unk_token_id
+    auto_map transformers.js_config cls_token_id experts_implementation mask_token_id name_or_path unk_token_id
     attention_num_key_heads attention_key_head_size attention_num_value_heads attention_value_head_size
     """.split()  # noqa: SIM905
 )
@@ -41,11 +41,16 @@ _ONLY_VALUE = {
 # A converted model has these anew, or in another form.
 _NOT_CARRIED = frozenset(
     """
-    architectures decoder_bias dtype id2label label2id num_labels problem_type sbert_ce_default_activation_function
-    sentence_transformers tokenizer_class torch_dtype transformers_version transformers_weights
+    architectures auto_map decoder_bias dtype id2label label2id num_labels problem_type
+    sbert_ce_default_activation_function sentence_transformers tokenizer_class torch_dtype transformers_version transformers_weights
     """.split()  # noqa: SIM905
 )
-_ACTIVATION_NAMES = {"gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "gelu_fast": "gelu_tanh"}
+_ACTIVATION_NAMES = {
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "swish": "silu",
+}
 
 
 def _others(keys: Mapping[str, Any], known: Collection[str]) -> str:

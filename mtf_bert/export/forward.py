@@ -18,18 +18,19 @@ class Forward:
         self._encoder = PlainEncoder(self._ops, config)
         self.states = self._encoder.states
 
-    def _pooled(self, states: Tensor) -> Tensor:
+    def first_token_pooled(self) -> Tensor:
         """Returns the pooler's output for the first token, or its state if the source has no pooler."""
-        x = self._math.gather(states, 0, 1)
+        x = self._math.gather(self.states, 0, 1)
         return self._encoder.pooler(x) if f"{POOLER}/kernel" in self._math.names else x
 
-    def first_token_pooled(self) -> Tensor:
-        return self._pooled(self.states)
+    def _whole_text(self) -> Tensor:
+        has_pooler = f"{POOLER}/kernel" in self._math.names
+        return self._math.gather(self._encoder.pooled if has_pooler else self._encoder.whole_text(), 0, 1)
 
     def logits(self, name: str, head: Head, reads_tokens: bool) -> Tensor:
         if modules := head_modules(name, head):
             return self.vectors(modules, None)[1]
-        x = self.states if reads_tokens else self._pooled(self._encoder.whole_text())
+        x = self.states if reads_tokens else self._whole_text()
         return heads.head_logits(self._encoder, x, len(head.labels), name)
 
     def mask_logits(self, positions: Tensor) -> Tensor:

@@ -122,6 +122,8 @@ class OnnxMath:
         x = arguments[0]
         if function == "gelu":
             return x * (self.node("Erf", x / math.sqrt(2)) + 1) * 0.5
+        if function == "silu":
+            return x * self.node("Sigmoid", x)
         if function == "gelu_tanh":
             return x * 0.5 * (self.node("Tanh", (x + self.node("Pow", x, 3) * 0.044715) * math.sqrt(2 / math.pi)) + 1)
         return x if function == "linear" else self.node(_OPERATORS.get(function, function.title()), *arguments)

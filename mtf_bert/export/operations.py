@@ -3,13 +3,16 @@
 import functools
 import math
 
+import numpy as np
+
 from mtf_bert.config.architecture import LayerSpec
 from mtf_bert.config.bert_config import BertConfig
-from mtf_bert.config.derived import FARTHEST_BUCKET, MASKED, distance_buckets, rotary_frequencies
+from mtf_bert.config.derived import FARTHEST_BUCKET, MASKED, distance_buckets
 from mtf_bert.config.embedder import PAST_ANY_LENGTH, SMALLEST_SQUARE
+from mtf_bert.config.positions import DistanceRows, Rotary
 from mtf_bert.config.weight_record import Dim, Weight
 from mtf_bert.export.math import Math
-from mtf_bert.plain.operations import Expert, Operations, Tensor
+from mtf_bert.plain.operations import Expert, Operations, Positions, Tensor
 
 
 class ExportOperations(Operations):
@@ -19,6 +22,7 @@ class ExportOperations(Operations):
         self._config, self._math, self._ids, self._token_types = config, math, ids, token_types
         self.mask, self.places = math.cast(mask, float), math.places(ids)
         # All layers share these.
+        self._distance_places = functools.cache(self._make_distance_places)
         self._angles, self._bias = functools.cache(self._make_angles), functools.cache(self._make_bias)
 
     def is_positive(self, x: Tensor) -> Tensor:
@@ -54,14 +58,14 @@ class ExportOperations(Operations):
     def activate(self, x: Tensor, function: str) -> Tensor:
         return self._math.apply(function, x)
 
-    def _make_angles(self, theta: float) -> tuple[Tensor, Tensor]:
-        radians = self._math.expand(self.places, 1, 2) * rotary_frequencies(self._config.head_size, theta)
-        return self._math.apply("cos", radians), self._math.apply("sin", radians)
+    def _make_angles(self, rotary: Rotary) -> list[Tensor]:
+        radians = self._math.expand(self.places, 1, 2) * rotary.frequencies(self._config.head_size)
+        return [self._math.apply(function, radians) * rotary.amplitude for function in ("cos", "sin")]
 
-    def rotate(self, x: Tensor, theta: float, at: Dim | None = None) -> Tensor:
+    def rotate(self, x: Tensor, rotary: Rotary, at: Dim | None = None) -> Tensor:
         if at:  # the first token does not turn
-            return x
-        m, width, (cos, sin) = self._math, self._config.head_size, self._angles(theta)
+            return x * rotary.amplitude
+        m, width, (cos, sin) = self._math, self._config.head_size, self._angles(rotary)
         first, second = m.slice(x, 3, 0, width // 2), m.slice(x, 3, width // 2, width)
         return m.concat([first * cos - second * sin, second * cos + first * sin])
 
@@ -74,14 +78,41 @@ class ExportOperations(Operations):
             bias += m.gather(m.weight(table.name), m.gather(distance_buckets(), m.cast(near, int)), 1)
         if is_local:
             bias += self.is_positive(m.apply("abs", offsets) - self._config.attention_window) * MASKED
+        if self._config.causal_attention:
+            bias += self.is_positive(offsets) * MASKED
         return bias
 
-    def attend(
-        self, queries: Tensor, keys: Tensor, values: Tensor, spec: LayerSpec, table: Weight | None, at: Dim | None
-    ) -> Tensor:
+    def repeat_heads(self, x: Tensor, heads: int) -> Tensor:
+        return self._math.gather(x, np.arange(heads) // (heads // self._config.key_value_heads), 2)
+
+    def distance_vectors(self, table: Weight) -> Tensor:
+        return self._math.expand(self._math.weight(table.name), 0)
+
+    def neighbours(self, x: Tensor, count: int) -> Tensor:
+        m, offsets = self._math, self.places - self._math.expand(self.places, 1)
+        x *= m.expand(self.mask, 2)
+        return m.concat([m.apply("matmul", self.is_zero(offsets - (tap - count // 2)), x) for tap in range(count)])
+
+    def _make_distance_places(self) -> list[Tensor]:
+        """Returns where each pair's score lies in the flattened scores of the queries, and in those of the keys."""
+        m, rows = self._math, DistanceRows.of(self._config)
+        of_queries, farthest = m.expand(self.places, 1), rows.farthest
+        near = m.apply("minimum", m.apply("relu", of_queries - self.places + farthest), 2.0 * farthest)
+        row = m.gather(rows.rows(np.arange(-farthest, farthest + 1)).astype(np.float32), m.cast(near, int))
+        return [m.cast(own * (2 * rows.buckets), int) + m.cast(row, int) for own in (of_queries, self.places)]
+
+    def _scores(self, queries: Tensor, keys: Tensor) -> Tensor:
         m = self._math
-        scores = m.apply("matmul", m.transpose(queries, (0, 2, 1, 3)), m.transpose(keys, (0, 2, 3, 1)))
-        weights = m.apply("softmax", scores * self._config.head_size**-0.5 + self._bias(spec.is_local, table, at))
+        return m.apply("matmul", m.transpose(queries, (0, 2, 1, 3)), m.transpose(keys, (0, 2, 3, 1)))
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, spec: LayerSpec, positions: Positions) -> Tensor:
+        m, scores, scale = self._math, self._scores(queries, keys), self._config.head_size**-0.5
+        if positions.distances:
+            pairs = zip((queries, keys), positions.distances[::-1], self._distance_places(), strict=True)
+            for own, distances, places in pairs:
+                scores += m.gather(m.reshape_last(self._scores(own, distances), [-1]), places, 2)
+            scale *= 3**-0.5
+        weights = m.apply("softmax", scores * scale + self._bias(spec.is_local, positions.table, positions.at))
         return m.transpose(m.apply("matmul", weights, m.transpose(values, (0, 2, 1, 3))), (0, 2, 1, 3))
 
     def mixture(self, x: Tensor, logits: Tensor, expert: Expert) -> Tensor:
@@ -106,6 +137,13 @@ class ExportOperations(Operations):
 
     def mean(self, x: Tensor) -> Tensor:
         return self.pool(x, self.mask, "mean")
+
+    def last(self, x: Tensor, skipped_id: int | None) -> Tensor:
+        is_token = self.mask
+        if skipped_id is not None:
+            is_token *= 1.0 - self.is_zero(self._math.cast(self._ids, float) - skipped_id)
+        chosen = self.is_zero(self.places - self._math.reduce("max", is_token * self.places, 1))
+        return self._math.apply("matmul", self._math.expand(chosen, 1), x)
 
     def unit(self, x: Tensor) -> Tensor:
         m = self._math

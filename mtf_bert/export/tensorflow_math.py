@@ -13,6 +13,7 @@ from mtf_bert.plain.operations import Expert, Tensor
 _FUNCTIONS = {
     "gelu": tf2.nn.gelu,
     "gelu_tanh": lambda x: tf2.nn.gelu(x, approximate=True),
+    "silu": lambda x: x * tf2.sigmoid(x),
     "relu": tf2.nn.relu,
     "linear": tf2.identity,
     "softmax": tf2.nn.softmax,

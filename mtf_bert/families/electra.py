@@ -12,7 +12,7 @@ class ElectraFamily(Family):
     word_bias, decoder = "generator_lm_head.bias", "generator_lm_head"
     implied, free, head_layers = {"pooler_activation": "gelu"}, ("embedding_size",), TWO_LAYER_CLASSIFIER
     other_keys = ("summary_activation", "summary_last_dropout", "summary_type", "summary_use_proj")
-    default_heads = 4
+    defaults = {"num_attention_heads": 4}
     encoder = BERT_ENCODER | {"bert/embeddings/projection": "embeddings_project"}
     outside = {
         POOLER: "classifier.dense",

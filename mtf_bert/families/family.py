@@ -11,6 +11,7 @@ from mtf_bert.config.variable_names import DECODER, POOLER, POSITIONS, TYPES, WO
 from mtf_bert.families.architectures import ARCHITECTURES
 from mtf_bert.families.google import LAYERS
 from mtf_bert.families.naming import Naming
+from mtf_bert.families.stored import Stored
 from mtf_bert.messages import UserError
 
 _DOTTED = {ours: theirs.replace("layer_{}", "layer.{}").replace("/", ".") for ours, theirs in LAYERS.items()}
@@ -39,6 +40,7 @@ class Family:
     outside: Mapping[str, str] = _BERT_HEADS | {"cls/seq_relationship": "cls.seq_relationship"}
     """The layers that take no prefix."""
     word_bias, decoder = "cls.predictions.bias", "cls.predictions.decoder"
+    """Both are empty where it has no masked-LM head like ours."""
     head_layers: Mapping[str, str] = {}
     """The last layer of a head, by the ending of its class's name, where it is not BERT's."""
     classifier_pooler: str | None = None
@@ -51,8 +53,12 @@ class Family:
     """Its config keys, with Google's for the same thing."""
     other_keys: Collection[str] = ()
     """Its other keys, which its `to_config` reads or which change no prediction."""
-    default_heads = 12
-    """The number of attention heads if the config omits it. No weight's shape would show a wrong one."""
+    defaults: Mapping[str, Any] = {}
+    """Our keys' values where its config omits them, if they are not BERT's. No weight's shape shows some of them."""
+    lacked_heads: Collection[str] = ()
+    """The endings of the classes that `transformers` does not have for it."""
+    older_names: Collection[str] = ()
+    """Other values of model_type that mean it. Each, capitalized, is also the start of its classes' names."""
 
     def claims(self, config: BertConfig, has_discriminator: bool) -> bool:
         """Says whether a model that names no family converts to this one."""
@@ -64,9 +70,10 @@ class Family:
             if keys.get(key) is not None:
                 spellings(BertConfig)[name].parse(without_foreign_keys({name: keys[key]}, key)[name], key)
         ours = {self.renamed.get(key, key): value for key, value in keys.items() if key not in self.renamed.values()}
-        known = {*_BERT_KEYS, *self.free}
+        known = {*_BERT_KEYS, *self.free, *self.renamed.values()}
         ours = {key: x for key, x in ours.items() if key != "model_type" and (key in known or changes_the_model(key))}
-        return {"type_vocab_size": 2, "num_attention_heads": self.default_heads, **ours, **self.implied}
+        ours = {key: value for key, value in ours.items() if value is not None}
+        return {"type_vocab_size": 2, **self.defaults, **ours, **self.implied}
 
     def knows(self, key: str) -> bool:
         """Says whether a key of config.json is followed, refused or harmless."""
@@ -93,9 +100,21 @@ class Family:
         refused = [key for key in fixed if getattr(config, key) != getattr(plain, key)]
         if not config.type_vocab_size and "type_vocab_size" not in self.implied:
             refused.append("type_vocab_size")
-        if config.head_size * config.attention_num_heads != config.d_model:
+        if config.head_size * config.attention_num_heads != config.d_model and "head_dim" not in self.renamed:
             refused.append("attention_head_size")
         return refused
+
+    def holds_head(self, ending: str, config: BertConfig) -> bool:
+        """Says whether `transformers` has a class with this ending for the model."""
+        return ending not in self.lacked_heads
+
+    def as_named(self, stored: dict[str, Stored], keys: Mapping[str, Any]) -> dict[str, Stored]:
+        """Returns a folder's tensors with the names and the shapes that its tables expect."""
+        return stored
+
+    def as_stored(self, named: dict[str, Stored], config: BertConfig) -> dict[str, Stored]:
+        """Undoes what `as_named` does to shapes."""
+        return named
 
     def check(self, config: BertConfig, format_name: str) -> None:
         if refused := self.refused(config):
@@ -109,7 +128,7 @@ class Family:
             architecture = ARCHITECTURES[head.kind]
             layers[head_scope(name)] = self.head_layers.get(architecture.ending, architecture.layer)
             layers |= {POOLER: self.classifier_pooler} if self.classifier_pooler and architecture.problem_type else {}
-        tables = {ours: prefix + theirs for ours, theirs in self.tables.items()} | {WORD_BIAS: self.word_bias}
-        return Naming(
-            layers, {"bias": ".bias", "": ".weight"}, tables | {DECODER: f"{self.decoder}.weight"}, transposed=""
-        )
+        tables = {ours: prefix + theirs for ours, theirs in self.tables.items()}
+        if self.word_bias:
+            tables |= {WORD_BIAS: self.word_bias, DECODER: f"{self.decoder}.weight"}
+        return Naming(layers, {"bias": ".bias", "": ".weight"}, tables, transposed="")

@@ -8,7 +8,7 @@ from mtf_bert.families.naming import ATTENTION, FEEDFORWARD
 class MegatronBert(Family):
     model_type, class_name = "megatron-bert", "MegatronBert"
     implied = {"residual_structure": "direct", "normalize_embeddings": False}
-    default_heads = 16
+    defaults = {"num_attention_heads": 16}
     encoder = BERT_ENCODER | {
         ATTENTION + "layer_norm": "encoder.layer.{}.attention.ln",
         FEEDFORWARD + "layer_norm": "encoder.layer.{}.ln",

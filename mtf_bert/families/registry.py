@@ -1,25 +1,33 @@
 """The model families, by their model_type in `transformers`."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.config.foreign_keys import warn_of_unknown_keys
 from mtf_bert.config.presets import PRESETS
+from mtf_bert.families.deberta import DebertaV2
 from mtf_bert.families.distilbert import DistilBert
 from mtf_bert.families.electra import ElectraFamily
+from mtf_bert.families.eurobert import EuroBert
 from mtf_bert.families.family import Family
+from mtf_bert.families.gte import Gte
+from mtf_bert.families.llama import Llama
 from mtf_bert.families.megatron_bert import MegatronBert
 from mtf_bert.families.modernbert import ModernBert
 from mtf_bert.families.mpnet import MPNet
+from mtf_bert.families.nomic_bert import NomicBert
+from mtf_bert.families.qwen3 import Qwen3
 from mtf_bert.families.roberta import Camembert, Roberta, XlmRoberta
 from mtf_bert.messages import UserError, quote, suggest
 from mtf_bert.plain.weights import check_size
 from mtf_bert.storage import files
-from mtf_bert.storage.structured import read_json
+from mtf_bert.storage.structured import read_json, typed
 
 FAMILIES = [
     Family(),
+    DebertaV2(),
     ModernBert(),
     MPNet(),
     Roberta(),
@@ -28,14 +36,22 @@ FAMILIES = [
     MegatronBert(),
     DistilBert(),
     ElectraFamily(),
+    NomicBert(),
+    Gte(),
+    EuroBert(),
+    Llama(),
+    Qwen3(),
 ]
 
 
 def family_named(model_type: object, source: str) -> Family:
-    known = {each.model_type: each for each in FAMILIES}
-    if not isinstance(model_type, str) or model_type not in known:
-        raise UserError(f"{source} is a {quote(model_type)} model. mtf-bert reads {', '.join(known)}.")
-    return known[model_type]
+    for each in FAMILIES:
+        if model_type in (each.model_type, *each.older_names):
+            return each
+    raise UserError(
+        f"{source} is a {quote(model_type)} model. mtf-bert reads {', '.join(each.model_type for each in FAMILIES)}.\n"
+        "Another needs a family of its own, and any layers that those lack: see docs/extending.md."
+    )
 
 
 def family_for(config: BertConfig, has_discriminator: bool = False) -> Family:
@@ -72,12 +88,24 @@ def read_config(name_or_path: str) -> tuple[BertConfig, bool]:
     return BertConfig.preset(name), False
 
 
+def _refuse_other_code(family: Family, keys: Mapping[str, Any], source: str) -> None:
+    """No remote code ever runs. An auto_map is passed over only if it names the family's own classes."""
+    starts = "|".join([family.class_name, *map(str.capitalize, family.older_names)])
+    for auto, path in (typed(keys, "auto_map", dict, source) or {}).items():
+        name = str(path).rpartition(".")[2]
+        if auto.startswith("AutoModel") and not re.fullmatch(f"({starts})(Model|For[A-Z]\\w+)", name):
+            raise UserError(
+                f"{source} runs code of its own, {quote(name)} in its auto_map, which may not compute what "
+                f"{family.class_name}Model does. If it does, remove auto_map from a copy of its config.json."
+            )
+
+
 def config_of(keys: Mapping[str, Any], source: str) -> tuple[Family, BertConfig]:
     """Reads the keys of a config.json of `transformers`."""
     family = family_named(keys.get("model_type", "bert"), source)
-    if keys.get("auto_map") or keys.get("quantization_config"):
-        what = "model code of its own (auto_map)" if keys.get("auto_map") else "quantized weights (quantization_config)"
-        raise UserError(f"{source} has {what}, which mtf-bert can't represent.")
+    _refuse_other_code(family, keys, source)
+    if keys.get("quantization_config"):
+        raise UserError(f"{source} has quantized weights (quantization_config). Use the model's float weights.")
     try:
         ours = family.to_config(keys)
     except UserError as error:

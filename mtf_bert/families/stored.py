@@ -1,6 +1,7 @@
 """A tensor in a file."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -14,3 +15,7 @@ class Stored(NamedTuple):
 
     def changed(self, shape: tuple[int, ...], change: Callable[[np.ndarray], np.ndarray]) -> "Stored":
         return Stored(shape, lambda: change(self.read()))
+
+
+def renamed(tensors: Mapping[str, Stored], pattern: str, replacement: str) -> dict[str, Stored]:
+    return {re.sub(pattern, replacement, name): each for name, each in tensors.items()}

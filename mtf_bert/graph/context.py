@@ -10,6 +10,7 @@ from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.config.extra_encoder import ExtraEncoder
 from mtf_bert.config.variable_names import MAIN_ENCODER, head_scope
 from mtf_bert.config.weight_record import Role, Weight
+from mtf_bert.data.features import PACKED_FEATURES
 from mtf_bert.graph.loss import Loss
 from mtf_bert.graph.micro_batches import MicroBatches
 from mtf_bert.layout.packing import Packing
@@ -20,7 +21,6 @@ from mtf_bert.model.pretraining_heads import transform
 from mtf_bert.ops.variables import SeededNormal, state, weight
 
 Inputs = Mapping[str, mtf.Tensor]
-PACKED_FEATURES = {"position_ids": ("seq",), "example_ids": ("seq",)}
 
 
 @dataclass(frozen=True)

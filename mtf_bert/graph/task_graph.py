@@ -10,8 +10,9 @@ from mtf_bert.compat import environment, mtf, tf
 from mtf_bert.compat.internals import master_of
 from mtf_bert.config.target import Target
 from mtf_bert.config.variable_names import MAIN_ENCODER
+from mtf_bert.data.features import PACKED_FEATURES
 from mtf_bert.data.stream import IS_REAL, Features
-from mtf_bert.graph.context import PACKED_FEATURES, Context, GraphSettings
+from mtf_bert.graph.context import Context, GraphSettings
 from mtf_bert.graph.micro_batches import MicroBatches
 from mtf_bert.graph.task import Task, all_features
 from mtf_bert.layout.packing import pack

@@ -11,9 +11,10 @@ from mtf_bert.compat import mtf, tf
 from mtf_bert.config.architecture import LayerSpec
 from mtf_bert.config.derived import FARTHEST_BUCKET, MOST_STORED_SCORES, distance_buckets, local_block
 from mtf_bert.model.blocks import Blocks
+from mtf_bert.model.disentangled import QUERY_SCALE, Distances, distance_vectors
 from mtf_bert.model.layers import Layers
 from mtf_bert.ops.fused_attention import fused_attention, kernel_bias, key_order
-from mtf_bert.ops.long_attention import Pairs, long_attention
+from mtf_bert.ops.long_attention import Pairs, Reach, long_attention
 from mtf_bert.ops.rotary import rotate, rotation
 
 Arrange = Callable[[mtf.Tensor], mtf.Tensor]
@@ -50,8 +51,13 @@ class AttentionInputs:
     queries: Tokens
     keys: Tokens
     table: mtf.Tensor | None
+    """Each head's bias for each bucket of distances."""
+    distance_vectors: mtf.Tensor | None
     order_seeds: tuple[mtf.Tensor, ...]
     """They shuffle the keys of a fused kernel that drops weights."""
+    reach: Reach
+    terms: Sequence[mtf.Tensor] = ()
+    """What one layer adds to each head's scores."""
     shared: Callable[..., Any] = field(default_factory=lambda: functools.cache(operator.call))
     """Calls a function on its arguments, once for all the layers."""
 
@@ -65,7 +71,9 @@ class AttentionInputs:
         tokens = Tokens(places, layers.positions, examples, layers.tokens, mtf.to_float(mask))
         tokens = tokens.arranged(lambda x: layers.gathered(x, dims.num_heads), places)
         is_shuffled = dims.target.fuses_attention and layers.config.attention_probs_dropout_prob
-        return cls(tokens, tokens, table, tuple(layers.random.key("order")) if layers.random and is_shuffled else ())
+        seeds = tuple(layers.random.key("order")) if layers.random and is_shuffled else ()
+        vectors = distance_vectors(layers) if layers.config.position_signal == "disentangled" else None
+        return cls(tokens, tokens, table, vectors, seeds, Reach(is_causal=layers.config.causal_attention))
 
     def for_queries(self, pick: Arrange) -> "AttentionInputs":
         return replace(self, queries=self.queries.arranged(pick))
@@ -80,15 +88,34 @@ def _to_memory(layers: Layers, inputs: AttentionInputs) -> Arrange:
     return lambda x: inputs.shared(_as_memory, x, inputs.keys.places.shape.dims[0], layers.dims.memory_seq)
 
 
+def _for_each_head(layers: Layers, x: mtf.Tensor) -> mtf.Tensor:
+    """Gives each of the queries' heads the keys, or the values, of its group. Nothing travels."""
+    (batch, groups, *rest), heads = x.shape.dims, layers.dims.num_heads
+    members = mtf.Dimension("members", layers.config.attention_num_heads // groups.size)
+    if groups.name == heads.name:
+        return mtf.reshape(mtf.broadcast(x, [batch, groups, members, *rest]), [batch, heads, *rest])
+    own_group = mtf.one_hot(mtf.range(x.mesh, heads, tf.int32) // members.size, groups, dtype=x.dtype)
+    return mtf.einsum([x, own_group], [batch, heads, *rest])
+
+
 def _project(
     layers: Layers, x: mtf.Tensor, names: Sequence[str], inputs: AttentionInputs, positions: mtf.Tensor, spec: LayerSpec
 ) -> list[mtf.Tensor]:
-    (batch, length, _), heads, width = x.shape.dims, layers.dims.num_heads, layers.dims.attention_head
-    projected = layers.denses(x, [heads, width], names, [batch, heads, length, width])
-    if not spec.rope_theta:
-        return projected
-    turn = inputs.shared(rotation, positions, width.size, spec.rope_theta)
-    return [each if name == "value" else rotate(each, turn) for name, each in zip(names, projected, strict=True)]
+    """Returns each as [batch, heads, length, width]. All must have as many heads."""
+    (batch, length, _), config, width = x.shape.dims, layers.config, layers.dims.attention_head
+    heads = layers.dims.num_heads if "query" in names else layers.dims.key_value_heads
+
+    def finished(name: str, y: mtf.Tensor) -> mtf.Tensor:
+        if config.normalize_queries_keys and name != "value":
+            with tf.variable_scope(name):
+                y = layers.normalize(y)
+        if spec.rotary and name != "value":
+            y = rotate(y, inputs.shared(rotation, positions, width.size, spec.rotary))
+        if inputs.distance_vectors and name == "query":
+            y *= QUERY_SCALE
+        return y if heads == layers.dims.num_heads else _for_each_head(layers, y)
+
+    return list(map(finished, names, layers.denses(x, [heads, width], names, [batch, heads, length, width])))
 
 
 def project_keys_values(layers: Layers, x: mtf.Tensor, spec: LayerSpec, inputs: AttentionInputs) -> KeysValues:
@@ -115,6 +142,10 @@ def _window_bias(offsets: mtf.Tensor, window: int) -> mtf.Tensor:
     return mtf.to_float(mtf.greater(mtf.abs(offsets), window)) * ops.MASKED
 
 
+def _causal_bias(offsets: mtf.Tensor) -> mtf.Tensor:
+    return mtf.to_float(mtf.greater(offsets, 0)) * ops.MASKED
+
+
 def _relative_bias(offsets: mtf.Tensor, table: mtf.Tensor) -> mtf.Tensor:
     def bucket(x: tf.Tensor) -> tf.Tensor:
         return tf.gather(distance_buckets(), tf.clip_by_value(x + FARTHEST_BUCKET, 0, 2 * FARTHEST_BUCKET))
@@ -123,39 +154,40 @@ def _relative_bias(offsets: mtf.Tensor, table: mtf.Tensor) -> mtf.Tensor:
     return ops.lookup(mtf.transpose(table, [buckets, heads]), mtf.cwise(bucket, [offsets]), buckets)
 
 
-def _biases(inputs: AttentionInputs, window: int | None) -> list[mtf.Tensor]:
+def _biases(inputs: AttentionInputs) -> list[mtf.Tensor]:
     own, theirs = inputs.queries, inputs.keys
     offsets = inputs.shared(_offsets, own.places, theirs.places)
     biases = [inputs.shared(_visibility_bias, theirs.mask, own.examples, theirs.examples)]
     if inputs.table:
         biases.append(inputs.shared(_relative_bias, offsets, inputs.table))
-    if window is not None:
-        biases.append(inputs.shared(_window_bias, offsets, window))
-    return biases
+    if inputs.reach.window is not None:
+        biases.append(inputs.shared(_window_bias, offsets, inputs.reach.window))
+    if inputs.reach.is_causal:
+        biases.append(inputs.shared(_causal_bias, offsets))
+    return [*biases, *inputs.terms]
 
 
 def _with_stored_scores(
-    layers: Layers, queries: mtf.Tensor, projected: KeysValues, inputs: AttentionInputs, window: int | None
+    layers: Layers, queries: mtf.Tensor, projected: KeysValues, inputs: AttentionInputs
 ) -> mtf.Tensor:
     """The last dimension but one of the keys is what each query attends over."""
     (keys, values), own, theirs = projected, inputs.queries, inputs.keys
     *_, memory, width = keys.shape.dims
     scores = mtf.einsum([queries, keys], queries.shape - width + memory)
-    weights = ops.softmax(scores, memory, *_biases(inputs, window), scale=width.size**-0.5)
+    weights = ops.softmax(scores, memory, *_biases(inputs), scale=width.size**-0.5)
     rate = layers.config.attention_probs_dropout_prob
     return mtf.einsum(
         [ops.dropout(weights, rate, layers.random, "weights", [own.numbers, theirs.positions]), values], queries.shape
     )
 
 
-def _fused(
-    layers: Layers, queries: mtf.Tensor, projected: KeysValues, inputs: AttentionInputs, window: int | None
-) -> mtf.Tensor | None:
+def _fused(layers: Layers, queries: mtf.Tensor, projected: KeysValues, inputs: AttentionInputs) -> mtf.Tensor | None:
     """Returns None for what the kernel can't take. It gets examples, windows and position biases as one bias."""
     dims, theirs, memory = layers.dims, inputs.keys, projected.keys.shape.dims[-2]
     batch, heads, *blocks, length, width = queries.shape.dims
-    has_bias = theirs.examples is not None or inputs.table is not None or window is not None
-    matrices = (batch, *blocks, heads) if inputs.table else (batch, *blocks)
+    is_by_head = bool(inputs.table or inputs.terms)
+    has_bias = is_by_head or theirs.examples is not None or inputs.reach != Reach()
+    matrices = (batch, *blocks, heads) if is_by_head else (batch, *blocks)
     sizes = (dims.sliced([length]), memory.size, width.size, dims.sliced(matrices) if has_bias else 0)
     if not dims.target.can_fuse(*sizes) or dims.parts(memory.name) * dims.parts(width.name) > 1:
         return None
@@ -163,7 +195,7 @@ def _fused(
     if inputs.order_seeds or not has_bias:
         order = inputs.shared(key_order, theirs.mask, theirs.numbers, (heads, length), *inputs.order_seeds)
     if has_bias:
-        bias = inputs.shared(kernel_bias, (*matrices, length, memory), queries.dtype, order, *_biases(inputs, window))
+        bias = inputs.shared(kernel_bias, (*matrices, length, memory), queries.dtype, order, *_biases(inputs))
     if layers.random and inputs.order_seeds:
         rate, seed = layers.config.attention_probs_dropout_prob, layers.random.salt("weights")
         return fused_attention(queries, *projected, order, bias, rate, seed)
@@ -171,7 +203,7 @@ def _fused(
 
 
 def _in_blocks(
-    layers: Layers, queries: mtf.Tensor, projected: KeysValues, inputs: AttentionInputs, window: int, size: int
+    layers: Layers, queries: mtf.Tensor, projected: KeysValues, inputs: AttentionInputs, size: int
 ) -> mtf.Tensor:
     """A block of queries sees its own keys and those of the two blocks beside it, so only those travel."""
     blocks, mesh = Blocks(queries.shape.dims[2], size), queries.mesh
@@ -180,7 +212,7 @@ def _in_blocks(
     own = inputs.keys.arranged(functools.partial(inputs.shared, blocks.cut), query_places)
     theirs = inputs.keys.arranged(functools.partial(inputs.shared, blocks.with_neighbours), key_places)
     projected = KeysValues(*map(blocks.with_neighbours, projected))
-    arguments = (layers, blocks.cut(queries), projected, replace(inputs, queries=own, keys=theirs), window)
+    arguments = (layers, blocks.cut(queries), projected, replace(inputs, queries=own, keys=theirs))
     return blocks.joined(_fused(*arguments) or _with_stored_scores(*arguments))
 
 
@@ -201,20 +233,22 @@ def _pairs(own: Tokens, theirs: Tokens) -> Pairs:
     )
 
 
-def _over_whole_rows(
-    layers: Layers, queries: mtf.Tensor, projected: KeysValues, inputs: AttentionInputs, window: int | None
-) -> mtf.Tensor:
+def _over_whole_rows(layers: Layers, queries: mtf.Tensor, projected: KeysValues, inputs: AttentionInputs) -> mtf.Tensor:
     to_memory = _to_memory(layers, inputs)
     projected = KeysValues(*map(to_memory, projected))
     inputs = replace(inputs, keys=inputs.keys.arranged(to_memory))
-    if attended := _fused(layers, queries, projected, inputs, window):
+    is_short = queries.shape.dims[2].size * layers.dims.seq.size <= MOST_STORED_SCORES
+    distances = Distances.projected(layers, inputs.distance_vectors) if inputs.distance_vectors else None
+    if is_short:
+        inputs = replace(inputs, terms=distances.by_pair(queries, projected.keys) if distances else ())
+        return _fused(layers, queries, projected, inputs) or _with_stored_scores(layers, queries, projected, inputs)
+    if not distances and (attended := _fused(layers, queries, projected, inputs)):
         return attended
-    if queries.shape.dims[2].size * layers.dims.seq.size <= MOST_STORED_SCORES:
-        return _with_stored_scores(layers, queries, projected, inputs, window)
     rate, chunk = layers.config.attention_probs_dropout_prob, layers.dims.target.scores_a_chunk
     seeds = layers.random.key("weights") if layers.random and rate else []
     pairs = inputs.shared(_pairs, inputs.queries, inputs.keys)
-    return long_attention(queries, *projected, pairs, window, inputs.table, rate, seeds, chunk)
+    scores = distances.by_row(queries, projected.keys) if distances else None
+    return long_attention(queries, *projected, pairs, inputs.reach, inputs.table, scores, rate, seeds, chunk)
 
 
 def attend(
@@ -225,16 +259,19 @@ def attend(
     Splitting `num_heads` costs one all-reduce, of the output. Splitting `seq` gathers the keys and the values.
     """
     dims, config, length = layers.dims, layers.config, x.shape.dims[1]
-    if projected is None and dims.parts("memory_seq") == 1:
+    if projected is None and dims.parts("memory_seq") == 1 and not config.num_key_value_heads:
         keys, values, queries = _project(layers, x, ("key", "value", "query"), inputs, inputs.queries.positions, spec)
         projected = KeysValues(keys, values)
     else:
         projected = projected or project_keys_values(layers, x, spec, inputs)
         (queries,) = _project(layers, x, ("query",), inputs, inputs.queries.positions, spec)
     window = config.attention_window if spec.is_local and dims.seq.size > config.attention_window + 1 else None
+    inputs = replace(inputs, reach=inputs.reach._replace(window=window))
     has_own_keys = length == projected.keys.shape.dims[2]
     if window is not None and has_own_keys and (size := local_block(length.size, dims.parts(length.name), window)):
-        attended = _in_blocks(layers, queries, projected, inputs, window, size)
+        attended = _in_blocks(layers, queries, projected, inputs, size)
     else:
-        attended = _over_whole_rows(layers, queries, projected, inputs, window)
-    return layers.dense(attended, [dims.num_heads, dims.attention_head], [dims.hidden], "output")
+        attended = _over_whole_rows(layers, queries, projected, inputs)
+    return layers.dense(
+        attended, [dims.num_heads, dims.attention_head], [dims.hidden], "output", has_bias=config.block_has_bias()
+    )

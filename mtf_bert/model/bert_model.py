@@ -98,7 +98,7 @@ class BertModel:
         self._layers = layers
         mask = mtf.ones(mesh, input_ids.shape, tf.int32) if input_mask is None else input_mask
 
-        is_token = mtf.to_float(mask)
+        pooled_tokens = _pooled_tokens(config, input_ids, mask)
         self._packer = packer = Packer(_setup.packing, input_ids.shape) if _setup.packing else None
         if packer:
             input_ids, mask, tokens, positions, example_ids = map(packer.pack, (input_ids, mask, tokens, places, rows))
@@ -111,23 +111,27 @@ class BertModel:
                 self._embeddings = embed(layers.at(Part.EMBEDDINGS), input_ids, token_type_ids, _setup.tables_of)
             with tf.variable_scope("encoder"):
                 attention = AttentionInputs.of(layers.at(Part.EMBEDDINGS), mask, example_ids)
-            self._stack = stack = Stack(layers, self._embeddings.output, mask, attention, recompute and is_training)
+            self._stack = stack = Stack(
+                layers, self._embeddings.output, mask, example_ids, attention, recompute and is_training
+            )
             self._sequence = self._unpacked(stack.output)
-            if config.pooling == "mean":
-                whole = ops.cast(self._pool(is_token, _mean), dtype)
+            if config.pooling != "first":
+                is_late = config.pooling == "late" and config.has_pooler
+                states = heads.pool(layers, stack.output) if is_late else stack.output
+                whole = ops.cast(self._pool(pooled_tokens, _mean, states), dtype)
             elif packer:
                 whole = packer.by_example(stack.output_at(packer.first_positions(mesh)))
             else:
                 whole = stack.output_at(mtf.zeros(mesh, [batch, mtf.Dimension("first", 1)], tf.int32))
                 whole = mtf.reshape(whole, [batch, self.model_dim])
-            self._pooled = whole if config.head_transform else heads.pool(self._layers, whole)
+            self._pooled = heads.pool(self._layers, whole) if config.has_pooler and config.pooling != "late" else whole
 
     def _unpacked(self, states: mtf.Tensor) -> mtf.Tensor:
         return self._packer.unpack(states) if self._packer else states
 
-    def _pool(self, weights: mtf.Tensor, pool: Pool) -> mtf.Tensor:
+    def _pool(self, weights: mtf.Tensor, pool: Pool, states: mtf.Tensor | None = None) -> mtf.Tensor:
         """Pools packed rows as they are. Unpacked, every absent text would take a whole row of states."""
-        states = ops.cast(self._stack.output, tf.float32)
+        states = ops.cast(states or self._stack.output, tf.float32)
         if not self._packer:
             return pool(states, weights)
         return self._packer.by_example(pool(states, self._packer.members(self._mesh) * self._packer.pack(weights)))
@@ -137,7 +141,7 @@ class BertModel:
         return self._sequence
 
     def get_pooled_output(self) -> mtf.Tensor:
-        """Returns the pooler's output for the first token, of shape [batch, hidden]."""
+        """Returns each text's state, of shape [batch, hidden]. In BERT, that is the pooler's for the first token."""
         return self._pooled
 
     def get_all_encoder_layers(self) -> list[mtf.Tensor]:
@@ -235,6 +239,17 @@ def layers_of(model: BertModel) -> Layers:
 def pooled(model: BertModel, weights: mtf.Tensor, pool: Pool) -> mtf.Tensor:
     """Returns `pool` of the final states. It is no part of the public class."""
     return model._pool(weights, pool)  # noqa: SLF001
+
+
+def _pooled_tokens(config: BertConfig, ids: mtf.Tensor, mask: mtf.Tensor) -> mtf.Tensor:
+    """Returns 1 for each token whose state goes into that of the whole text. Padding may stand on either side."""
+    seq, is_token = ids.shape.dims[1], mtf.to_float(mask)
+    if config.pooling != "last":
+        return is_token
+    if config.pooling_skips_id is not None:
+        is_token *= mtf.to_float(mtf.not_equal(mtf.to_int32(ids), config.pooling_skips_id))
+    places = mtf.to_float(mtf.range(ids.mesh, seq, tf.int32))
+    return mtf.to_float(mtf.equal(mtf.reduce_max(is_token * places, reduced_dim=seq), places, ids.shape))
 
 
 def _mean(states: mtf.Tensor, is_token: mtf.Tensor) -> mtf.Tensor:

@@ -25,6 +25,8 @@ class Dims:
     embedding: mtf.Dimension
     vocab: mtf.Dimension
     num_heads: mtf.Dimension
+    key_value_heads: mtf.Dimension
+    """They take the name of the queries' heads, and so are split alike, if each processor can have whole groups."""
     attention_head: mtf.Dimension
     intermediate: mtf.Dimension
     positions: mtf.Dimension
@@ -78,6 +80,10 @@ class Dims:
 
         experts = padded("experts", config.moe_num_experts)
         share_an_axis = axis_of("experts") is not None and axis_of("experts") == axis_of(batch.name)
+        heads = key_value_heads = padded("num_heads", config.attention_num_heads)
+        if groups := config.num_key_value_heads:
+            divides = padded("num_heads", groups).size == groups
+            key_value_heads = mtf.Dimension("num_heads" if divides else "key_value_heads", groups)
         hidden = mtf.Dimension("hidden", config.d_model)
         return cls(
             batch=batch,
@@ -86,7 +92,8 @@ class Dims:
             hidden=hidden,
             embedding=mtf.Dimension("embedding", config.embedding_size) if config.embedding_size else hidden,
             vocab=padded("vocab", config.vocab_size, target.vocabulary_multiple),
-            num_heads=padded("num_heads", config.attention_num_heads),
+            num_heads=heads,
+            key_value_heads=key_value_heads,
             attention_head=mtf.Dimension("attention_head", config.head_size),
             intermediate=padded("intermediate", config.feedforward_intermediate_size),
             positions=mtf.Dimension("max_position_embeddings", config.position_offset + config.max_position_embeddings),

@@ -51,9 +51,9 @@ class Layers:
         record = Weight(f"{name}/kernel", role, self.place, tuple(outputs), tuple(inputs), tuple(experts))
         return weight(self.rows.mesh, record, self.initializer(inputs))
 
-    def table(self, name: str, rows: mtf.Dimension) -> mtf.Tensor:
-        record = Weight(name, Role.TABLE, self.place, (rows, self.dims.embedding))
-        return weight(self.rows.mesh, record, self.initializer([self.dims.embedding]))
+    def table(self, name: str, rows: mtf.Dimension, width: mtf.Dimension | None = None) -> mtf.Tensor:
+        width = width or self.dims.embedding
+        return weight(self.rows.mesh, Weight(name, Role.TABLE, self.place, (rows, width)), self.initializer([width]))
 
     def bias(self, name: str, dims: Sequence[mtf.Dimension], role: Role = Role.BIAS) -> mtf.Tensor:
         return weight(self.rows.mesh, Weight(name, role, self.place, tuple(dims)), tf.zeros_initializer())
@@ -83,14 +83,14 @@ class Layers:
     def denses(
         self, x: mtf.Tensor, outputs: list[mtf.Dimension], names: Sequence[str], order: list[mtf.Dimension]
     ) -> list[mtf.Tensor]:
-        """Applies several dense layers to the hidden states `x`. A GPU does that in one matmul."""
-        inputs = [self.dims.hidden]
+        """Applies several dense layers of a block to the hidden states `x`. A GPU does that in one matmul."""
+        inputs, has_bias = [self.dims.hidden], self.config.block_has_bias()
         if not self.dims.target.is_gpu or len(names) == 1:
-            return [self.dense(x, inputs, outputs, name, order) for name in names]
+            return [self.dense(x, inputs, outputs, name, order, has_bias) for name in names]
         kernels, biases = [], []
         for name in names:
             kernels.append(ops.cast(self.kernel(name, inputs, outputs), x.dtype))
-            if self.config.use_bias:
+            if has_bias:
                 biases.append(self.bias(f"{name}/bias", outputs))
         return [mtf.transpose(y, order) for y in joint_matmul(x, kernels, biases)]
 

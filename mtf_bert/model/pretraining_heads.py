@@ -11,7 +11,10 @@ CLASSES = mtf.Dimension("class", 2)
 
 def pool(layers: Layers, states: mtf.Tensor, scope: str = "pooler") -> mtf.Tensor:
     hidden = [layers.dims.hidden]
-    return ops.activation(layers.at(Part.POOLER).dense(states, hidden, hidden, scope), layers.config.pooler_activation)
+    return ops.activation(
+        layers.at(Part.POOLER).dense(states, hidden, hidden, scope, has_bias=layers.config.heads_have_bias),
+        layers.config.pooler_activation,
+    )
 
 
 def transform(layers: Layers, x: mtf.Tensor) -> mtf.Tensor:

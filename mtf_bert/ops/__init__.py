@@ -1,6 +1,6 @@
 """Fast mtf operations under plain names. Each has its own gradient, and lowers on any mesh implementation."""
 
-from mtf_bert.ops.activations import activation, gated, gelu
+from mtf_bert.ops.activations import activation, gated
 from mtf_bert.ops.bias import add_bias
 from mtf_bert.ops.kernel import cast
 from mtf_bert.ops.layer_norm import layer_norm
@@ -20,7 +20,6 @@ __all__ = [
     "cross_entropy",
     "dropout",
     "gated",
-    "gelu",
     "layer_norm",
     "lookup",
     "padding_bias",

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from mtf_bert.compat import mtf, tf
-from mtf_bert.config.derived import rotary_frequencies
+from mtf_bert.config.positions import Rotary
 from mtf_bert.ops.kernel import aligned, kernel, like, wide, with_gradient
 
 
@@ -14,14 +14,14 @@ class Rotation(NamedTuple):
     sin: mtf.Tensor
 
 
-def angles(positions: tf.Tensor, *, width: int, theta: float) -> tuple[tf.Tensor, tf.Tensor]:
-    radians = wide(positions)[..., None] * rotary_frequencies(width, theta)
-    return tf.cos(radians), tf.sin(radians)
+def angles(positions: tf.Tensor, *, width: int, rotary: Rotary) -> tuple[tf.Tensor, tf.Tensor]:
+    radians = wide(positions)[..., None] * rotary.frequencies(width)
+    return tf.cos(radians) * rotary.amplitude, tf.sin(radians) * rotary.amplitude
 
 
-def rotation(positions: mtf.Tensor, width: int, theta: float) -> Rotation:
+def rotation(positions: mtf.Tensor, width: int, rotary: Rotary) -> Rotation:
     output = (positions.shape + mtf.Dimension("rotary_pairs", width // 2), tf.float32)
-    return Rotation(*kernel(angles, [positions], [output, output], width=width, theta=theta))
+    return Rotation(*kernel(angles, [positions], [output, output], width=width, rotary=rotary))
 
 
 def turned(x: tf.Tensor, cos: tf.Tensor, sin: tf.Tensor) -> tf.Tensor:

@@ -1,20 +1,20 @@
-"""Multi-head self-attention, as in `model/attention.py`."""
+"""Multi-head self-attention, as in `model/attention.py` and `model/disentangled.py`."""
 
 from mtf_bert.config.architecture import LayerSpec
-from mtf_bert.config.weight_record import Dim, Dims, Weight
+from mtf_bert.config.weight_record import Dim, Weight
 from mtf_bert.plain.layers import PlainLayers
-from mtf_bert.plain.operations import Tensor
-
-
-def _heads(layers: PlainLayers) -> Dims:
-    return (("num_heads", layers.config.attention_num_heads), ("attention_head", layers.config.head_size))
+from mtf_bert.plain.operations import Positions, Tensor
 
 
 def _project(layers: PlainLayers, x: Tensor, name: str, spec: LayerSpec, at: Dim | None = None) -> Tensor:
-    y = layers.dense(x, (layers.hidden,), _heads(layers), name)
-    if spec.rope_theta and name != "value":
-        y = layers.ops.rotate(y, spec.rope_theta, at)
-    return y
+    ops, config, width = layers.ops, layers.config, ("attention_head", layers.config.head_size)
+    heads = ("num_heads", config.attention_num_heads) if name == "query" else ops.key_value_heads(config)
+    y = layers.dense(x, (layers.hidden,), (heads, width), name, config.block_has_bias())
+    if config.normalize_queries_keys and name != "value":
+        y = layers.within(name).normalize(y, width)
+    if spec.rotary and name != "value":
+        y = ops.rotate(y, spec.rotary, at)
+    return y if heads[1] == config.attention_num_heads else ops.repeat_heads(y, config.attention_num_heads)
 
 
 def project_keys_values(layers: PlainLayers, x: Tensor, spec: LayerSpec) -> tuple[Tensor, Tensor]:
@@ -27,9 +27,15 @@ def attend(
     x: Tensor,
     keys_values: tuple[Tensor, Tensor],
     spec: LayerSpec,
-    table: Weight | None,
     at: Dim | None,
+    table: Weight | None,
+    distance_vectors: Tensor | None,
 ) -> Tensor:
     """Attends from `x`, which holds all the tokens, or those `at` a few positions."""
-    attended = layers.ops.attend(_project(layers, x, "query", spec, at), *keys_values, spec, table, at)
-    return layers.dense(attended, _heads(layers), (layers.hidden,), "output")
+    config, positions = layers.config, Positions(at, table)
+    if distance_vectors is not None:
+        vectors = layers.ops.dropout(distance_vectors, config.layer_output_dropout_prob)
+        positions = Positions(distances=tuple(_project(layers, vectors, name, spec) for name in ("query", "key")))
+    attended = layers.ops.attend(_project(layers, x, "query", spec, at), *keys_values, spec, positions)
+    heads = (("num_heads", config.attention_num_heads), ("attention_head", config.head_size))
+    return layers.dense(attended, heads, (layers.hidden,), "output", config.block_has_bias())

@@ -4,7 +4,7 @@ import functools
 import operator
 from collections.abc import Sequence
 
-from mtf_bert.config.architecture import LayerSpec, blocks
+from mtf_bert.config.architecture import LayerSpec, blocks, last_layers
 from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.config.derived import DISTANCE_BUCKETS
 from mtf_bert.config.variable_names import MAIN_ENCODER
@@ -29,11 +29,11 @@ class PlainEncoder:
         self.word_table = self._tables[0]
         self._keys_values: dict[str, tuple[Tensor, Tensor]] = {}
 
-        *lower, last = blocks(config)
-        cut = max((place for place, spec in enumerate(last) if spec.kind == "attention"), default=0)
-        self._tail = last[cut:]
-        self._before_tail = ops.blocks([*lower, last[:cut]], self._embedded(), self._run)
-        self.states = self._final_norm(ops.blocks([self._tail], self._before_tail, self._run))
+        self._embeddings, self._distance_vectors = self._embedded(), self._normalized_distances()
+        (*lower, last), self._tail = blocks(config), last_layers(config)
+        self._before_tail: Tensor = None
+        before_last = ops.blocks(lower, self._embeddings, self._run)
+        self.states = self._final_norm(ops.blocks([last], before_last, self._run))
 
     def _tables_of(self, owner: str) -> list[Weight]:
         config, layers = self._config, self._layers._replace(scope=f"{owner}/", place=Place(owner, Part.EMBEDDINGS))
@@ -55,6 +55,13 @@ class PlainEncoder:
             x = layers.dense(x, (layers.embedding,), (layers.hidden,), "projection")
         return x
 
+    def _normalized_distances(self) -> Tensor | None:
+        if self._config.position_signal != "disentangled":
+            return None
+        layers = self._layers.at(Part.EMBEDDINGS).within("encoder")
+        dims = (("distances", 2 * self._config.position_buckets), layers.hidden)
+        return layers.normalize(self._ops.distance_vectors(layers.weight("distance_embeddings", Role.TABLE, dims)))
+
     @functools.cached_property
     def _distance_table(self) -> Weight | None:
         if not self._config.has_relative_bias:
@@ -64,6 +71,8 @@ class PlainEncoder:
 
     def _run(self, x: Tensor, specs: Sequence[LayerSpec], at: Dim | None = None) -> Tensor:
         for spec in specs:
+            if at is None and spec in self._tail[:1]:
+                self._before_tail = x
             layers = self._layers.at(Part.BLOCK, spec.block).within(spec.scope)
             y = self._branch(layers, layers.normalize(x) if spec.norm_before else x, spec, at)
             x = self._ops.dropout(y, self._config.layer_output_dropout_prob) + x
@@ -72,32 +81,40 @@ class PlainEncoder:
         return x
 
     def _branch(self, layers: PlainLayers, x: Tensor, spec: LayerSpec, at: Dim | None) -> Tensor:
+        if spec.kind == "convolution":
+            taps, hidden = ("taps", self._config.convolution_size), layers.hidden
+            y = layers.dense(self._ops.neighbours(self._embeddings, taps[1]), (taps, hidden), (hidden,), "output")
+            return self._ops.activate(y, self._config.convolution_activation)
         if spec.kind != "attention":
             return FEEDFORWARDS[spec.kind](layers, x)
         if at is None:
             self._keys_values[spec.scope] = project_keys_values(layers, x, spec)
-        return attend(layers, x, self._keys_values[spec.scope], spec, self._distance_table, at)
+        return attend(layers, x, self._keys_values[spec.scope], spec, at, self._distance_table, self._distance_vectors)
 
     def _final_norm(self, x: Tensor) -> Tensor:
         return self._layers.at(Part.FINAL_NORM).normalize(x) if self._config.residual_structure == "direct" else x
 
     def states_at(self, positions: Dim) -> Tensor:
-        """Returns `states` at a few positions. From the last attention on, no other token's state is needed."""
-        if any(spec.kind == "moe" for spec in self._tail) or not self._ops.is_worth_picking(positions):
+        """Returns `states` at a few positions. The last layers run only there."""
+        if not self._tail or not self._ops.is_worth_picking(positions):
             return self._ops.pick(self.states, positions)
         return self._final_norm(self._run(self._ops.pick(self._before_tail, positions), self._tail, positions))
 
     def whole_text(self) -> Tensor:
         """Returns the one state that stands for each row, before any pooler."""
-        return self._ops.mean(self.states) if self._config.pooling == "mean" else self.states_at(FIRST)
+        if self._config.pooling == "last":
+            return self._ops.last(self.states, self._config.pooling_skips_id)
+        return self.states_at(FIRST) if self._config.pooling == "first" else self._ops.mean(self.states)
 
     def pooler(self, x: Tensor) -> Tensor:
-        if self._config.head_transform:
+        if not self._config.has_pooler:
             return x
         hidden = (self._layers.hidden,)
-        x = self._layers.at(Part.POOLER).dense(x, hidden, hidden, "pooler")
+        x = self._layers.at(Part.POOLER).dense(x, hidden, hidden, "pooler", self._config.heads_have_bias)
         return self._ops.activate(x, self._config.pooler_activation)
 
     @functools.cached_property
     def pooled(self) -> Tensor:
+        if self._config.pooling == "late":
+            return self._ops.mean(self.pooler(self.states))
         return self.pooler(self.whole_text())

@@ -8,14 +8,14 @@ from mtf_bert.plain.operations import Tensor
 def feedforward(layers: PlainLayers, x: Tensor) -> Tensor:
     config, hidden = layers.config, (layers.hidden,)
     intermediate = (("intermediate", config.feedforward_intermediate_size),)
-    wide = layers.dense(x, hidden, intermediate, "intermediate")
+    wide = layers.dense(x, hidden, intermediate, "intermediate", config.block_has_bias(is_widening=True))
     if config.gated_feedforward:
-        gate = layers.dense(x, hidden, intermediate, "gate")
+        gate = layers.dense(x, hidden, intermediate, "gate", config.block_has_bias(is_widening=True))
         wide = layers.ops.gated(wide, gate, config.feedforward_intermediate_act)
     else:
         wide = layers.activate(wide)
     wide = layers.ops.dropout(wide, config.feedforward_intermediate_dropout_prob)
-    return layers.dense(wide, intermediate, hidden, "output")
+    return layers.dense(wide, intermediate, hidden, "output", config.block_has_bias())
 
 
 def mixture_of_experts(layers: PlainLayers, x: Tensor) -> Tensor:

@@ -2,9 +2,11 @@
 
 import abc
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from mtf_bert.config.architecture import LayerSpec
+from mtf_bert.config.bert_config import BertConfig
+from mtf_bert.config.positions import Rotary
 from mtf_bert.config.weight_record import Dim, Weight
 
 Tensor = Any
@@ -13,6 +15,17 @@ Expert = Callable[[Tensor, int | None], Tensor]
 """Applies the expert of that number, or each expert to its own tokens."""
 FIRST = ("first", 1)
 """Stands for the position of each row's first token."""
+
+
+class Positions(NamedTuple):
+    """What attention is told of its tokens' positions."""
+
+    at: Dim | None = None
+    """The queries' few positions, if they are not all."""
+    table: Weight | None = None
+    """Each head's bias for each bucket of distances."""
+    distances: tuple[Tensor, ...] = ()
+    """In disentangled attention, the queries and the keys of the distances."""
 
 
 class Operations(abc.ABC):
@@ -35,13 +48,23 @@ class Operations(abc.ABC):
     def activate(self, x: Tensor, function: str) -> Tensor: ...
 
     @abc.abstractmethod
-    def rotate(self, x: Tensor, theta: float, at: Dim | None = None) -> Tensor: ...
+    def rotate(self, x: Tensor, rotary: Rotary, at: Dim | None = None) -> Tensor: ...
 
     @abc.abstractmethod
-    def attend(
-        self, queries: Tensor, keys: Tensor, values: Tensor, spec: LayerSpec, table: Weight | None, at: Dim | None
-    ) -> Tensor:
-        """Takes and returns [batch, tokens, heads, width]. `table` has each head's bias for each distance."""
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, spec: LayerSpec, positions: Positions) -> Tensor:
+        """Takes and returns [batch, tokens, heads, width]."""
+
+    @abc.abstractmethod
+    def repeat_heads(self, x: Tensor, heads: int) -> Tensor:
+        """Gives each of so many heads the keys, or the values, of its group."""
+
+    @abc.abstractmethod
+    def distance_vectors(self, table: Weight) -> Tensor:
+        """Returns the table's rows, as if they were the tokens of a batch of one."""
+
+    @abc.abstractmethod
+    def neighbours(self, x: Tensor, count: int) -> Tensor:
+        """Returns [batch, tokens, count, width]: the states around each token, with zeros past its text's ends."""
 
     @abc.abstractmethod
     def mixture(self, x: Tensor, logits: Tensor, expert: Expert) -> Tensor:
@@ -53,6 +76,10 @@ class Operations(abc.ABC):
     @abc.abstractmethod
     def mean(self, x: Tensor) -> Tensor:
         """Averages each row's tokens into one."""
+
+    @abc.abstractmethod
+    def last(self, x: Tensor, skipped_id: int | None) -> Tensor:
+        """Picks each row's last token."""
 
     @abc.abstractmethod
     def unit(self, x: Tensor) -> Tensor:
@@ -69,6 +96,9 @@ class Operations(abc.ABC):
     def for_keys(self, x: Tensor) -> Tensor:
         """Marks the states that keys and values are made from, which a layout may split in its own way."""
         return x
+
+    def key_value_heads(self, config: BertConfig) -> Dim:
+        return ("num_heads", config.key_value_heads)
 
     def is_worth_picking(self, positions: Dim) -> bool:
         """Says whether the last layers should run at these positions alone."""

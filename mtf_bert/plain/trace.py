@@ -8,10 +8,11 @@ from mtf_bert.config.architecture import LayerSpec
 from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.config.derived import expert_seats
 from mtf_bert.config.extra_encoder import ExtraEncoder
+from mtf_bert.config.positions import DistanceRows, Rotary
 from mtf_bert.config.variable_names import MAIN_ENCODER
 from mtf_bert.config.weight_record import Dim, Dims, Weight
 from mtf_bert.plain.encoder import PlainEncoder
-from mtf_bert.plain.operations import FIRST, Expert, Operations
+from mtf_bert.plain.operations import FIRST, Expert, Operations, Positions
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -56,6 +57,7 @@ class Sizes(NamedTuple):
     predictions: Dim = ("predictions", 1)
     splits_keys: bool = False
     """Whether a layout splits the keys' tokens apart from the queries'."""
+    parts_of_heads: int = 1
 
 
 class Outlined(Protocol):
@@ -143,17 +145,31 @@ class Trace(Operations):
     def dropout(self, x: Traced, rate: float) -> Traced:
         return self._add("dropout", (x,), x.dims, detail=rate)
 
-    def rotate(self, x: Traced, theta: float, at: Dim | None = None) -> Traced:
+    def rotate(self, x: Traced, rotary: Rotary, at: Dim | None = None) -> Traced:
         return self._add("rotate", (x,), x.dims)
 
     def for_keys(self, x: Traced) -> Traced:
         batch, (_, length), *rest = x.dims
         return self._add("for_keys", (x,), (batch, ("memory_seq", length), *rest)) if self.sizes.splits_keys else x
 
-    def attend(
-        self, queries: Traced, keys: Traced, values: Traced, spec: LayerSpec, table: Weight | None, at: Dim | None
-    ) -> Traced:
-        return self._add("attend", (queries, keys, values), queries.dims, table, detail=spec)
+    def attend(self, queries: Traced, keys: Traced, values: Traced, spec: LayerSpec, positions: Positions) -> Traced:
+        return self._add(
+            "attend", (queries, keys, values, *positions.distances), queries.dims, positions.table, detail=spec
+        )
+
+    def key_value_heads(self, config: BertConfig) -> Dim:
+        is_whole = config.num_key_value_heads and config.num_key_value_heads % self.sizes.parts_of_heads
+        return ("key_value_heads" if is_whole else "num_heads", config.key_value_heads)
+
+    def repeat_heads(self, x: Traced, heads: int) -> Traced:
+        return self._add("repeat_heads", (x,), (*x.dims[:2], ("num_heads", heads), x.dims[3]))
+
+    def distance_vectors(self, table: Weight) -> Traced:
+        reached = DistanceRows.of(self._config).within(self.sizes.seq[1])
+        return self._add("table", (), (("one", 1), ("distances", len(reached)), table.dims[1]), table)
+
+    def neighbours(self, x: Traced, count: int) -> Traced:
+        return self._add("neighbours", (x,), (*x.dims[:2], ("taps", count), x.dims[2]))
 
     def mixture(self, x: Traced, logits: Traced, expert: Expert) -> Traced:
         (batch, (_, length), hidden), count = x.dims, self._config.moe_num_experts
@@ -169,6 +185,9 @@ class Trace(Operations):
 
     def mean(self, x: Traced) -> Traced:
         return self._add("mean", (x,), (x.dims[0], FIRST, *x.dims[2:]))
+
+    def last(self, x: Traced, skipped_id: int | None) -> Traced:
+        return self.mean(x)
 
     def blocks(
         self, blocks: Sequence[Sequence[LayerSpec]], x: Traced, run: Callable[[Traced, Sequence[LayerSpec]], Traced]

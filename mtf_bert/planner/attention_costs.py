@@ -39,18 +39,33 @@ class AttentionCosts:
         else:
             tally.all_reduce(self._keys, tuple(lengths), backward=2)
 
-    def attend(self, spec: LayerSpec, length: Dim) -> None:
-        tally = self._tally
+    def attend(self, spec: LayerSpec, length: Dim, distances: Dim | None) -> None:
+        """`distances` are the rows of disentangled attention's table."""
+        tally, is_short = self._tally, length[1] * self._seq[1] <= MOST_STORED_SCORES
         rows = tally.beside((self._batch, length), self._heads)
+        if distances:
+            self._score_distances(rows, distances, is_short)
         if size := self._block(spec, length):
             self._in_blocks(size)
-        elif self._can_fuse(rows, self.memory_seq):
+        elif (is_short or not distances) and self._can_fuse(rows, self.memory_seq):
             self._tally.fused_attention(rows + self._heads, self._keys, self.memory_seq)
-        elif length[1] * self._seq[1] <= MOST_STORED_SCORES:
+        elif is_short:
             self._with_stored_scores(rows, self._keys, self.memory_seq)
         else:
             self._in_chunks(rows)
         tally.keep(rows + self._heads)  # the queries
+
+    def _score_distances(self, rows: Dims, distances: Dim, is_short: bool) -> None:
+        tally, (heads, _) = self._tally, self._heads
+        columns = ("offsets", 2 * self._seq[1]) if is_short else distances
+        for tokens in (rows, (self._batch, self.memory_seq)):
+            tally.product(tokens + self._heads, (columns, *self._heads), (*tokens, heads, columns))
+            tally.all_reduce((distances, *self._heads), tokens, backward=1)
+            if is_short:
+                tally.pointwise((*rows, heads, self.memory_seq), 2)
+                tally.all_reduce((*tokens, heads, columns), (*rows, self.memory_seq), backward=1)
+            else:
+                tally.keep((*tokens, heads, columns))
 
     def _can_fuse(self, rows: Dims, memory: Dim) -> bool:
         tally, width = self._tally, self._heads[1]

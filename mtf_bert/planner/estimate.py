@@ -72,7 +72,11 @@ def _traced(workload: Workload, plan: Plan) -> Trace:
     if parts > 1 and [*plan.rules.values()].count(plan.rules["seq"]) == 1:  # that axis shares out the predictions too
         predictions = ("seq", count + -count % parts)
     sizes = Sizes(
-        ("batch", workload.rows_at_once), ("seq", workload.max_seq_length), predictions, plan.parts("memory_seq") > 1
+        ("batch", workload.rows_at_once),
+        ("seq", workload.max_seq_length),
+        predictions,
+        plan.parts("memory_seq") > 1,
+        plan.parts("num_heads"),
     )
     trace = Trace(workload.config, workload.extra_encoders, sizes, skips_repeats=not workload.freeze)
     workload.task.outline(trace)

@@ -117,7 +117,10 @@ class OperationCosts:
 
     def _dense(self, node: Node, x: Traced) -> None:
         tally, (kernel, *bias), result = self._tally, node.weights, self._laid_out(node.output.dims)
-        rows = tally.beside(self._laid_out(x.dims)[: -len(kernel.inputs)], kernel.outputs)
+        across = kernel.outputs
+        if across[0][0] == "key_value_heads":  # they are whole, and are made for all the tokens that the heads get
+            result = tally.beside(result, across := (("num_heads", 1),))
+        rows = tally.beside(self._laid_out(x.dims)[: -len(kernel.inputs)], across)
         gradients, is_cast = int(tally.has_gradient), kernel.role is not Role.ROUTER
         gradients += tally.weight(kernel, rows, is_cast=is_cast).may_train
         if x.dims[-1] == kernel.outputs[0]:  # its input takes another name, which no layout splits
@@ -169,14 +172,27 @@ class OperationCosts:
         self._tally.gather(x.dims, x.dims[1], forward=1)
         self._tally.gather(node.output.dims, node.output.dims[1], backward=1)
 
-    def _attend(self, node: Node, queries: Traced, keys: Traced, values: Traced) -> None:
+    def _attend(self, node: Node, queries: Traced, keys: Traced, values: Traced, *distances: Traced) -> None:
         (batch, length), seq = queries.dims[:2], ("seq", keys.dims[1][1])
         for table in node.weights:
             self._tally.weight(table, (batch, seq))
         costs = AttentionCosts(self._tally, node.config, batch, seq, queries.dims[2:])
         if lengths := self._queries.pop(keys, None):
             costs.share_keys_values(node.detail, lengths)
-        costs.attend(node.detail, length)
+        costs.attend(node.detail, length, distances[0].dims[1] if distances else None)
+
+    def _repeat_heads(self, node: Node, x: Traced) -> None:
+        result = self._laid_out(node.output.dims)
+        self._tally.pointwise(result)
+        self._tally.all_reduce(self._tally.beside(x.dims, result[2:]), result, backward=1)
+
+    def _table(self, node: Node) -> None:
+        self._tally.weight(node.weights[0], node.output.dims)
+
+    def _neighbours(self, node: Node, x: Traced) -> None:
+        (batch, seq, hidden), reach = x.dims, node.output.dims[2][1] // 2
+        self._tally.shift((batch, ("taps", reach * (reach + 1) // 2), hidden), seq, 2)
+        self._tally.pointwise(node.output.dims)
 
     def _seating(self, states: Dims, at_experts: Dims) -> tuple[Dims, Dims]:
         """Returns the shapes of the table of who sits where, and of the seated tokens before they travel."""

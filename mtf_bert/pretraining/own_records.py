@@ -128,7 +128,8 @@ def _earlier(settings: PretrainSettings, lineage: Lineage, vocabulary: Vocabular
 def build(run: Request[PretrainSettings], model: Model, claim: FolderClaim, has_evaluation: bool) -> str:
     """Returns the folder of the run's records, which it builds unless they are there."""
     source, _, vocabulary, length = model
-    lineage, before = Lineage.of(run, source), parse_values(PretrainSettings, run.description.get("settings", {}))
+    lineage = Lineage.of(run, source)
+    before = parse_values(type(run.settings), run.description.get("settings", {}))
     in_use = _in_use(run.folder.description() or {})
     place = run.folder.file(in_use or _FIRST)
     spare = run.folder.file(next(name for name in _SPARES if _is_free(run, name, in_use)))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from mtf_bert.config.embedder import Embedder
 from mtf_bert.config.variable_names import POOLER
-from mtf_bert.graph.context import PACKED_FEATURES
+from mtf_bert.data.features import PACKED_FEATURES
 from mtf_bert.graph.task import Outputs, Task, TaskOutput
 from mtf_bert.tasks.head_task import HeadTask
 from mtf_bert.tokenization.tokenizer import Row

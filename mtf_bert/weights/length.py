@@ -19,7 +19,7 @@ def max_length(config: BertConfig, source: Source | None, asked: int | None = No
         return asked
     if source is None or source.max_seq_length is None:
         return min(usual, config.max_position_embeddings)
-    if config.has_position_table:
+    if config.has_position_table or config.rope_type == "dynamic":
         return min(source.max_seq_length, config.max_position_embeddings)
     return source.max_seq_length
 

@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from mtf_bert import finetune, pretrain
+from mtf_bert.config.weight_record import Place, Role, Weight
 from mtf_bert.layout.plan import make_plan
 from mtf_bert.xla import tuning
 from tests.backends.test_pjrt import compiled  # noqa: F401
@@ -35,7 +36,8 @@ ACCUMULATED = {"num_accumulation_steps": 2}
     ],
 )
 def test_which_axis_is_split(layout, name, shape, axis):
-    assert make_plan("b:4,m:2", layout).axis_for_weight(name, list(shape.items())) == axis
+    role = {"kernel": Role.MATRIX, "table": Role.TABLE, "bias": Role.BIAS, "scale": Role.NORM}[name]
+    assert make_plan("b:4,m:2", layout).axis_for_weight(Weight(name, role, Place(), tuple(shape.items()))) == axis
 
 
 def test_checkpoints_move_both_ways_and_placement_gives_the_slices(one_device):

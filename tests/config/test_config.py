@@ -41,7 +41,7 @@ def test_three_spellings_give_one_config():
         ({"num_hidden_layers": 1.5}, "whole number"),
         ({"num_hidden_layers": True}, "whole number"),
         ({"hidden_dropout_prob": 1}, "below 1"),
-        ({"hidden_act": "swish"}, "one of gelu"),
+        ({"hidden_act": "mish"}, "one of gelu"),
         ({"model_type": "roberta"}, "roberta"),
         ({"position_embedding_type": "relative_key"}, "relative_key"),
         ({"hidden_size": 786432, "num_hidden_layers": 1000}, "past the limit"),
@@ -51,7 +51,7 @@ def test_three_spellings_give_one_config():
 )
 def test_bad_configs(keys, message):
     with pytest.raises(UserError, match=message):
-        BertConfig(**keys)
+        check_size(BertConfig(**keys), "config.json")
 
 
 def test_presets_are_valid():

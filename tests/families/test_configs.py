@@ -44,7 +44,7 @@ def test_modernberts_spellings(keys, changes):
         ("modernbert", {"rope_parameters": {"rope_type": "yarn", "rope_theta": 9}}, "rope_parameters must give"),
         ("modernbert", {"rope_parameters": {GLOBAL: {"type": "linear", "factor": 2}}}, "this ModernBERT scales"),
         ("modernbert", {"rope_scaling": {"rope_type": "yarn"}}, "this ModernBERT scales"),
-        ("modernbert", {"classifier_activation": "silu"}, "classifier_activation must be one of"),
+        ("modernbert", {"classifier_activation": "mish"}, "classifier_activation must be one of"),
         ("modernbert", {"attention_dropout": "n/a"}, "attention_dropout must be a number"),
         ("distilbert", {"n_layers": 0}, "n_layers must be at least 1"),
         ("roberta", {"pad_token_id": -1}, "pad_token_id must be at least 0"),

@@ -37,8 +37,14 @@ def cases(mesh, tuned):
         return ours() if tuned else stock()
 
     return {
-        "gelu": (pick(lambda: ops.gelu(x), lambda: x * (0.5 + 0.5 * mtf.cwise(tf.math.erf, [x / math.sqrt(2)]))), [x]),
-        "gelu_tanh": (pick(lambda: ops.gelu(x, exact=False), lambda: mtf.gelu(x)), [x]),
+        "gelu": (
+            pick(
+                lambda: ops.activation(x, "gelu"), lambda: x * (0.5 + 0.5 * mtf.cwise(tf.math.erf, [x / math.sqrt(2)]))
+            ),
+            [x],
+        ),
+        "gelu_tanh": (pick(lambda: ops.activation(x, "gelu_tanh"), lambda: mtf.gelu(x)), [x]),
+        "silu": (pick(lambda: ops.activation(x, "silu"), lambda: x * mtf.sigmoid(x)), [x]),
         "add_bias": (pick(lambda: ops.add_bias(x, mask), lambda: x + mask), [x, mask]),
         "layer_norm": (
             pick(

@@ -238,9 +238,8 @@ def test_auto_splits_long_rows_unless_that_ends_packing(gpus_of_16_gb):
     assert "seq" not in settle("modern_base", GPUS, **job | {"max_seq_length": 8191}).rules
     for pack in (True, False):
         settings = FinetuneSettings(**job, pack=pack)
-        chosen, _ = settled_plan(
-            settings, workload_of(settings, BertConfig.preset("modern_base")), plan_for(settings, 8), GPUS, True
-        )
+        plan, workload = plan_for(settings, 8), workload_of(settings, BertConfig.preset("modern_base"))
+        chosen, _ = settled_plan(settings, workload, plan, machine_of(settings, plan, GPUS), True)
         assert ("seq" in chosen.rules) != pack
 
 

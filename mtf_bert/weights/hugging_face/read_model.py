@@ -10,6 +10,7 @@ from mtf_bert.config.foreign_keys import keys_to_carry
 from mtf_bert.config.heads import Head
 from mtf_bert.config.limits import MAX_SEQ_LENGTH
 from mtf_bert.config.variable_names import DECODER, TRANSFORM, WORD_BIAS, WORDS, head_scope
+from mtf_bert.families.architectures import ARCHITECTURES
 from mtf_bert.families.family import Family
 from mtf_bert.families.naming import Naming
 from mtf_bert.families.registry import config_of
@@ -29,7 +30,7 @@ from mtf_bert.weights.source import Source
 
 def _heads(keys: Mapping[str, Any], family: Family, stored: Mapping[str, Stored], file: str) -> dict[str, Head]:
     count = head_keys.stated_count(keys, file)
-    if not (kind := head_keys.head_kind(keys)):
+    if not (kind := head_keys.head_kind(keys)) or ARCHITECTURES[kind].ending in family.lacked_heads:
         return {}
     # Where num_labels and id2label disagree, the weights tell which is stale.
     kernel = stored.get(family.naming({kind: Head(kind, ())}).their_name(f"{head_scope(kind)}/kernel") or "")
@@ -41,9 +42,9 @@ def _heads(keys: Mapping[str, Any], family: Family, stored: Mapping[str, Stored]
 
 def _with_ties(stored: Mapping[str, Stored], naming: Naming, is_tied: bool) -> tuple[dict[str, Stored], bool]:
     """Returns one of each pair of tied tensors, and whether the tables are tied. Two that differ are not."""
-    words, decoder, bias = (naming.whole_names[name] for name in (WORDS, DECODER, WORD_BIAS))
+    words, decoder, bias = (naming.whole_names.get(name, "") for name in (WORDS, DECODER, WORD_BIAS))
     kept = {key: each for key, each in stored.items() if not TIED_OR_DERIVED.search(key)}
-    if own_bias := stored.get(decoder.removesuffix("weight") + "bias"):
+    if own_bias := stored.get(decoder.removesuffix(".weight") + ".bias"):
         kept[bias] = own_bias
     if decoder in stored:
         kept.setdefault(words, stored[decoder])
@@ -73,7 +74,9 @@ def hugging_face_source(name: str, find_anywhere: Finder) -> Source:
     vocabulary = find_vocabulary(find, name, config.vocab_size, options)
     if vocabulary and keys.get(head_keys.WHOLE_WORDS) is not None:
         vocabulary = without_cutting(vocabulary)
-    stored = read_weights(find, name)
+    if vocabulary and config.pooling == "last" and config.pooling_skips_id is None and vocabulary.roles.pad:
+        config = config.replace(pooling_skips_id=vocabulary.pad_id)  # `transformers` needs one to classify a batch
+    stored = family.as_named(read_weights(find, name), keys)
     try:
         heads, head_fault = _heads(keys, family, stored, path), ""
     except UnknownActivation as error:

@@ -8,6 +8,7 @@ from mtf_bert.config.variable_names import DECODER, POOLER, WORD_BIAS
 from mtf_bert.families.architectures import ARCHITECTURES
 from mtf_bert.families.family import Family
 from mtf_bert.families.registry import family_for
+from mtf_bert.messages import UserError
 from mtf_bert.plain.weights import weight_records
 from mtf_bert.storage import files
 from mtf_bert.storage.structured import write_json
@@ -30,6 +31,15 @@ def checked_family(source: Source) -> Family:
         family = family_for(config, has_discriminator=True)
         config = config.replace(**family.implied)  # its pooler is untrained, and is left out
     family.check(config, f"Hugging Face's {family.model_type}")
+    for head in source.heads.values():
+        if (
+            head.kind in ARCHITECTURES
+            and not head.modules
+            and not family.holds_head(ARCHITECTURES[head.kind].ending, config)
+        ):
+            raise UserError(
+                f"Hugging Face's {family.model_type} can't hold this {head.kind} head. `mtf-bert export` can."
+            )
     return family
 
 
@@ -80,7 +90,7 @@ def write_hugging_face(source: Source, folder: str) -> list[str]:
     theirs = naming.to_theirs(kept, weight_records(config, in_class))
     if DECODER in kept and WORD_BIAS in kept:  # untied, the decoder has a bias of its own too
         theirs[f"{family.decoder}.bias"] = theirs[family.word_bias]
-    write_weights(theirs, folder)
+    write_weights(family.as_stored(theirs, config), folder)
     if source.vocabulary:
         _write_tokenizer(source, head, folder)
     keys = {"architectures": [family.class_name + ending], **_config_keys(source, family, head)}

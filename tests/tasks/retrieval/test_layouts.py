@@ -203,7 +203,7 @@ def test_a_rerankers_evaluation_counts_its_candidates(capsys):
 def test_a_copy_of_the_positive_is_no_negative(task):
     path = saved(json.dumps([{"anchor": "a", "positive": "b c", "negatives": ["B  c ", "d"]}]))
     tokenizer = Tokenizer(Vocabulary.of([*SPECIAL_TOKENS, *"abcd"]), 8)
-    problem = kind_named(task)[1].with_tokenizer(problem_of(path, task_name=task, eval_file=path), tokenizer)
+    problem = kind_named(task)[1].training.with_tokenizer(problem_of(path, task_name=task, eval_file=path), tokenizer)
     assert list(filter(None, problem.train[0].passages)) == ["b c", "d"]
     found = problem.evaluations[""]
     assert (list(found[0].passages) if task == "reranking" else [each.text for each in found[1:]]) == ["b c", "d"]
