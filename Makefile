@@ -3,7 +3,7 @@ VENV ?= .venv
 EXTRAS ?= dev,cluster,onnx,s3
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-slow test-gpu-compiler test-tf215 test-tf220 lint bench bench-finetuning docs
+.PHONY: demo test test-slow test-tools test-gpu-compiler test-tf215 test-tf220 lint bench bench-finetuning docs
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -27,6 +27,17 @@ $(VENV)/peers: $(VENV)/installed
 
 test-slow: $(VENV)/peers $(S3_SERVER)
 	$(BIN)/pytest -m slow
+
+# Optimum needs an older `transformers` than the peers, so it has an environment of its own.
+$(VENV)/optimum: | $(VENV)/installed
+	$(PYTHON) -m venv $@
+	$@/bin/pip install --quiet torch==2.13.0 'optimum-onnx[onnxruntime]>=0.1,<0.2' 'sentence-transformers>=5.7,<6'
+
+$(VENV)/javascript: | $(VENV)/installed
+	npm install --prefix $@ --ignore-scripts '@huggingface/transformers@^4.3.2'
+
+test-tools: $(VENV)/optimum $(VENV)/javascript
+	$(BIN)/pytest -m "slow or not slow" -rP tests/export/test_other_tools.py
 
 # JAX's CUDA plugin and NVIDIA's assembler compile with no GPU, and with none of CUDA's other libraries.
 $(VENV)/cuda: | $(VENV)/installed

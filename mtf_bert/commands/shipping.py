@@ -9,6 +9,7 @@ from typing import Any
 from mtf_bert.commands.inference import find_source
 from mtf_bert.config.declare import make_settings
 from mtf_bert.config.using import ConvertSettings, ExportSettings
+from mtf_bert.export.model_card import write_model_card
 from mtf_bert.families.architectures import ARCHITECTURES
 from mtf_bert.graph.task import Task
 from mtf_bert.messages import UserError, say, warn
@@ -26,7 +27,9 @@ from mtf_bert.xla.extras import require_onnx
 _MOST_CHECKED = 1000
 
 
-def _write(source: Source, destination: str, writer: Callable[[Source, str], list[str]]) -> None:
+def _write(
+    source: Source, destination: str, writer: Callable[[Source, str], list[str]], to: str, int8: bool = False
+) -> None:
     path = files.absolute(destination)
     with files.new_folder(path) as folder:
         in_blocks = {weight.name for weight in encoder_weights(source.config) if weight.block}
@@ -35,6 +38,7 @@ def _write(source: Source, destination: str, writer: Callable[[Source, str], lis
         if missing := sorted(in_blocks - source.tensors().keys()):
             raise UserError(f"{source.name} lacks {missing[0]}, which its config calls for. Correct the config.")
         left_out = writer(source, folder)
+        write_model_card(source, folder, to, int8)
     say(f"Wrote {path}" + (f", without {summarise(left_out)}." if left_out else ""))
 
 
@@ -53,7 +57,7 @@ def convert(source_name: str, destination: str, **given: Any) -> None:
         warn(f"its way of embedding is not written: {source.embedder_fault.splitlines()[0]}")
     elif source.embedder and settings.to == "google":
         warn("Google's format has no place for an embedding's pooling, layers or prompts. Hugging Face's has.")
-    _write(source, destination, write_google if settings.to == "google" else write_hugging_face)
+    _write(source, destination, write_google if settings.to == "google" else write_hugging_face, settings.to)
 
 
 def _texts_to_check(settings: ExportSettings) -> list[tuple[str, str | None]]:
@@ -102,4 +106,4 @@ def export_source(
         compare(source, folder, texts, settings.int8)
         return left_out
 
-    _write(source, destination, onnx if settings.to == "onnx" else saved_model)
+    _write(source, destination, onnx if settings.to == "onnx" else saved_model, settings.to, settings.int8)

@@ -96,7 +96,7 @@ class ExportSettings(IgnoreSettings, OwnTaskSettings, SourceSettings):
     max_seq_length: int | None = setting(
         None, "For --task: the most tokens in a row. Default: as it was trained.", at_least=5, at_most=MAX_SEQ_LENGTH
     )
-    int8: bool = setting(False, "For ONNX: quantize the blocks' matmuls, for speed at some cost in accuracy.")
+    int8: bool = setting(False, "For ONNX: quantize the blocks and the word table, at some cost in accuracy.")
     check_file: str | None = setting(
         None, "For ONNX: texts of your own, on whose first 1,000 the export is compared with the model.", is_path=True
     )

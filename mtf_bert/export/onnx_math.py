@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from mtf_bert.config.variable_names import DECODER, WORDS
 from mtf_bert.config.weight_record import Weight
 from mtf_bert.families.stored import Stored
 from mtf_bert.messages import UserError
@@ -18,6 +19,7 @@ from mtf_bert.serving.onnx_folder import WEIGHTS
 OPSET, _IR_VERSION = 17, 8
 _ALIGNMENT = 64
 _LARGEST_INT8 = 63  # seven bits: without VNNI, a CPU adds pairs of products in 16 bits, which would overflow
+_LARGEST_IN_TABLE = 127  # its rows are floats again before any sum
 _OPERATORS = {"matmul": "MatMul", "maximum": "Max", "minimum": "Min"}
 
 
@@ -59,6 +61,11 @@ def _quantized(kernel: np.ndarray) -> list[np.ndarray]:
     return [np.rint(kernel / scales).astype(np.int8), scales]
 
 
+def _quantized_rows(table: np.ndarray) -> list[np.ndarray]:
+    scales = np.maximum(np.abs(table).max(1, keepdims=True), 1e-20) / np.float32(_LARGEST_IN_TABLE)
+    return [np.rint(table / scales).astype(np.int8), scales]
+
+
 class OnnxMath:
     """Builds one graph. It spells GELU and quantized matmuls in the patterns that runtimes know how to fuse."""
 
@@ -67,10 +74,13 @@ class OnnxMath:
         self._nodes: list[onnx.NodeProto] = []
         self._inputs: list[onnx.ValueInfoProto] = []
         self._initializers: dict[str, TensorProto] = {}
+        self._rounded_tables: dict[str, tuple[Value, Value]] = {}
         self._quantized_input = functools.cache(lambda x: self._nodes_of("DynamicQuantizeLinear", [x], 3))
 
-    def input(self, name: str, *dims: str) -> Value:
+    def input(self, name: str, *dims: str, default: np.ndarray | None = None) -> Value:
         self._inputs.append(helper.make_tensor_value_info(name, TensorProto.INT64, dims))
+        if default is not None:
+            self._initializers[name] = numpy_helper.from_array(default, name)
         return Value(self, name)
 
     def _constant(self, value: Any) -> Value:
@@ -95,7 +105,12 @@ class OnnxMath:
         return [Value(self, each.name) for each in tensors]
 
     def weight(self, name: str) -> Value:
-        return self._stored(name, lambda x: [x])[0]
+        if not self._int8 or name not in (WORDS, DECODER):
+            return self._stored(name, lambda x: [x])[0]
+        rounded, scales = self._stored(name, _quantized_rows)
+        table = self.cast(rounded, float) * scales
+        self._rounded_tables[table.name] = rounded, scales
+        return table
 
     def dense(self, x: Value, kernel: Weight, bias: Weight | None, expert: int | None) -> Value:
         rows = math.prod(size for _, size in kernel.inputs)
@@ -144,6 +159,9 @@ class OnnxMath:
         return self.cast(self.node("Range", np.array(0), self.gather(self.node("Shape", ids), 1), np.array(1)), float)
 
     def gather(self, table: Any, ids: Any, axis: int = 0) -> Value:
+        if isinstance(table, Value) and table.name in self._rounded_tables and axis == 0:
+            rounded, scales = self._rounded_tables[table.name]  # so that only the rows that are read become floats
+            return self.cast(self.gather(rounded, ids), float) * self.gather(scales, ids)
         return self.node("Gather", table, np.array(ids) if isinstance(ids, int) else ids, axis=axis)
 
     def expand(self, x: Value, *axes: int) -> Value:

@@ -47,17 +47,22 @@ def weights_digest(file: IO[bytes]) -> str:
     return digest.hexdigest()
 
 
-def vocabulary_digests(folder: str, vocabulary: Vocabulary) -> dict[str, str]:
+def _vocabulary_file(described: Mapping[str, Any]) -> str:
+    return described["tokenizer"]["file"] if described.get("tokenizer") else TOKEN_LIST
+
+
+def vocabulary_digests(folder: str, vocabulary: Vocabulary, described: Mapping[str, Any]) -> dict[str, str]:
     """Returns a digest for each file that the vocabulary is read from. No change of line ends alters it."""
     if not vocabulary.own:
         return {TOKEN_LIST: vocabulary.digest()}
-    text = read_text(os.path.join(folder, TOKENIZER), MAX_CHARACTERS)
-    return {TOKENIZER: hashlib.sha256(text.strip().encode()).hexdigest()}
+    file = _vocabulary_file(described)
+    text = read_text(os.path.join(folder, file), MAX_CHARACTERS)
+    return {file: hashlib.sha256(text.strip().encode()).hexdigest()}
 
 
 def _is_exported(vocabulary: Vocabulary, folder: str, described: Mapping[str, Any]) -> bool:
     if "vocabulary_digests" in described:
-        return described["vocabulary_digests"] == vocabulary_digests(folder, vocabulary)
+        return described["vocabulary_digests"] == vocabulary_digests(folder, vocabulary, described)
     if len(vocabulary) != described["token_count"]:
         return False
     # Version 1 has no digest, but its tokenizer.json repeats the list.
@@ -70,7 +75,7 @@ def onnx_source(folder: str) -> Source:
     described = read_description(folder)
     vocabulary = open_vocabulary(folder, described)
     if vocabulary is None or not _is_exported(vocabulary, folder, described):
-        file = TOKENIZER if described.get("tokenizer") else TOKEN_LIST
+        file = _vocabulary_file(described)
         raise UserError(f"{folder}: {file} is missing, or is not the file that was exported. Copy it again.")
     length = described["max_seq_length"]
     if described["format_version"] == 1 and not described["heads"]:  # it kept a folder's length with its embedder

@@ -159,6 +159,7 @@ def write_pretrained(vocabulary: Vocabulary, folder: str, has_token_types: bool,
     else:
         options["tokenizer_class"] = "BertTokenizer" if has_token_types else "DistilBertTokenizer"
         options |= {"do_lower_case": vocabulary.lower_case, "strip_accents": vocabulary.strip_accents}
+        options |= {f"{k}_token": v for k, v in zip(_ROLES, SPECIAL_TOKENS, strict=True) if v in vocabulary.ids}
     if vocabulary.is_word_piece:
         files.write(files.join(folder, TOKEN_LIST), vocabulary.to_text())
     files.write(files.join(folder, TOKENIZER), vocabulary.own or vocabulary.tokenizer().to_str())

@@ -14,9 +14,12 @@ from mtf_bert import UserError, load
 from mtf_bert.cli.main import mtf_bert
 from mtf_bert.config.heads import Head
 from mtf_bert.config.mesh import LayoutSettings
+from mtf_bert.config.variable_names import WORDS
+from mtf_bert.families.stored import Stored
 from mtf_bert.serving.encoder import Encoder
 from mtf_bert.serving.engine import MeshEngine
-from tests.support.models import MODERN, random_source, write_model
+from mtf_bert.tokenization.vocabulary import Vocabulary
+from tests.support.models import MODERN, TOKENS, random_source, write_model
 
 onnx, onnxruntime = map(pytest.importorskip, ("onnx", "onnxruntime"))
 
@@ -129,6 +132,24 @@ def test_int8_is_compared_on_the_users_texts(classifier, capsys):
     )
     assert 1e-5 < np.abs(np.subtract(exact, found)).max() < 0.05
     assert "on 5 texts, the export differs" in out and "too few to show what int8 costs" in err
+
+
+@pytest.mark.parametrize("is_tied", [True, False])
+def test_int8_rounds_each_word_by_its_own_scale(is_tied):
+    vocabulary = Vocabulary.of([*TOKENS, *(f"w{number}" for number in range(4000))])
+    source = random_source(vocabulary=vocabulary, d_model=32, tie_word_embeddings=is_tied)
+    table = source.tensors()[WORDS].read()
+    table[-1] *= 1000  # one scale for the whole table would round all other words to nothing
+    source.tensors()[WORDS] = Stored(table.shape, table.copy)
+    states, logits, ids = [], [], np.array([[2, 10, 11, 4, 3]])
+    for folder, int8 in (("exact", False), ("small", True)):
+        Path(folder).mkdir()
+        write_onnx(source, folder, int8)
+        states.append(load(folder).encode(TEXTS[0]).sequence_output.ravel())
+        inputs = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0, "position": [[3]]}
+        logits.append(onnxruntime.InferenceSession(f"{folder}/fill_mask.onnx").run(None, inputs)[0].ravel()[:-1])
+    assert np.corrcoef(states)[0, 1] > 0.99 and np.corrcoef(logits)[0, 1] > 0.99
+    assert Path("small/model.onnx_data").stat().st_size < 0.35 * Path("exact/model.onnx_data").stat().st_size
 
 
 @pytest.mark.parametrize(

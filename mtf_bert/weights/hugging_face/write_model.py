@@ -13,9 +13,11 @@ from mtf_bert.plain.weights import weight_records
 from mtf_bert.storage import files
 from mtf_bert.storage.structured import write_json
 from mtf_bert.tokenization.pretrained import write_pretrained
+from mtf_bert.tokenization.vocabulary import Vocabulary
 from mtf_bert.tokenization.word_cutting import with_cutting
 from mtf_bert.weights.hugging_face.head_keys import TRAINED_LENGTH, head_keys
 from mtf_bert.weights.hugging_face.sentence_model import write_sentence_model
+from mtf_bert.weights.hugging_face.server_keys import server_keys
 from mtf_bert.weights.hugging_face.tensor_files import write_weights
 from mtf_bert.weights.length import max_length
 from mtf_bert.weights.source import Source
@@ -58,14 +60,16 @@ def _architecture(family: Family, head: Head | None, names: Collection[str]) -> 
     return ("ForMaskedLM", no_pooler) if WORD_BIAS in names else ("Model", no_pooler)
 
 
-def _write_tokenizer(source: Source, head: Head | None, folder: str) -> None:
+def write_tokenizer(source: Source, head: Head | None, folder: str) -> Vocabulary:
+    """Returns the vocabulary as it was written. A tagger's also cuts a text into words."""
     vocabulary = source.required_vocabulary()
     if head and head.kind == "tagging" and head.whole_words is not None:
         vocabulary = with_cutting(vocabulary, head.whole_words)
     write_pretrained(vocabulary, folder, bool(source.config.type_vocab_size), max_length(source.config, source))
+    return vocabulary
 
 
-def _config_keys(source: Source, family: Family, head: Head | None) -> dict[str, Any]:
+def config_keys(source: Source, family: Family, head: Head | None) -> dict[str, Any]:
     config, length = source.config, max_length(source.config, source)
     if length > config.max_position_embeddings:  # no table limits it, but sentence-transformers goes by this key
         config = config.replace(max_position_embeddings=length)
@@ -75,6 +79,9 @@ def _config_keys(source: Source, family: Family, head: Head | None) -> dict[str,
             keys[key] = value
     if source.vocabulary and keys.get("pad_token_id") is None:
         keys["pad_token_id"] = source.vocabulary.pad_id
+    for key, value in server_keys(family.model_type, source.vocabulary, head).items():
+        if keys.get(key) is None:
+            keys[key] = value
     return keys | {TRAINED_LENGTH: length if source.max_seq_length else None}
 
 
@@ -92,8 +99,8 @@ def write_hugging_face(source: Source, folder: str) -> list[str]:
         theirs[f"{family.decoder}.bias"] = theirs[family.word_bias]
     write_weights(family.as_stored(theirs, config), folder)
     if source.vocabulary:
-        _write_tokenizer(source, head, folder)
-    keys = {"architectures": [family.class_name + ending], **_config_keys(source, family, head)}
+        write_tokenizer(source, head, folder)
+    keys = {"architectures": [family.class_name + ending], **config_keys(source, family, head)}
     write_json(files.join(folder, "config.json"), keys)
     written = {*kept, *write_sentence_model(source, folder)}
     return [name for name in tensors if name not in written]
