@@ -42,7 +42,8 @@ _ONLY_VALUE = {
 _NOT_CARRIED = frozenset(
     """
     architectures auto_map decoder_bias dtype id2label label2id num_labels problem_type
-    sbert_ce_default_activation_function sentence_transformers tokenizer_class torch_dtype transformers_version transformers_weights
+    sbert_ce_default_activation_function sentence_transformers tokenizer_class
+    torch_dtype transformers_version transformers_weights
     """.split()  # noqa: SIM905
 )
 _ACTIVATION_NAMES = {

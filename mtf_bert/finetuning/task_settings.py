@@ -84,11 +84,12 @@ def check_tasks(run: Run, tasks: Sequence[TaskSettings]) -> None:
 
 
 def _check_suits_task(problem: Problem, facts: Facts) -> None:
+    kind = f", which is {problem.head.kind}" if problem.head and problem.head.kind != problem.name else ""
     for name, each in declared(type(problem.settings)).items():
         for need in each.needs if getattr(problem.settings, name) != each.default else ():
             if need.in_every_task and not need.holds(facts):
                 raise UserError(
-                    f"--{name} has no effect on {problem.name}: it needs {need.words}. "
+                    f"--{name} has no effect on {problem.name}{kind}: it needs {need.words}. "
                     "Leave it out; with --tasks, put it in the files of those that it suits."
                 )
 

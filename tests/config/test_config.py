@@ -7,6 +7,7 @@ from mtf_bert import BertConfig, UserError
 from mtf_bert.config.declare import make_settings
 from mtf_bert.config.presets import PRESETS
 from mtf_bert.objectives.registry import ALL_PRETRAIN_SETTINGS
+from mtf_bert.plain.weights import check_size
 
 GOOGLE = {
     "hidden_size": 64,

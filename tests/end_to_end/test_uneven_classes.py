@@ -197,7 +197,7 @@ def test_a_threshold_changes_only_when_asked(capsys):
         ("classification", {"decision_threshold": "f1"}, "Give --eval_file"),
         ("classification", {"decision_threshold": 0.3, "labels": "ok,urgent,late"}, "is for two classes"),
         ("multilabel", {"decision_threshold": "mcc"}, "give f1 or a number"),
-        ("tagging", {"decision_threshold": 0.3}, "labels of whole texts"),
+        ("tagging", {"decision_threshold": 0.3}, "on tagging: it needs two classes"),
         (
             "classification",
             {"class_weights": "balanced", "train_examples": [{"text": "a", "label": 0.5}]},
