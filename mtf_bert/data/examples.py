@@ -36,7 +36,7 @@ class ExampleMaker:
         self, vocabulary: Vocabulary, max_seq_length: int, pack: bool = False, left_out: Sequence[Run] = ()
     ) -> None:
         self._left_out = TokenRuns(left_out) if left_out else None
-        self._pack, (self._cls, self._sep, separators, _) = pack, vocabulary.template
+        self._pack, (self._cls, self._sep, separators) = pack, vocabulary.framing()
         self._encode, self._starts_word = sentence_encoder(vocabulary), vocabulary.starts_word
         self._unknown = -1 if vocabulary.unknown_id is None else vocabulary.unknown_id
         self._capacity = max_seq_length - 2 - separators

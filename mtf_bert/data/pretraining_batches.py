@@ -42,7 +42,7 @@ def _pair_up(window: tf.Tensor, key: tf.Tensor) -> Features:
 
 def _assemble(rows: Features, vocabulary: Vocabulary, length: int, is_packed: bool) -> Features:
     """Returns rows of one or two segments in the vocabulary's template, each followed by its packed examples."""
-    cls, sep, separators, second_type = vocabulary.template
+    (cls, sep, separators), second_type = vocabulary.framing(), vocabulary.template.second_type
     packed = tf.io.parse_example(rows["record"], dict.fromkeys(GUEST_FEATURES, tf.io.RaggedFeature(tf.int64)))
     packed_ids, packed_positions = (packed[name] for name in GUEST_FEATURES)
     packed_length = tf.cast(packed_ids.row_lengths(), tf.int32)[:, None]

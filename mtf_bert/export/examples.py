@@ -5,6 +5,7 @@ from typing import NamedTuple
 from mtf_bert.config.heads import Head, dense_heads
 from mtf_bert.families.architectures import ARCHITECTURES
 from mtf_bert.tasks.inspection import EMBED, ENCODE
+from mtf_bert.tokenization.tokenizer import Tokenizer
 from mtf_bert.weights.source import Source
 
 _FOLDER = 'folder = "."  # this folder, or its name on the hub'
@@ -82,7 +83,7 @@ def with_transformers(head: Head | None, is_onnx: bool) -> str:
 def with_tensorflow(source: Source) -> str:
     signature = EMBED if source.embedder and source.embedder.include_prompt else ENCODE
     signature = next(iter(dense_heads(source.heads)), signature)
-    ids = list(source.vocabulary.template[:2]) if source.vocabulary else [0, 0]
+    ids = Tokenizer(source.vocabulary, 8).row("a")["input_ids"] if source.vocabulary else [0, 0]
     return (
         f'import tensorflow as tf\n\nmodel = tf.saved_model.load(".")\nids = tf.constant([{ids}])  # token ids\n'
         f"print(model.signatures[{signature!r}](input_ids=ids, input_mask=ids * 0 + 1, segment_ids=ids * 0))"

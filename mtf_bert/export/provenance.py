@@ -49,7 +49,7 @@ def _scores(run: RunFolder, step: int) -> dict[str, float]:
 
 def provenance_of(source: Source) -> Provenance:
     if not (os.path.isabs(source.name) or files.is_remote(source.name)):  # only a hub name is neither
-        return Provenance(source.name.partition("@")[0], getattr(source, "commit", None))
+        return Provenance(source.name.partition("@")[0], source.commit)
     folder, name = os.path.split(source.name)
     run = RunFolder(folder)
     if not _CHECKPOINT.fullmatch(name) or not (described := run.description()):

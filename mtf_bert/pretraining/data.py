@@ -162,6 +162,8 @@ def prepare_data(
         raise UserError("--input_eval_files needs --corpus or --input_train_files to train on, or --mode eval.")
     found = [each for each in (train, evaluation) if each]
     source, vocabulary = resolve_vocabulary(run, source, *((x.name, x.folder.vocabulary()) for x in found if x.folder))
+    if vocabulary:
+        vocabulary.framing(f"the tokenizer of {source.name}" if source else "this tokenizer")
     # The records' own length goes before the one that a resumed run had.
     length = run.chosen.get("max_seq_length", found[0].length if found else settings.max_seq_length)
     source, config = resolve_config(

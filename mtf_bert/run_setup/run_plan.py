@@ -81,7 +81,7 @@ class RunPlan(Request[S]):
     @world.on_first
     def write(self, **more: Any) -> None:
         """Writes all that is needed, beside the checkpoints, to resume or to use the model."""
-        folder, (_, config, vocabulary, _) = self.folder, self.model
+        folder, (source, config, vocabulary, _) = self.folder, self.model
         theirs = {name for name in self.users_files if files.exists(folder.file(name))}
         if vocabulary:
             self._check_users_files(vocabulary, theirs)
@@ -93,6 +93,10 @@ class RunPlan(Request[S]):
         names = [name for name in names if name not in self.mesh_defaults]
         if fitted := {at: each for at, each in folder.chosen_thresholds().items() if int(at) <= self.saved_step}:
             more["thresholds"] = fitted
+        if source and source.commit:
+            more["source"] = {"name": source.name, "commit": source.commit}
+        elif self.saved_step and "source" in self.description:
+            more["source"] = self.description["source"]
         folder.describe(
             task=self.job,
             users_files=sorted(theirs),

@@ -19,17 +19,21 @@ def prompted_rows(
     """
     length = min(embedder.length_for(prompt_name) or tokenizer.max_seq_length, tokenizer.max_seq_length)
     is_shorter = length < tokenizer.max_seq_length
-    tokenizer = tokenizer.at_length(length if embedder.special_tokens else length + 2)
+    before, after = len(tokenizer.vocabulary.template.before), len(tokenizer.vocabulary.template.after)
+    tokenizer = tokenizer.at_length(length if embedder.special_tokens else length + before + after)
     cased = tokenizer.vocabulary.lower_cased if embedder.lower_case else str
     skipped = 0
     if prompt and not embedder.include_prompt:
-        skipped = len(tokenizer.row(cased(prompt))["input_ids"]) - (1 if embedder.special_tokens else 2)
+        skipped = len(tokenizer.row(cased(prompt))["input_ids"]) - (
+            after if embedder.special_tokens else before + after
+        )
     rows = tokenizer.rows([(cased(prompt + text), None) for text in texts])
     for row in rows:
         if is_shorter:
             row["_is_cut"], row["_is_cut_by_model"] = False, row["_is_cut"]
-        if not embedder.special_tokens and len(row["input_ids"]) > 2:  # no row may be empty
-            row["input_ids"], row["segment_ids"] = row["input_ids"][1:-1], row["segment_ids"][1:-1]
+        if not embedder.special_tokens and len(row["input_ids"]) > before + after:  # no row may be empty
+            text = slice(before, len(row["input_ids"]) - after)
+            row["input_ids"], row["segment_ids"] = row["input_ids"][text], row["segment_ids"][text]
         count = len(row["input_ids"])
         row["ranks"] = [*[0] * min(skipped, count), *range(skipped + 1, count + 1)]
     return rows

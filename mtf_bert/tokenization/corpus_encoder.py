@@ -17,7 +17,7 @@ _PUNCTUATION = re.compile(f"([{re.escape(string.punctuation)}\u2014\u2018\u2019\
 def corpus_tokenizer(vocabulary: Vocabulary) -> Tokenizer:
     """Returns a tokenizer that knows the tokens that a source added, but not those that frame, hide or pad a text."""
     described = json.loads(vocabulary.tokenizer().to_str())
-    structural = {*vocabulary.roles, *(vocabulary.tokens[number] for number in vocabulary.template[:2])}
+    structural = {*vocabulary.roles, *(vocabulary.tokens[number] for number in vocabulary.template.ids)}
     for token in described["added_tokens"]:
         token["special"] = token["content"] in structural
     tokenizer = Tokenizer.from_str(json.dumps(described))

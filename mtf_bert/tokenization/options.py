@@ -20,10 +20,12 @@ _HARMLESS = """
     backend chat_template clean_up_tokenization_spaces errors full_tokenizer_file is_local keep_accents legacy
     local_files_only max_length merges_file name_or_path pad_to_multiple_of pad_token_type_id processor_class
     sp_model_kwargs special_tokens_map_file stride tokenizer_file trim_offsets truncation_strategy unk_id use_fast
-    verbose vocab_file
+    use_default_system_prompt
+    verbose vocab_file vocab_size
 """.split()  # noqa: SIM905
 # Only the tokenizers that `transformers` wrote in Python read these, so other values are named.
 _USUAL_VALUES = {"do_basic_tokenize": True, "init_inputs": [], "never_split": []}
+_USUAL_VALUES |= {"split_by_punct": False, "vocab_type": "spm"}
 _WORD_PIECE_CLASS = re.compile(
     r"((Distil|Mobile|Squeeze|Conv|Retri)?Bert|Electra|MPNet|Funnel|LayoutLM|Lxmert|Realm|DPR\w+)Tokenizer(Fast)?"
 )

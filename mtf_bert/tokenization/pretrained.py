@@ -12,12 +12,13 @@ from mtf_bert.config.declare import Setting
 from mtf_bert.messages import UserError, quote, warn
 from mtf_bert.storage import files
 from mtf_bert.storage.structured import read_json, typed, write_json
+from mtf_bert.tokenization import sentence_piece
 from mtf_bert.tokenization.options import OPTIONS, check_options, is_generic, keys_of, use_of
 from mtf_bert.tokenization.vocabulary import SPECIAL_TOKENS, Vocabulary, listable
 from mtf_bert.tokenization.vocabulary_files import MAX_CHARACTERS, TOKEN_LIST, TOKENIZER, parse_tokenizer, read_tokens
 
 _OLDER_FILES = ("special_tokens_map.json", "added_tokens.json")
-FILES = (OPTIONS, TOKEN_LIST, TOKENIZER, *_OLDER_FILES)
+FILES = (OPTIONS, TOKEN_LIST, TOKENIZER, *_OLDER_FILES, *sentence_piece.FILES)
 _ROLES = ("pad", "unk", "cls", "sep", "mask")
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
@@ -120,7 +121,7 @@ def _apply_prefix_space(tokenizer: Tokenizer, options: Mapping[str, Any]) -> Non
 
 
 def find_vocabulary(
-    find: Finder, name: str, vocab_size: int, options: Mapping[str, Any] | None = None
+    find: Finder, name: str, vocab_size: int, options: Mapping[str, Any] | None = None, model_type: str = "bert"
 ) -> Vocabulary | None:
     """`options` stands in for the content of tokenizer_config.json."""
     options, older = read_options(find) if options is None else dict(options), dict[str, Any]()
@@ -130,7 +131,8 @@ def find_vocabulary(
         options |= renamed
     given = {role: text for role in _ROLES if isinstance(text := _content(options.get(f"{role}_token")), str)}
     names = dict(zip(_ROLES, SPECIAL_TOKENS, strict=True)) | given
-    if (described := _described(find, name, names)) is None:
+    described = _described(find, name, names) or sentence_piece.described(find, options, model_type)
+    if described is None:
         return None
     tokenizer = parse_tokenizer({**described, "added_tokens": []}, find(TOKENIZER) or name)
     is_berts = isinstance(tokenizer.model, models.WordPiece) and not (is_generic(options) and find(TOKENIZER))
@@ -153,8 +155,9 @@ def write_pretrained(vocabulary: Vocabulary, folder: str, has_token_types: bool,
     """Writes the files from which `AutoTokenizer` gives the same ids."""
     options: dict[str, Any] = {"model_max_length": max_length, **keys_of(vocabulary.options, has_token_types)}
     if vocabulary.own:  # any other class would rebuild parts of it
-        cls, sep = (vocabulary.tokens[number] for number in vocabulary.template[:2])
-        roles = {"cls": cls, "sep": sep, **vocabulary.roles._asdict()}
+        roles = vocabulary.roles._asdict()
+        if vocabulary.template.is_berts:
+            roles["cls"], roles["sep"] = (vocabulary.tokens[number] for number in vocabulary.framing()[:2])
         options |= {"tokenizer_class": "PreTrainedTokenizerFast"} | {f"{k}_token": v for k, v in roles.items() if v}
     else:
         options["tokenizer_class"] = "BertTokenizer" if has_token_types else "DistilBertTokenizer"

@@ -153,14 +153,18 @@ class Tokenizer:
 
     def room(self, segments: int) -> int:
         """Returns how many tokens of text fit in a row of one text, or of two."""
-        return self.max_seq_length - 2 - (segments - 1) * self._template.separators
+        before, between, after, *_ = self._template
+        return self.max_seq_length - len(before + after) - (segments - 1) * len(between)
 
     def join(self, first: Sequence[int], second: Sequence[int] | None = None) -> Row:
         """Returns the row of one or two lists of ids, with the special tokens around them."""
-        cls, sep, separators, second_type = self._template
-        first = [cls, *first, *[sep] * (1 if second is None else separators)]
-        second = [] if second is None else [*second, sep]
-        return {"input_ids": first + second, "segment_ids": [0] * len(first) + [second_type] * len(second)}
+        before, between, after, second_type, second_before = self._template
+        if second is None:
+            ids, in_second = [*before, *first, *after], 0
+        else:
+            ids, in_second = [*before, *first, *between, *second, *after], second_before + len(second) + len(after)
+        ids = ids or [self.vocabulary.pad_id]  # an empty text still needs a token to be read at
+        return {"input_ids": ids, "segment_ids": [0] * (len(ids) - in_second) + [second_type] * in_second}
 
     def row(self, text: str, pair: str | None = None) -> Row:
         """Returns one row. As in `transformers`, the longer text is cut first, unless the source says otherwise."""
@@ -248,7 +252,7 @@ class LostText:
             texts=len(rows),
             cut=sum(bool(own and own[0].get("_is_cut")) for own in rows),
             cut_by_model=sum(bool(own and own[0].get("_is_cut_by_model")) for own in rows),
-            tokens=sum(len(x) - 2 for x in ids),
+            tokens=sum(map(len, ids)) - len(ids) * (tokenizer.max_seq_length - tokenizer.room(1)),
             unknown=sum(list(x).count(tokenizer.vocabulary.unknown_id) for x in ids),
         )
 

@@ -1,15 +1,17 @@
 """A model's tokens and the rules that turn text into them: BERT's WordPiece, or a source's own tokenizer."""
 
 import hashlib
+import itertools
 import json
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from operator import itemgetter
 from typing import Any, NamedTuple
 
-from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import Encoding, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from mtf_bert.messages import UserError
 
@@ -31,12 +33,24 @@ class Roles(NamedTuple):
 
 
 class Template(NamedTuple):
-    """A text is `cls A sep`. A pair is `cls A`, `separators` times `sep`, and `B sep`, which has the `second_type`."""
+    """The special tokens of a row. A text is `before A after`, and a pair is `before A between B after`."""
 
-    cls: int
-    sep: int
-    separators: int = 1
+    before: tuple[int, ...]
+    between: tuple[int, ...]
+    after: tuple[int, ...]
     second_type: int = 1
+    """Token type of the second text, and of what follows it."""
+    second_before: int = 0
+    """How many of the tokens between have that type too."""
+
+    @property
+    def ids(self) -> set[int]:
+        return {*self.before, *self.between, *self.after}
+
+    @property
+    def is_berts(self) -> bool:
+        """Says whether a text is `cls A sep`, with only `sep` between two."""
+        return len(self.before) == len(self.after) == 1 and set(self.between) == set(self.after)
 
 
 class Options(NamedTuple):
@@ -170,8 +184,20 @@ class Vocabulary:
 
     @cached_property
     def template(self) -> Template:
-        template = _template(self._backend, "the tokenizer") if self.own else Template(self.ids[CLS], self.ids[SEP])
+        if self.own:
+            template = _template(self._backend, "the tokenizer")
+        else:
+            template = Template((self.ids[CLS],), (self.ids[SEP],), (self.ids[SEP],))
         return template if self.options.token_types else template._replace(second_type=0)
+
+    def framing(self, name: str = "this tokenizer") -> tuple[int, int, int]:
+        """Returns the ids of `cls` and `sep`, and how many of the second part a pair. Pre-training needs them."""
+        if not self.template.is_berts:
+            raise UserError(
+                f"{name} does not put one special token before a text and one after it, which pre-training needs. "
+                "Use a tokenizer.json whose post_processor does."
+            )
+        return self.template.before[0], self.template.after[0], len(self.template.between)
 
     @property
     def is_word_piece(self) -> bool:
@@ -219,7 +245,7 @@ class Vocabulary:
         if not self.own:
             return [self.ids[token] for token in SPECIAL_TOKENS if token in self.ids]
         declared = [number for number, token in self._backend.get_added_tokens_decoder().items() if token.special]
-        return sorted({*declared, *self.template[:2], *(self.ids[token] for token in self.roles if token)})
+        return sorted({*declared, *self.template.ids, *(self.ids[token] for token in self.roles if token)})
 
     @property
     def ordinary_ids(self) -> list[int]:
@@ -292,16 +318,26 @@ def looks_accented(tokens: Sequence[str]) -> bool:
 
 
 def _template(tokenizer: Tokenizer, name: str) -> Template:
-    single, pair = tokenizer.encode("a"), tokenizer.encode("a", "a")
-    first, word, last = single.ids[:1], single.ids[1:-1], single.ids[-1:]
-    separators = len(pair.ids) - 2 * len(word) - 2
-    is_framed = word and single.sequence_ids[0] is None and single.sequence_ids[-1] is None
-    if not is_framed or separators < 1 or pair.ids != first + word + last * separators + word + last:
+    def specials(encoding: Encoding) -> list[tuple[int, ...]]:
+        """Returns the ids before, between and after the texts."""
+        runs: list[tuple[int, ...]] = [()]
+        for text, group in itertools.groupby(zip(encoding.sequence_ids, encoding.ids, strict=True), itemgetter(0)):
+            if text is None:
+                runs[-1] = tuple(number for _, number in group)
+            else:
+                runs.append(())
+        return runs
+
+    pair = tokenizer.encode("a", "a")
+    of_one, of_two = specials(tokenizer.encode("a")), specials(pair)
+    if len(of_two) != 3 or of_one != of_two[::2]:
         raise UserError(
-            f"{name} does not put one special token before a text and one after it, which an encoder's heads need. "
-            "Give its tokenizer.json a post_processor that does."
+            f"{name} puts other special tokens at the ends of a pair than at those of one text, or drops a text. "
+            "Correct the post_processor of its tokenizer.json."
         )
-    return Template(first[0], last[0], separators, pair.type_ids[-1])
+    before, between, after = of_two
+    second = pair.sequence_ids.index(1)
+    return Template(before, between, after, pair.type_ids[-1], sum(map(bool, pair.type_ids[:second])))
 
 
 def _rules(tokenizer: Tokenizer, name: str) -> list[Any]:

@@ -75,7 +75,10 @@ def read_vocabulary(
     is_list = re.search(f"^[ \t]*{re.escape(CLS)}[ \t]*$", text, re.MULTILINE)
     if re.match(r'\s*\{\s*"', text) or (path.endswith(".json") and not is_list):
         tokenizer = parse_tokenizer(parse_json_object(text, path), path)
-        return Vocabulary.wrapping(tokenizer, {}, path).with_casing(lower_case, strip_accents)
+        vocabulary = Vocabulary.wrapping(tokenizer, {}, path).with_casing(lower_case, strip_accents)
+        if not has_weights:
+            vocabulary.framing(path)
+        return vocabulary
     vocabulary = Vocabulary.of(_parse_tokens(text, path, has_weights), lower_case, strip_accents)
     if vocabulary.lower_case == looks_cased(vocabulary.tokens):
         looks = "cased" if vocabulary.lower_case else "lower-cased"

@@ -23,7 +23,7 @@ from mtf_bert.weights.source import Source
 from mtf_bert.weights.tensorflow_formats import foreign_source, run_source
 
 ONNX_DESCRIPTION = "mtf_bert_onnx.json"
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w./-]*)?", re.ASCII)
 _WEIGHT_FILES = (WEIGHTS, WEIGHTS_INDEX)
 _PART_OF_A_CHECKPOINT = re.compile(r"\.(index|meta|data-\d+-of-\d+)$")
 
@@ -87,7 +87,8 @@ def _find(name: str, config: BertConfig | None) -> Source:
             f"{name} is not a model that mtf-bert reads. Name the folder that holds the weights and config."
         )
     if _HUB_NAME.fullmatch(name) and ".ckpt" not in name and last != "latest":
-        return hugging_face_source(name, Hub(name))
+        hub = Hub(name)
+        return replace(hugging_face_source(name, hub), commit=hub.commit)
     raise UserError(f"there is no run folder, model folder or checkpoint at {name}. Check the path.")
 
 

@@ -64,6 +64,8 @@ class Source:
     """Why the head that it was saved with is not among its `heads`."""
     carried_keys: Mapping[str, Any] = field(default_factory=dict)
     """Keys of its config.json that a converted model keeps, whether or not they matter here."""
+    commit: str | None = None
+    """The commit on the hub that it was read from."""
 
     def required_embedder(self) -> Embedder:
         """Returns its own way of embedding, or else mean pooling."""

@@ -22,7 +22,7 @@ _MOST_PIECES_A_WORD = 8
 def document_row(document: Document, tokenizer: Tokenizer) -> Row:
     """Returns a document's segments, concatenated. All but the last are full, so the row reshapes into them."""
     ids: list[int] = []
-    firsts, room = [], tokenizer.room(1)
+    firsts, room, before = [], tokenizer.room(1), len(tokenizer.vocabulary.template.before)
     for word in document.words:
         firsts.append(len(ids))
         ids += tokenizer.word(word)[:_MOST_PIECES_A_WORD]
@@ -31,7 +31,7 @@ def document_row(document: Document, tokenizer: Tokenizer) -> Row:
     return {
         "input_ids": joined,
         "segment_ids": [0] * len(joined),
-        "word_places": [first // room * tokenizer.max_seq_length + 1 + first % room for first in firsts],
+        "word_places": [first // room * tokenizer.max_seq_length + before + first % room for first in firsts],
         "word_features": word_features(document).tolist(),
         "words_left": [left for sentence in document.sentences for left in range(len(sentence), 0, -1)],
     }

@@ -58,9 +58,9 @@ class Squad(HeadTask):
         if span := example.answer_span():
             first = bisect.bisect_right(passage.offsets, span[0], key=lambda offsets: offsets[1])
             answer = range(first, bisect.bisect_left(passage.offsets, span[1], key=lambda offsets: offsets[0]))
-        rows = []
+        rows, template = [], tokenizer.vocabulary.template
         for window in windows(len(passage.ids), room - len(question), self.settings.doc_stride or _STRIDE):
-            shift = tokenizer.max_seq_length - room - 1 + len(question) - window.start
+            shift = len(template.before) + len(question) + len(template.between) - window.start
             has_answer = answer and answer[0] in window and answer[-1] in window
             rows.append(
                 tokenizer.join(question, passage.ids[window.start : window.stop])

@@ -66,13 +66,14 @@ class Tagging(HeadTask):
         word_at = {first: word for word, first in enumerate(firsts)}
         tags = [] if isinstance(example, str) else list(map(self.head.labels.index, example.tags))
 
-        rows = []
+        rows, start = [], len(tokenizer.vocabulary.template.before)
         for window in windows(len(ids), tokenizer.room(1), self.settings.doc_stride):
             row = tokenizer.join(ids[window.start : window.stop])
-            row |= {"_words": {1 + at - window.start: word_at[at] for at in window if at in word_at}, "_spans": spans}
+            row["_words"] = {start + at - window.start: word_at[at] for at in window if at in word_at}
+            row["_spans"] = spans
             if tags:
-                row["tags"] = [0, *(tags[word_at[at]] if at in word_at else 0 for at in window)]
-                row["tag_weights"] = [0.0, *(float(at in word_at) for at in window)]
+                row["tags"] = [0] * start + [tags[word_at[at]] if at in word_at else 0 for at in window]
+                row["tag_weights"] = [0.0] * start + [float(at in word_at) for at in window]
             rows.append(row)
         return rows
 
@@ -85,7 +86,7 @@ class Tagging(HeadTask):
         for window, row in enumerate(rows):
             for place, word in row["_words"].items():
                 context = min(place, len(row["input_ids"]) - 1 - place)
-                if context > best.get(word, (0,))[0]:
+                if context > best.get(word, (-1,))[0]:
                     best[word] = (context, (window, place))
         read_at = [best[word][1] for word in range(len(best))]
         tags = [self.head.labels[outputs["tags"][at]] for at in read_at]

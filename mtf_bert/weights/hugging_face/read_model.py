@@ -71,7 +71,7 @@ def hugging_face_source(name: str, find_anywhere: Finder) -> Source:
     family, config = config_of(keys, name)
     options = read_options(find, folder.settings.tokenizer_keys)
     options.setdefault("tokenizer_class", keys.get("tokenizer_class"))
-    vocabulary = find_vocabulary(find, name, config.vocab_size, options)
+    vocabulary = find_vocabulary(find, name, config.vocab_size, options, family.model_type)
     if vocabulary and keys.get(head_keys.WHOLE_WORDS) is not None:
         vocabulary = without_cutting(vocabulary)
     if vocabulary and config.pooling == "last" and config.pooling_skips_id is None and vocabulary.roles.pad:

@@ -14,8 +14,8 @@ def server_keys(model_type: str, vocabulary: Vocabulary | None, head: Head | Non
         keys["relative_attention_num_buckets"] = DISTANCE_BUCKETS
     if model_type == "modernbert":
         keys["initializer_cutoff_factor"] = 2.0
-        if vocabulary:
-            first, last = vocabulary.template.cls, vocabulary.template.sep
+        if vocabulary and vocabulary.template.is_berts:
+            first, last, _ = vocabulary.framing()
             keys |= {"bos_token_id": first, "cls_token_id": first, "eos_token_id": last, "sep_token_id": last}
         if head:
             keys["num_labels"] = len(head.labels)

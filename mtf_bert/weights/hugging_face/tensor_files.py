@@ -1,9 +1,11 @@
-"""Reads and writes safetensors files. Pickles are never read, since one can run code."""
+"""Reads and writes safetensors files. A pickle is left to PyTorch's own loader, which runs no code."""
 
 import contextlib
 import functools
+import importlib.metadata
 import os
 import re
+import zipfile
 from collections.abc import Mapping
 
 import numpy as np
@@ -13,22 +15,20 @@ from mtf_bert.messages import UserError
 from mtf_bert.storage import files
 from mtf_bert.storage.structured import read_json, typed, write_json
 from mtf_bert.tokenization.pretrained import Finder
-from mtf_bert.weights.hugging_face.finder import WEIGHTS, WEIGHTS_INDEX
+from mtf_bert.weights.hugging_face.finder import WEIGHTS, WEIGHTS_INDEX, Hub
 from mtf_bert.weights.source import shards
 
 TIED_OR_DERIVED = re.compile(r"position_ids$|(decoder|vocab_projector|generator_lm_head)\.weight$|decoder\.bias$")
 _FLOATS = ("F16", "BF16", "F32", "F64")
+_PICKLE = "pytorch_model.bin"
 
 
-def _weight_files(find: Finder, name: str) -> dict[str, set[str]]:
-    """Each file, with the tensors that the index places in it."""
-    if path := find(WEIGHTS):
+def _weight_files(find: Finder, name: str, whole: str) -> dict[str, set[str]]:
+    """Returns the file `whole`, or else each of its parts with the tensors that the index places in it."""
+    if path := find(whole):
         return {path: set()}
-    if not (index := find(WEIGHTS_INDEX)):
-        raise UserError(
-            f"{name} has no {WEIGHTS}. mtf-bert does not read pytorch_model.bin, since a pickle can run code: "
-            "load a model that you trust in `transformers`, and save it again."
-        )
+    if not (index := find(f"{whole}.index.json")):
+        return {}
     places = typed(read_json(index), "weight_map", dict, index)
     if not places:
         raise UserError(f"{index} lists no weights in its weight_map. Fetch it again.")
@@ -38,7 +38,7 @@ def _weight_files(find: Finder, name: str) -> dict[str, set[str]]:
     found = {}
     for part in sorted(listed):
         if not (path := find(part)):
-            raise UserError(f"{name} lacks {part}, which {WEIGHTS_INDEX} lists. Copy it again.")
+            raise UserError(f"{name} lacks {part}, which {os.path.basename(index)} lists. Copy it again.")
         found[path] = listed[part]
     return found
 
@@ -52,27 +52,71 @@ def _read(path: str, key: str) -> np.ndarray:
         return file.get_tensor(key)
 
 
-def read_weights(find: Finder, name: str) -> dict[str, Stored]:
+def _quantized(path: str, key: str, dtype: object) -> UserError:
+    return UserError(f"{path} holds {key} as {dtype}, so it is quantized. Use the model's float weights.")
+
+
+def _in_safetensors(path: str) -> dict[str, Stored]:
     import safetensors
 
-    paths = _weight_files(find, name)
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+            headers = {key: (tuple(each.get_shape()), each.get_dtype()) for key, each in slices.items()}
+    except safetensors.SafetensorError as error:
+        raise UserError(f"{path} is damaged, or is only a Git LFS pointer ({error}). Fetch it again.") from None
+    for key, (_, dtype) in headers.items():
+        if key.endswith(".weight") and dtype not in _FLOATS:
+            raise _quantized(path, key, dtype)
+    return {key: Stored(shape, functools.partial(_read, path, key)) for key, (shape, _) in headers.items()}
+
+
+def _in_pickle(path: str) -> dict[str, Stored]:
+    import torch
+
+    try:
+        tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        floats = {key: each.is_floating_point() for key, each in tensors.items()}
+    except Exception:  # it raises many kinds, and its own message advises running the pickle's code
+        raise UserError(f"{path} is damaged, or holds more than tensors. Fetch it again, or use safetensors.") from None
+    for key, is_float in floats.items():
+        if key.endswith(".weight") and not is_float:
+            raise _quantized(path, key, tensors[key].dtype)
+
+    def read(key: str) -> np.ndarray:
+        return tensors[key].detach().float().numpy()
+
+    return {key: Stored(tuple(each.shape), functools.partial(read, key)) for key, each in tensors.items()}
+
+
+def _require_torch(name: str) -> None:
+    try:
+        version = importlib.metadata.version("torch")
+    except importlib.metadata.PackageNotFoundError:
+        version = "0.0"
+    if tuple(map(int, version.split(".")[:2])) < (2, 6):  # before that, a pickle could get past `weights_only`
+        raise UserError(
+            f"{name} has no {WEIGHTS}. Reading a {_PICKLE} needs PyTorch 2.6 or later: pip install 'mtf-bert[torch]'."
+        )
+
+
+def read_weights(find: Finder, name: str) -> dict[str, Stored]:
+    paths, read_file = _weight_files(find, name, WEIGHTS), _in_safetensors
+    if not paths and isinstance(find, Hub) and (converted := find.converted()):
+        paths = _weight_files(converted, name, WEIGHTS)
+    if not paths:
+        _require_torch(name)
+        paths, read_file = _weight_files(find, name, _PICKLE), _in_pickle
+    if not paths:
+        raise UserError(f"{name} has no {WEIGHTS} and no {_PICKLE}. Name the folder that holds the weights.")
     stored, listed = {}, set[str]().union(*paths.values())
     for path, expected in paths.items():
-        try:
-            with safetensors.safe_open(path, "numpy") as file:
-                slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
-                headers = {key: (tuple(each.get_shape()), each.get_dtype()) for key, each in slices.items()}
-        except safetensors.SafetensorError as error:
-            raise UserError(f"{path} is damaged, or is only a Git LFS pointer ({error}). Fetch it again.") from None
-        if missing := sorted(key for key in expected - headers.keys() if not TIED_OR_DERIVED.search(key)):
-            raise UserError(f"{path} lacks {missing[0]}, which {WEIGHTS_INDEX} places there. Fetch them both again.")
-        for key, (shape, dtype) in headers.items():
-            if key in listed and key not in expected:  # a stale copy of what another file holds
-                continue
-            if key.endswith(".weight") and dtype not in _FLOATS:
-                raise UserError(f"{path} holds {key} as {dtype}, so it is quantized. Use the model's float weights.")
-            modern = re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", key))
-            stored[modern] = Stored(shape, functools.partial(_read, path, key))
+        tensors = read_file(path)
+        if missing := sorted(key for key in expected - tensors.keys() if not TIED_OR_DERIVED.search(key)):
+            raise UserError(f"{path} lacks {missing[0]}, which the index places there. Fetch them both again.")
+        for key, each in tensors.items():
+            if key in expected or key not in listed:  # otherwise it is a stale copy of what another file holds
+                stored[re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", key))] = each
     return stored
 
 
