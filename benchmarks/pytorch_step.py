@@ -6,7 +6,7 @@ import torch
 import transformers
 
 
-def _onednn_linear(layer, x):
+def onednn_linear(layer, x):
     """PyTorch gives float32 products to MKL, which runs at half of oneDNN's rate on AMD's AVX-512."""
     return torch._C._nn.mkldnn_linear(x.to_mkldnn(), layer.weight, layer.bias).to_dense()
 
@@ -22,7 +22,7 @@ class PreTraining(torch.nn.Module):
     def __init__(self, job, uses_onednn):
         super().__init__()
         if uses_onednn:
-            torch.nn.Linear.forward = _onednn_linear
+            torch.nn.Linear.forward = onednn_linear
         config = transformers.BertConfig(
             vocab_size=job.vocabulary,
             hidden_size=job.hidden,

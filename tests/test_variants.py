@@ -16,7 +16,7 @@ from mtf_bert.planner.estimate import estimate
 from mtf_bert.serving.encoder import Encoder
 from mtf_bert.serving.engine import MeshEngine
 from mtf_bert.trainer.workloads import make_workload
-from tests.support.models import MODERN, random_source
+from tests.support.models import DEBERTA, MODERN, QWEN, random_source
 
 VARIANTS = {
     "plain": {},
@@ -31,6 +31,9 @@ VARIANTS = {
     "roberta": {"position_offset": 11, "type_vocab_size": 1, "pooling": "mean", "tie_word_embeddings": False},
     "mpnet": {"position_offset": 2, "position_signal": "both", "type_vocab_size": 0},
     "modern": MODERN,
+    "deberta": DEBERTA | {"convolution_size": 3},
+    "qwen": QWEN,
+    "late": {"pooling": "late", "block_biases": "not_widening", "gated_feedforward": True},
 }
 TEXTS = ["the cat sat on the mat on the mat", "cat"]
 

@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from mtf_bert import pretrain
-from tests.support.models import MODERN
+from tests.support.models import DEBERTA, MODERN, QWEN
 from tests.support.samples import copy_as_of_step_3, logged, placement, saved, write_config
 
 WORDS = "bert/embeddings/word_embeddings"
@@ -55,6 +55,8 @@ def slow(*values):
 DROPOUT = {"num_hidden_layers": 2, "hidden_dropout_prob": 0.1, "attention_probs_dropout_prob": 0.1}
 LATER_FAMILIES = {
     "modernbert": MODERN,
+    "deberta": DEBERTA,
+    "qwen": {key: value for key, value in QWEN.items() if key != "attention_num_heads"},
     "mpnet": {"position_signal": "both", "position_offset": 2, "type_vocab_size": 0},
 }
 RECIPE = {"optimizer": "muon", "lr_hold_proportion": 0.5, "initial_mask_prob": 0.4, "mode": "train"}
@@ -74,6 +76,10 @@ def later_losses(family, inputs, placement=()):
         slow("modernbert", {"mesh_shape": "s:2,h:2", "layout": "memory_seq:s,hidden:h"}),
         slow("modernbert", {"mesh_shape": "b:2,m:2", "platform": "cpu", "num_accumulation_steps": 2}),
         slow("modernbert", {"mesh_shape": "b:2,m:4", "simulate_tpu": True, "iterations_per_loop": 1}),
+        slow("deberta", {"mesh_shape": "b:2,m:2", "platform": "cpu", "process_count": 2, "split_weights": True}),
+        slow("deberta", {"mesh_shape": "b:2,m:4", "simulate_tpu": True, "iterations_per_loop": 1}),
+        slow("qwen", {"mesh_shape": "b:2,m:2", "platform": "cpu", "split_weights": True, "num_accumulation_steps": 2}),
+        slow("qwen", {"mesh_shape": "b:2,m:4", "simulate_tpu": True, "iterations_per_loop": 1}),
         slow("mpnet", {"mesh_shape": "s:2,m:2", "layout": "seq:s,num_heads:m"}),
         slow("mpnet", {"mesh_shape": "b:2,m:2", "platform": "cpu"}),
         slow("mpnet", {"mesh_shape": "b:2,m:4", "simulate_tpu": True, "iterations_per_loop": 1}),

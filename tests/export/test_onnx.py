@@ -19,7 +19,7 @@ from mtf_bert.families.stored import Stored
 from mtf_bert.serving.encoder import Encoder
 from mtf_bert.serving.engine import MeshEngine
 from mtf_bert.tokenization.vocabulary import Vocabulary
-from tests.support.models import MODERN, TOKENS, random_source, write_model
+from tests.support.models import DEBERTA, MODERN, QWEN, TOKENS, random_source, write_model
 
 onnx, onnxruntime = map(pytest.importorskip, ("onnx", "onnxruntime"))
 
@@ -37,6 +37,8 @@ MODELS = {
     "modernbert": MODERN | {"num_blocks": 2, "pooling": "first"},
     "bert": {},
     "modernbert_mean": MODERN,
+    "deberta": DEBERTA | {"convolution_size": 3},
+    "qwen": QWEN,
     "roberta": {"position_offset": 1, "type_vocab_size": 1},
     "mpnet": {"position_signal": "both", "position_offset": 1, "type_vocab_size": 0},
     "distilbert": {"type_vocab_size": 0, "pooler_activation": "relu"},

@@ -1,5 +1,6 @@
 """Released models of the later families, on a split mesh and converted back, against `transformers`."""
 
+import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -29,6 +30,7 @@ def theirs(name, dtype="float32"):
         ("FacebookAI/xlm-roberta-base", "<mask>"),
         ("sentence-transformers/all-mpnet-base-v2", None),
         ("answerdotai/ModernBERT-base", "[MASK]"),
+        ("cross-encoder/nli-deberta-v3-xsmall", None),
     ],
 )
 def test_ids_and_states_in_and_out(name, mask):
@@ -45,3 +47,30 @@ def test_ids_and_states_in_and_out(name, mask):
     convert(name, "back", to="huggingface")
     for back, first in zip(theirs("back"), (ids, states), strict=True):
         assert_allclose(back, first, atol=1e-6)
+
+
+def test_debertas_logits():
+    peer, torch = pytest.importorskip("transformers"), pytest.importorskip("torch")
+    name, pairs = "cross-encoder/nli-deberta-v3-xsmall", [(TEXTS[0] * 2, "It was noisy."), (TEXTS[1], "A café.")]
+    inputs = peer.AutoTokenizer.from_pretrained(name)(pairs, padding=True, return_tensors="pt")
+    with torch.no_grad():
+        logits = peer.AutoModelForSequenceClassification.from_pretrained(name).eval()(**inputs).logits
+    with load(name, "b:2,m:2") as model:
+        found = np.log([list(each["probabilities"].values()) for each in model.predict(pairs)])
+    print(f"{name}: largest difference {abs(found - logits.log_softmax(-1).numpy()).max():.1e}")
+    assert_allclose(found, logits.log_softmax(-1), atol=1e-4)
+
+
+def test_a_llamas_states_whichever_side_it_pads():
+    peer, torch = pytest.importorskip("transformers"), pytest.importorskip("torch")
+    name, texts = "HuggingFaceTB/SmolLM2-135M-Instruct", TEXTS[:2]
+    inputs = peer.AutoTokenizer.from_pretrained(name, padding_side="left")(texts, padding=True, return_tensors="pt")
+    with torch.no_grad():
+        states = peer.AutoModel.from_pretrained(name, dtype=torch.float32).eval()(**inputs).last_hidden_state
+    with load(name, "all:2", "num_heads:all") as model:  # 9 heads in 3 groups
+        encoded = model.encode(texts)
+    is_ours, is_theirs = encoded.input_mask == 1, inputs["attention_mask"] == 1
+    assert_array_equal(encoded.input_ids[is_ours], inputs["input_ids"][is_theirs])
+    print(f"{name}: largest difference {abs(encoded.sequence_output[is_ours] - states[is_theirs].numpy()).max():.1e}")
+    assert_allclose(encoded.sequence_output[is_ours], states[is_theirs], atol=1e-3)
+    assert_allclose(encoded.pooled_output, states[:, -1], atol=1e-3)

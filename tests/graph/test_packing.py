@@ -11,7 +11,7 @@ from mtf_bert.compat import mtf
 from mtf_bert.layout.packing import deal, pack
 from mtf_bert.model.bert_model import Setup
 from tests.support.meshes import run, shared_mesh, tensor
-from tests.support.models import MODERN
+from tests.support.models import DEBERTA, MODERN, QWEN
 from tests.support.samples import CONFIG
 
 LENGTHS = np.array([24, 3, 9, 5, 20, 2, 7, 4])
@@ -55,7 +55,10 @@ def assert_same(found, expected):
 ROBERTA = {"position_offset": int(IDS[MASK > 0][1]) + 1}  # so that some texts hold the padding token
 
 
-@pytest.mark.parametrize(("shares", "variant"), [(1, {}), (2, {}), (2, MODERN), (1, ROBERTA)])
+@pytest.mark.parametrize(
+    ("shares", "variant"),
+    [(1, {}), (2, {}), (2, MODERN), (1, ROBERTA), (2, DEBERTA | {"convolution_size": 3}), (1, QWEN)],
+)
 def test_rows_packed_inside_the_encoder(shares, variant, monkeypatch):
     from mtf_bert.compat import tf
 

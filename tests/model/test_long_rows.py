@@ -13,7 +13,7 @@ from mtf_bert.backends.one_processor import OneProcessorMeshImpl
 from mtf_bert.compat import mtf, stablehlo, tf
 from mtf_bert.config.target import Target
 from tests.support import meshes
-from tests.support.models import MODERN
+from tests.support.models import DEBERTA, MODERN, QWEN
 from tests.support.processes import needs_jax
 from tests.support.recipes import assert_same
 from tests.support.samples import copy_as_of_step_3, write_config
@@ -21,6 +21,8 @@ from tests.support.samples import copy_as_of_step_3, write_config
 SIZES = {"d_model": 8, "attention_num_heads": 2, "feedforward_intermediate_size": 12, "initializer_range": 0.4}
 DROPOUT = {f"{name}_dropout_prob": 0.2 for name in ("hidden", "attention_probs", "feedforward_intermediate")}
 MODELS = {
+    "deberta": DEBERTA | {"num_blocks": 2, "convolution_size": 3},
+    "qwen": QWEN | {"num_blocks": 2},
     "rotary": MODERN | {"attention_pattern": "global,local", "num_blocks": 2},
     "biases": {
         "position_signal": "both",
@@ -86,6 +88,11 @@ def slow(*values):
         slow("biases", 24, "s:2", "seq:s,intermediate:s", False),
         slow("rotary", 26, "s:2", "seq:s", True),
         slow("rotary", 24, "s:2,w:2", "memory_seq:s,attention_head:w", False),
+        slow("deberta", 24, "s:2,m:2", "seq:s,num_heads:m", False),
+        slow("deberta", 24, "s:2", SHARED_AXIS, True),
+        slow("deberta", 24, "s:2,w:2", "memory_seq:s,attention_head:w", False),
+        slow("qwen", 24, "s:2,m:2", "seq:s,num_heads:m", True),
+        slow("qwen", 24, "m:3", "num_heads:m", False),
     ],
 )
 def test_states_and_gradients_with_dropout(monkeypatch, model, length, mesh_shape, layout, recompute):
@@ -93,6 +100,24 @@ def test_states_and_gradients_with_dropout(monkeypatch, model, length, mesh_shap
     monkeypatch.setattr("mtf_bert.model.attention.MOST_STORED_SCORES", 0)
     monkeypatch.setattr("mtf_bert.ops.long_attention.queries_a_chunk", lambda *_: 5)
     for name, found in computed(model, length, mesh_shape, layout, recompute).items():
+        assert_allclose(found[tuple(map(slice, np.shape(expected[name])))], expected[name], atol=2e-5, err_msg=name)
+
+
+@pytest.mark.parametrize(
+    ("model", "mesh_shape", "layout"),
+    [
+        ("deberta", "s:2,m:2", "seq:s,num_heads:m"),
+        slow("deberta", "s:2", SHARED_AXIS),
+        slow("deberta", "s:3,h:2", "memory_seq:s,hidden:h"),
+        slow("deberta", "b:2,w:2", "batch:b,attention_head:w"),
+        slow("qwen", "m:4", "num_heads:m"),
+        slow("qwen", "s:2", SHARED_AXIS),
+        slow("qwen", "s:2,w:2", "memory_seq:s,attention_head:w"),
+    ],
+)
+def test_short_rows_of_later_families_on_any_layout(model, mesh_shape, layout):
+    expected = with_whole_rows(model, 24)
+    for name, found in computed(model, 24, mesh_shape, layout).items():
         assert_allclose(found[tuple(map(slice, np.shape(expected[name])))], expected[name], atol=2e-5, err_msg=name)
 
 

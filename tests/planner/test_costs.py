@@ -11,7 +11,7 @@ from mtf_bert.objectives.adversarial import Adversarial, TeacherSettings
 from mtf_bert.objectives.masked_lm import MaskedLM
 from mtf_bert.planner.estimate import estimate
 from mtf_bert.trainer.workloads import make_workload
-from tests.support.models import MODERN
+from tests.support.models import DEBERTA, MODERN, QWEN
 
 SMALL = BertConfig(1013, d_model=32, num_blocks=2, attention_num_heads=4, intermediate_size=72, type_vocab_size=2)
 PRE_NORM = {"residual_structure": "direct", "normalize_embeddings": False}
@@ -48,6 +48,9 @@ def slow(*values):
         slow("all:2", "megatron", EXPERTS, {}),
         slow("b:2,m:2", None, MODERN, {"optimizer": "muon", "next_sentence": False}),
         slow("all:2", "megatron", MODERN, {"objective": "classification"}),
+        slow("b:2,m:2", None, DEBERTA, {"objective": "classification"}),
+        slow("b:2,m:2", None, QWEN, {"objective": "classification"}),
+        slow("all:4", "megatron", QWEN, {"objective": "tagging"}),
         slow("all:2", "data_parallel", MODERN, {"optimizer": "muon", "split_optimizer_state": True}),
         slow("all:2", "batch:all,experts:all", EXPERTS, {"recompute": True}),
         slow("all:2", "megatron", T5_LIKE, {"task": TAUGHT, "max_predictions_per_seq": 20}),

@@ -14,6 +14,7 @@ from mtf_bert.hardware.machines import find_machine
 from mtf_bert.layout.registry import named_layouts
 from mtf_bert.xla.default_platform import has_gpu_plugin
 from mtf_bert.xla.processors import Processors
+from tests.families.test_heads import DEBERTA
 from tests.support.coreference import write_documents
 from tests.support.finetuning import from_nothing, write_conll, write_squad, write_table
 from tests.support.retrieval import triplets, write_rows
@@ -56,6 +57,10 @@ def config_of(model_type):
         sizes = {"dim": 128, "n_heads": 8, "hidden_dim": 256, "n_layers": 2}
     elif model_type == "modernbert":
         sizes = SIZES | {"num_hidden_layers": 4, "local_attention": 32}
+    elif model_type == "deberta-v2":
+        sizes |= DEBERTA
+    elif model_type in ("eurobert", "llama", "qwen3"):
+        sizes = SIZES | {"num_key_value_heads": 2, "attention_dropout": 0.1}
     Path("family.json").write_text(json.dumps({"model_type": model_type, "vocab_size": 1013, **sizes}))
     return "family.json"
 

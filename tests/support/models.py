@@ -7,6 +7,7 @@ import numpy as np
 
 from mtf_bert import BertConfig
 from mtf_bert.config.presets import MODERN_BLOCK
+from mtf_bert.families.llama import LLAMA_BLOCK
 from mtf_bert.families.stored import Stored
 from mtf_bert.plain.weights import weight_records
 from mtf_bert.tokenization.vocabulary import SPECIAL_TOKENS, Vocabulary
@@ -23,6 +24,11 @@ MODERN = MODERN_BLOCK | {
     "norm_type": "layer_norm",
     "pooling": "mean",
 }
+DEBERTA = {"position_signal": "disentangled", "position_buckets": 6, "farthest_distance": 14, "type_vocab_size": 0}
+DEBERTA |= {"pooler_activation": "gelu"}
+QWEN = LLAMA_BLOCK | {"hidden_act": "silu", "use_pooler": False, "pooling": "last", "causal_attention": True}
+QWEN |= {"attention_num_heads": 4, "num_key_value_heads": 2, "attention_head_size": 4, "normalize_queries_keys": True}
+QWEN |= {"rope_type": "yarn", "rope_factor": 2, "rope_original_length": 16, "rope_amplitude": 1.1, "family": "qwen3"}
 
 
 def random_source(heads=None, seed=0, vocabulary=None, **changes):

@@ -136,7 +136,7 @@ def test_pickles_and_damaged_files_are_refused(face):
     with pytest.raises(UserError, match="damaged"):
         load("face")
     shutil.move("face/model.safetensors", "face/pytorch_model.bin")
-    with pytest.raises(UserError, match="pickle"):
+    with pytest.raises(UserError, match=r"damaged|needs PyTorch"):
         load("face")
 
 

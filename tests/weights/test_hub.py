@@ -3,8 +3,12 @@
 import hashlib
 import io
 import json
+import os
+import shutil
 import time
+import urllib.parse
 from pathlib import Path
+from types import SimpleNamespace
 
 import huggingface_hub
 import ml_dtypes
@@ -12,16 +16,18 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from mtf_bert import UserError
+from mtf_bert import UserError, finetune
 from mtf_bert.config.variable_names import WORDS
 from mtf_bert.tokenization.vocabulary import SPECIAL_TOKENS
 from mtf_bert.weights.finding import open_source
 from mtf_bert.weights.hugging_face.finder import WEIGHTS_INDEX
+from tests.support.models import write_model
 
 CONFIG = {"vocab_size": 6, "hidden_size": 4, "num_attention_heads": 1, "num_hidden_layers": 1}
 TABLE, BIAS = "bert.embeddings.word_embeddings.weight", "bert.pooler.dense.bias"
 VALUES = np.arange(24, dtype=np.float32).reshape(6, 4)
 IDS = {token: number for number, token in enumerate([*SPECIAL_TOKENS, "a"])}
+REVISIONS = {"v2": ("second", "b" * 40), "refs/pr/3": ("converted", "c" * 40)}
 
 
 def write(name, value):
@@ -84,7 +90,9 @@ def hub(monkeypatch, tmp_path):
     http, faults = getattr(client, "httpx2", None) or getattr(client, "httpx", None), {}
 
     def answer(request):
-        path, headers = Path("model", str(request.url).rpartition("/")[2]), {"X-Repo-Commit": "a" * 40}
+        place, _, name = urllib.parse.unquote(str(request.url)).rpartition("/")
+        folder, commit = REVISIONS.get(place.partition("/resolve/")[2], ("model", "a" * 40))
+        path, headers = Path(folder, name), {"X-Repo-Commit": commit}
         status = faults.get(path.name, faults.get("*", 200))
         if not isinstance(status, int):
             raise status or (http.ConnectError if http else client.requests.ConnectionError)("no route to the hub")
@@ -143,6 +151,52 @@ def test_a_failure_is_not_taken_for_a_missing_file(hub, faults, message):
     hub.update(faults)
     with pytest.raises(UserError, match=f"hub did not give its {message}"):
         open_source("someone/bert")
+
+
+def test_a_revision_is_read_and_a_run_keeps_its_commit(hub):
+    write_model("second")
+    assert (reads_whole("someone/bert").commit, open_source("someone/bert@v2").config.d_model) == ("a" * 40, 8)
+    rows = [{"text": "the cat", "label": "a"}, {"text": "the mat", "label": "b"}]
+    for steps in (1, 2):
+        finetune(init_checkpoint="someone/bert@v2", train_examples=rows, output_dir="run", num_train_steps=steps)
+        assert json.loads(Path("run/run.json").read_text())["source"] == {"name": "someone/bert@v2", "commit": "b" * 40}
+
+
+@pytest.mark.parametrize(
+    ("author", "parent", "is_taken"),
+    [("SFconvertbot", "a", True), ("SFconvertbot", "d", False), ("anyone", "a", False)],
+)
+def test_only_the_hubs_own_conversion_of_this_commit_is_taken(hub, monkeypatch, author, parent, is_taken):
+    shutil.copytree("model", "converted")
+    Path("model", WEIGHTS_INDEX).unlink()
+    request = SimpleNamespace(author=author, git_reference="refs/pr/3")
+    commits = [SimpleNamespace(commit_id=each * 40) for each in ("c", parent)]
+    monkeypatch.setattr(huggingface_hub.HfApi, "get_repo_discussions", lambda *_, **__: [request])
+    monkeypatch.setattr(huggingface_hub.HfApi, "list_repo_commits", lambda *_, **__: commits)
+    if is_taken:
+        assert reads_whole("someone/bert").commit == "a" * 40
+    else:
+        with pytest.raises(UserError, match=r"has no model\.safetensors"):
+            open_source("someone/bert")
+
+
+class RunsCode:
+    def __reduce__(self):
+        return os.mkdir, ("was_run",)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_zipped", [True, False])
+def test_pickled_weights_are_read_by_pytorch_and_run_no_code(is_zipped):
+    torch = pytest.importorskip("torch")
+    Path("model", WEIGHTS_INDEX).unlink()
+    options = {"f": "model/pytorch_model.bin", "_use_new_zipfile_serialization": is_zipped}
+    torch.save({TABLE: torch.tensor(VALUES).bfloat16()}, **options)
+    reads_whole("model")
+    torch.save({TABLE: RunsCode()}, **options)
+    with pytest.raises(UserError, match="more than tensors"):
+        open_source("model")
+    assert not Path("was_run").exists()
 
 
 def test_casing_that_could_not_be_fetched_is_not_guessed_silently(hub, capsys):
