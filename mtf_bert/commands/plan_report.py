@@ -9,13 +9,15 @@ from typing import Any
 from mtf_bert.commands.plan_settings import ALL_PLAN_SETTINGS, PlanSettings
 from mtf_bert.config.bert_config import check_length
 from mtf_bert.config.declare import parse_values, plain_key, spellings
+from mtf_bert.config.lora import LoraSettings
 from mtf_bert.config.pretraining import learns_next_sentence_unasked
 from mtf_bert.hardware.machines import Machine, find_machine, shared_by
 from mtf_bert.layout.notation import parse_mesh, processor_count
 from mtf_bert.layout.plan import Plan, make_plan
 from mtf_bert.layout.topology import check_fits
 from mtf_bert.messages import UserError, say, warn
-from mtf_bert.objectives.registry import ALL_PRETRAIN_SETTINGS
+from mtf_bert.objectives.registry import ALL_PRETRAIN_SETTINGS, OBJECTIVES
+from mtf_bert.plain.weights import encoder_weights
 from mtf_bert.planner.estimate import Estimate, estimate
 from mtf_bert.planner.search import ranked
 from mtf_bert.planner.workload import Workload
@@ -50,7 +52,14 @@ def _workload(settings: Any, chosen: Collection[str]) -> Workload:
     check_length(config, settings.max_seq_length, "Use a shorter --max_seq_length, or raise it in the config")
     if "next_sentence" not in chosen:
         settings = replace(settings, next_sentence=learns_next_sentence_unasked(config))
-    return workload_of(settings, config)
+    lora = LoraSettings(lora_rank=settings.lora_rank, lora_targets=settings.lora_targets).lora
+    if lora is None and "lora_targets" in chosen:
+        raise UserError("--lora_targets has no effect: it needs --lora_rank.")
+    if lora and settings.objective in OBJECTIVES:
+        raise UserError("LoRA is for fine-tuning. Add --objective classification, or --objective tagging.")
+    if lora:
+        lora.check_targets(encoder_weights(config))
+    return replace(workload_of(settings, config), lora=lora)
 
 
 def _machine(settings: PlanSettings) -> tuple[Machine, str | None]:
@@ -126,8 +135,9 @@ def _describe(
     sent = f"{in_bytes(result.bytes_sent)} by each processor" if result.bytes_sent else "nothing"
     if result.bytes_sent and plan.size > machine.devices:
         sent += ", if each had a device of its own"
+    trained = f", of which {result.trained_parameters:,} train" if workload.lora else ""
     rows = {
-        "Parameters": f"{result.parameters:,} ({result.encoder_parameters:,} in the encoder)",
+        "Parameters": f"{result.parameters:,} ({result.encoder_parameters:,} in the encoder){trained}",
         "Devices": f"{machine.devices} x {machine.name}",
         "Plan": f"{f'--platform {workload.platform} ' if workload.platform else ''}{result.flags}",
         "Memory a device": f"{in_bytes(result.bytes_held)}{room}",
@@ -211,6 +221,7 @@ def report_plan(**given: Any) -> None:
     best, compiled = best[: settings.top], _compiled(workload, result, machine) if settings.compile else {}
     if settings.json:
         report: dict[str, Any] = {"parameters": result.parameters, "encoder_parameters": result.encoder_parameters}
+        report["trained_parameters"] = result.trained_parameters
         report |= {"device": machine.name, "devices": machine.devices, "platform": platform, **_as_json(result, steps)}
         print(json.dumps(report | compiled | {"best": [_as_json(each, steps) for each in best]}))
     else:

@@ -5,12 +5,13 @@ from typing import Any
 
 from mtf_bert.config.declare import combined, declared, setting
 from mtf_bert.config.limits import MAX_SEQ_LENGTH, MAX_STEPS
+from mtf_bert.config.lora import LoraSettings
 from mtf_bert.config.pretraining import DEFAULT_STEPS
 from mtf_bert.objectives.registry import ALL_PRETRAIN_SETTINGS, OBJECTIVES
 
 
 def _as_in_training(name: str) -> Any:
-    each = declared(ALL_PRETRAIN_SETTINGS)[name]
+    each = (declared(ALL_PRETRAIN_SETTINGS) | declared(LoraSettings))[name]
     return dataclasses.field(default=each.default, metadata={"setting": each})
 
 
@@ -39,6 +40,8 @@ class PlanSettings:
     recompute: bool = _as_in_training("recompute")
     split_optimizer_state: bool = _as_in_training("split_optimizer_state")
     split_weights: bool | None = _as_in_training("split_weights")
+    lora_rank: int | None = _as_in_training("lora_rank")
+    lora_targets: tuple[str, ...] = _as_in_training("lora_targets")
     platform: str | None = setting(
         None,
         "Plan for PJRT, as training with this flag uses. Default: on GPUs, on TPUs after v4, and with --compile.",

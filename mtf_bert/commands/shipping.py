@@ -19,12 +19,14 @@ from mtf_bert.serving.encoder import served_length
 from mtf_bert.storage import files
 from mtf_bert.tasks.own_task import with_features
 from mtf_bert.text.inputs import stream_inputs
+from mtf_bert.weights.hugging_face.peft import write_adapter
 from mtf_bert.weights.hugging_face.write_model import checked_family, write_hugging_face
 from mtf_bert.weights.source import Source, summarise
 from mtf_bert.weights.tensorflow_formats import check_google, write_google
 from mtf_bert.xla.extras import require_onnx
 
 _MOST_CHECKED = 1000
+_WRITERS = {"google": write_google, "huggingface": write_hugging_face, "peft": write_adapter}
 
 
 def _write(
@@ -45,8 +47,12 @@ def _write(
 def convert(source_name: str, destination: str, **given: Any) -> None:
     settings = make_settings(ConvertSettings, given)
     if settings.to is None:
-        raise UserError("say which format to write: --to huggingface or --to google.")
+        raise UserError("say which format to write: --to huggingface, --to google or --to peft.")
     source = find_source(source_name, settings)
+    if settings.to == "peft" and not source.adapter:
+        raise UserError(
+            f"{source.name} has no adapter, since it was not trained with --lora_rank. Use --to huggingface."
+        )
     if source.heads or settings.head:  # these formats hold one head
         name, head = source.head(settings.head)
         source = replace(source, heads={name: head} if head.kind in ARCHITECTURES else {})
@@ -57,7 +63,7 @@ def convert(source_name: str, destination: str, **given: Any) -> None:
         warn(f"its way of embedding is not written: {source.embedder_fault.splitlines()[0]}")
     elif source.embedder and settings.to == "google":
         warn("Google's format has no place for an embedding's pooling, layers or prompts. Hugging Face's has.")
-    _write(source, destination, write_google if settings.to == "google" else write_hugging_face, settings.to)
+    _write(source, destination, _WRITERS[settings.to], settings.to)
 
 
 def _texts_to_check(settings: ExportSettings) -> list[tuple[str, str | None]]:

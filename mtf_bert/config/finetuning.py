@@ -7,6 +7,7 @@ from mtf_bert.config.declare import setting
 from mtf_bert.config.effects import EVAL_STAGE, PREDICT_STAGE, TRAINING, Change, Need, given
 from mtf_bert.config.heads import TEXT_KINDS, Head
 from mtf_bert.config.limits import MAX_BATCH_SIZE, MAX_STEPS
+from mtf_bert.config.lora import LoraSettings
 from mtf_bert.config.run import RunSettings
 
 THRESHOLD_SCORES = ("f1", "macro_f1", "mcc", "accuracy")
@@ -264,7 +265,7 @@ class EpochSettings(FileSettings, RunSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FinetuneSettings(TaskSettings, EpochSettings):
+class FinetuneSettings(LoraSettings, TaskSettings, EpochSettings):
     tasks: tuple[str, ...] = setting(
         (),
         "YAML files, each with the settings of one task, to train together on one encoder.",

@@ -27,7 +27,7 @@ class OptimizerSettings:
     learning_rate: float | None = setting(
         None,
         "Peak learning rate. Default: by the model's width, lower from trained weights, and 10 times that for lamb "
-        "and adafactor, whose steps are relative to a weight's size.",
+        "and adafactor, whose steps are relative to a weight's size, and for LoRA.",
         at_least=0,
         change=Change.NEXT_STEP,
         needs=(TRAINING,),

@@ -111,5 +111,7 @@ class FillMaskSettings(LoadSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class ConvertSettings(SourceSettings):
-    to: str | None = setting(None, "The format to write.", choices=("huggingface", "google"))
+    to: str | None = setting(
+        None, "The format to write. peft is a LoRA adapter alone.", choices=("huggingface", "google", "peft")
+    )
     head: str | None = setting(None, "Which head of a multi-task model.")

@@ -20,6 +20,7 @@ class Role(enum.Enum):
     TABLE = "rows that are looked up"
     NORM = "the scale or the shift of a norm"
     BIAS = "a bias"
+    ADAPTER = "one of the two thin matrices that LoRA adds to a kernel"
 
 
 class Part(enum.Enum):

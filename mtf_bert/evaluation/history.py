@@ -21,7 +21,7 @@ from mtf_bert.storage import files, logs, results, run_folder
 from mtf_bert.storage.run_folder import RunFolder, step_of
 from mtf_bert.trainer import loop
 from mtf_bert.trainer.schedule import Schedule, schedule_of
-from mtf_bert.weights.tensorflow_formats import run_source
+from mtf_bert.weights.finding import open_run
 
 _BEST_FLAGS = ("best_metric", "best_is")
 
@@ -219,5 +219,5 @@ class Evaluations:
         path, started = self._folder.file(f"{run_folder.EXPORTS}/{step_of(checkpoint)}"), time.monotonic()
         if not files.names_in(path):
             with files.new_folder(path) as filling:
-                write_saved_model(run_source(self._folder, checkpoint), filling)
+                write_saved_model(open_run(self._folder, checkpoint), filling)
             say(f"Exported {path} in {time.monotonic() - started:.0f} s.")

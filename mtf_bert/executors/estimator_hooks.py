@@ -1,12 +1,25 @@
 """The hooks of an `EstimatorSpec`. They do what only a session can; the training loop says when."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
+
+import numpy as np
 
 from mtf_bert.compat import tf
 from mtf_bert.executors.checkpointer import Checkpointer
 from mtf_bert.storage import checkpoints
 from mtf_bert.storage.run_folder import RunFolder
+from mtf_bert.weights.warm_start import feed
+
+
+class FrozenWeightsHook(tf.train.SessionRunHook):
+    """Gives the master variables the weights that no checkpoint holds."""
+
+    def __init__(self, masters: Mapping[str, tf.Variable], readers: Mapping[str, Callable[[], np.ndarray]]) -> None:
+        self._masters, self._readers = masters, readers
+
+    def after_create_session(self, session: tf.Session, coord: Any) -> None:
+        feed(session, self._masters, self._readers)
 
 
 class CheckpointHook(tf.train.CheckpointSaverHook):

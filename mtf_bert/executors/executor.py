@@ -1,9 +1,10 @@
 """What the training loop asks of a backend: to take steps, compute outputs, save and restore."""
 
 import abc
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
 from tqdm import tqdm
 
 from mtf_bert.data.stream import IS_REAL
@@ -13,7 +14,7 @@ from mtf_bert.executors.feed import Feed
 from mtf_bert.executors.program import Program
 from mtf_bert.graph.task import Outputs
 from mtf_bert.weights.bundle import Part
-from mtf_bert.weights.checkpoint import Checkpoint
+from mtf_bert.weights.checkpoint import Checkpoint, Region
 
 
 class Finished(NamedTuple):
@@ -73,11 +74,15 @@ class Executor(abc.ABC):
         prepare = monitor.record_save() if monitor else lambda: None
         self.checkpointer.save(self.step, parts, own_bytes, prepare, waits)
 
-    def _open(self, prefix: str, shapes: Mapping[str, Sequence[int]]) -> Checkpoint:
-        """Opens a checkpoint, which must have tensors of these shapes."""
+    def _reader(self, prefix: str, shapes: Mapping[str, Sequence[int]]) -> Callable[..., np.ndarray]:
+        """Returns what reads a tensor of these `shapes` from a checkpoint: whole, or at least a region of it."""
         self.checkpointer.wait()
-        checkpoint = Checkpoint(prefix)
+        checkpoint, base = Checkpoint(prefix), self.program.base_weights()
         for name, shape in shapes.items():
-            if checkpoint.shapes.get(name) != tuple(shape):
+            if name not in base and checkpoint.shapes.get(name) != tuple(shape):
                 raise not_in_checkpoint(f"{name} of shape {list(shape)}")
-        return checkpoint
+
+        def read(name: str, region: Region | None = None) -> np.ndarray:
+            return base[name].read() if name in base else checkpoint.read(name, region)
+
+        return read

@@ -8,7 +8,7 @@ from mtf_bert.backends.tpu import TpuBackend
 from mtf_bert.compat import mtf, tf
 from mtf_bert.data.stream import IS_REAL, Features
 from mtf_bert.executors.checkpointer import Checkpointer
-from mtf_bert.executors.estimator_hooks import CheckpointHook, MetricsQueue
+from mtf_bert.executors.estimator_hooks import CheckpointHook, FrozenWeightsHook, MetricsQueue
 from mtf_bert.executors.program import Program
 from mtf_bert.graph.training_step import TrainingStep
 from mtf_bert.weights.warm_start import feed
@@ -54,10 +54,17 @@ class _Specs(TrainingStep):
 
         with mtf.utils.outside_all_rewrites():
             ready = tf.constant([], tf.string)  # the default asks every variable, in a graph as large as the model's
-            saver = tf.train.Saver(tf.global_variables(), sharded=True)
+            saver = tf.train.Saver([x for x in tf.global_variables() if x.op.name not in wanted.frozen], sharded=True)
             return tf.train.Scaffold(
                 tf.no_op(), init_fn=load, saver=saver, ready_op=ready, ready_for_local_init_op=ready
             )
+
+    def _restoring(self, lowering: mtf.Lowering) -> list[tf.train.SessionRunHook]:
+        wanted, base = self.wanted_weights(), self._program.base_weights()
+        return [
+            FrozenWeightsHook(wanted.variables, {x: base[x].read for x in wanted.frozen}),
+            mtf.MtfRestoreHook(lowering),
+        ]
 
     def train(self, watcher: Watcher | None) -> Any:
         program, (lowering, metrics, train_op) = self._program, self.lower_training(self._features)
@@ -67,7 +74,7 @@ class _Specs(TrainingStep):
             listener = mtf.MtfCheckpointSaverListener(lowering)
             checkpointer = Checkpointer(program.folder, program.keeping)
             saving = CheckpointHook(program.folder, checkpointer, scaffold.saver, listener)
-            hooks = [mtf.MtfRestoreHook(lowering), saving]
+            hooks = [*self._restoring(lowering), saving]
             if watcher:
                 queue = MetricsQueue(metrics, program.backend.host)
                 hooks.append(watcher(queue, saving))
@@ -90,12 +97,12 @@ class _Specs(TrainingStep):
             return {name: tf.metrics.mean(on_host[name], on_host[f"{name}_weight"]) for name in losses}
 
         how = {"eval_metrics": (metrics, values)} if self._is_on_tpu else {"eval_metric_ops": metrics(**values)}
-        return self._spec(self._scaffold(), loss=values["loss"], evaluation_hooks=[mtf.MtfRestoreHook(lowering)], **how)
+        return self._spec(self._scaffold(), loss=values["loss"], evaluation_hooks=self._restoring(lowering), **how)
 
     def predict(self) -> Any:
         lowering, outputs = self.lower(self.result.outputs)
         outputs[IS_REAL] = self._features[IS_REAL]
-        return self._spec(self._scaffold(), predictions=outputs, prediction_hooks=[mtf.MtfRestoreHook(lowering)])
+        return self._spec(self._scaffold(), predictions=outputs, prediction_hooks=self._restoring(lowering))
 
     def _spec(self, scaffold: tf.train.Scaffold, **parts: Any) -> Any:
         if self._is_on_tpu:

@@ -71,10 +71,8 @@ class PjrtExecutor(Executor):
             self._checkpoint, self._held = prefix, set()
         lacking = {name: each for name, each in live.step.written.variables.items() if name not in self._held}
         if lacking and prefix:
-            checkpoint = self._open(prefix, {name: each.slicing.shape for name, each in lacking.items()})
-            stored = read_ahead(
-                lambda name: checkpoint.read(name, processors.own_region(lacking[name].slicing)), lacking
-            )
+            read = self._reader(prefix, {name: each.slicing.shape for name, each in lacking.items()})
+            stored = read_ahead(lambda name: read(name, processors.own_region(lacking[name].slicing)), lacking)
             for name, values in zip(lacking, stored, strict=True):
                 processors.put(name, lacking[name].slicing, values)
         elif lacking:
@@ -150,7 +148,8 @@ class PjrtExecutor(Executor):
     def save(self, waits: bool) -> None:
         assert self._training
         processors, variables = self._processors, self._training.step.written.variables
-        slicings = {name: each.slicing for name, each in variables.items()}
+        frozen = self._training.step.wanted.frozen
+        slicings = {name: each.slicing for name, each in variables.items() if name not in frozen}
         parts, own_bytes = list[Part](), 0
         for name, processor in processors.slices_to_write(slicings):
             slicing, region = slicings[name], slicings[name].region(processor)

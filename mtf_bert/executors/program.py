@@ -1,7 +1,7 @@
 """All that an executor needs to know of a run."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,8 +11,10 @@ from mtf_bert.backends.backend import Backend
 from mtf_bert.backends.placement import describe_placement
 from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.config.declare import declared
+from mtf_bert.config.lora import Lora
 from mtf_bert.config.training import OptimizerSettings
 from mtf_bert.executors.checkpointer import Keeping
+from mtf_bert.families.stored import Stored
 from mtf_bert.graph.context import GraphSettings
 from mtf_bert.graph.step_definition import StepDefinition
 from mtf_bert.graph.task import Task
@@ -47,6 +49,11 @@ class Program:
     local_start: bool = False
     peak_flops: float | None = None
     """Of all the devices together, in this precision, if that is known."""
+    lora: Lora | None = None
+
+    def base_weights(self) -> Mapping[str, Stored]:
+        """Returns the frozen weights of a run with LoRA, which its checkpoints lack."""
+        return self.source.adapter.base() if self.lora and self.source and self.source.adapter else {}
 
     def record_training_step(self, variables: dict[str, Any], flops: int) -> None:
         if self.monitor:
@@ -71,7 +78,7 @@ class Program:
         recipe = self.recipe
         numerics = (self.seed, self.precision, self.recompute, recipe.num_train_steps)
         splits = bool(recipe.settings.split_weights)
-        settings = GraphSettings(self.config, is_training, self.backend.plan, *numerics, splits)
+        settings = GraphSettings(self.config, is_training, self.backend.plan, *numerics, splits, lora=self.lora)
         if not is_training:
             return StepDefinition(self.task, settings, replace(self.batching, micro_batches=1))
         # A job's other settings, such as its folder, must not tell equal steps apart.

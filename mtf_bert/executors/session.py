@@ -62,8 +62,8 @@ class SessionExecutor(Executor):
         elif trained and trained.checkpoint == prefix and variables.shapes.items() <= trained.variables.shapes.items():
             given = trained.variables.readers(variables.shapes)  # its files may still be on their way
         else:
-            checkpoint = self._open(prefix, variables.shapes)
-            given = {name: functools.partial(checkpoint.read, name) for name in variables.shapes}
+            read = self._reader(prefix, variables.shapes)
+            given = {name: functools.partial(read, name) for name in variables.shapes}
         variables.load(given)
         live.checkpoint = prefix
 
@@ -86,7 +86,9 @@ class SessionExecutor(Executor):
 
     def save(self, waits: bool) -> None:
         assert self._training
-        self._write(self._training.variables.parts(), self._training.variables.held_bytes, waits)
+        variables = self._training.variables
+        names = [name for name in variables.shapes if name not in self._training.step.wanted.frozen]
+        self._write(variables.parts(names), variables.held_bytes(names), waits)
         self._training.checkpoint = self._present_checkpoint
 
     def outputs(self, feed: Feed, checkpoint: str | None) -> Iterator[Outputs]:

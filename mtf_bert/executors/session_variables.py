@@ -73,7 +73,9 @@ class SessionVariables:
     def __init__(self, session: tf.Session, variables: Mapping[str, Variable]) -> None:
         self._session, self._variables = session, variables
         self.shapes = {name: each.shape for name, each in variables.items()}
-        self.held_bytes = sum(math.prod(each.shape) * np.dtype(each.dtype).itemsize for each in variables.values())
+
+    def held_bytes(self, names: Collection[str]) -> int:
+        return sum(math.prod(self.shapes[name]) * np.dtype(self._variables[name].dtype).itemsize for name in names)
 
     def first_value(self, name: str) -> np.ndarray:
         return by_names(self._session, fetches=[self._variables[name].first_value])()[0]
@@ -137,6 +139,6 @@ class SessionVariables:
 
         return {name: functools.partial(read, name) for name in names}
 
-    def parts(self) -> list[Part]:
-        readers = self.readers(self.shapes)
-        return [Part(name, shape, [0] * len(shape), readers[name]) for name, shape in self.shapes.items()]
+    def parts(self, names: Collection[str]) -> list[Part]:
+        readers = self.readers(names)
+        return [Part(name, self.shapes[name], [0] * len(self.shapes[name]), readers[name]) for name in names]

@@ -80,6 +80,15 @@ def with_transformers(head: Head | None, is_onnx: bool) -> str:
     )
 
 
+def with_peft(head: Head | None) -> str:
+    is_plain = head is None or head.modules
+    class_name = "AutoPeftModel" + (
+        ARCHITECTURES[head.kind].ending if head and not is_plain else "ForFeatureExtraction"
+    )
+    count = f", num_labels={len(head.labels)}" if head and not is_plain else ""
+    return f"from peft import {class_name}\n\n{_FOLDER}\nmodel = {class_name}.from_pretrained(folder{count})"
+
+
 def with_tensorflow(source: Source) -> str:
     signature = EMBED if source.embedder and source.embedder.include_prompt else ENCODE
     signature = next(iter(dense_heads(source.heads)), signature)

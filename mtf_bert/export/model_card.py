@@ -18,6 +18,7 @@ from mtf_bert.weights.source import Source
 _FORMATS = {
     "huggingface": "in Hugging Face's format",
     "google": "in the format of Google's BERT",
+    "peft": "as a LoRA adapter for PEFT",
     "onnx": "for ONNX",
     "saved_model": "as a TensorFlow SavedModel",
 }
@@ -44,6 +45,8 @@ def _usage(source: Source, to: str, has_config: bool) -> tuple[str, list[str]]:
     if not source.vocabulary:  # no example could turn its text into ids
         return "transformers" if has_config else "mtf-bert", []
     ours = examples.with_mtf_bert(source)
+    if to == "peft":
+        return "peft", [examples.with_peft(examples.main_head(source)), ours]
     if not has_config:
         return "mtf-bert", [ours]
     if class_name := examples.purpose_of(source).sentence_class:
@@ -58,7 +61,9 @@ def _metadata(source: Source, origin: Provenance, library: str, to: str, int8: b
     keys = {"library_name": library, "pipeline_tag": examples.purpose_of(source).pipeline_tag, "tags": tags}
     if origin.base_model:
         keys["base_model"] = origin.base_model
-        if origin.step is not None:
+        if to == "peft":
+            keys["base_model_relation"] = "adapter"
+        elif origin.step is not None:
             keys["base_model_relation"] = "finetune"
         elif int8:
             keys["base_model_relation"] = "quantized"

@@ -36,6 +36,8 @@ class Family:
     model_type, class_name, prefix = "bert", "Bert", "bert."
     encoder: Mapping[str, str] = BERT_ENCODER
     """Our scopes, and theirs after the prefix. Several of ours under one of their names are fused, in order."""
+    modules: Mapping[str, str] = {}
+    """Its dense layers that have other names in memory than in files. PEFT goes by these."""
     tables: Mapping[str, str] = {x: f"embeddings.{x.rpartition('/')[2]}.weight" for x in (WORDS, POSITIONS, TYPES)}
     outside: Mapping[str, str] = _BERT_HEADS | {"cls/seq_relationship": "cls.seq_relationship"}
     """The layers that take no prefix."""
@@ -121,9 +123,10 @@ class Family:
             values = ", ".join(f"{key} = {getattr(config, key)}" for key in refused)
             raise UserError(f"{format_name} can't hold a model with {values}. `mtf-bert export` can.")
 
-    def naming(self, heads: Mapping[str, Head], has_prefix: bool = True) -> Naming:
+    def naming(self, heads: Mapping[str, Head], has_prefix: bool = True, in_memory: bool = False) -> Naming:
         prefix = self.prefix if has_prefix else ""
-        layers = {ours: prefix + theirs for ours, theirs in self.encoder.items()} | dict(self.outside)
+        encoder = {**self.encoder, **self.modules} if in_memory else self.encoder
+        layers = {ours: prefix + theirs for ours, theirs in encoder.items()} | dict(self.outside)
         for name, head in heads.items():
             architecture = ARCHITECTURES[head.kind]
             layers[head_scope(name)] = self.head_layers.get(architecture.ending, architecture.layer)

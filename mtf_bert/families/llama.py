@@ -7,7 +7,7 @@ from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.config.variable_names import WORDS
 from mtf_bert.families.family import read_key
 from mtf_bert.families.naming import ATTENTION, FEEDFORWARD
-from mtf_bert.families.rotary_family import ROTARY_BLOCK, RotaryFamily
+from mtf_bert.families.rotary_family import LLAMAS_LAYERS, ROTARY_BLOCK, RotaryFamily
 
 LLAMA_BLOCK = ROTARY_BLOCK | {
     "residual_structure": "direct",
@@ -40,11 +40,8 @@ class LlamaShaped(RotaryFamily):
     tables = {WORDS: "embed_tokens.weight"}
     encoder = {
         ATTENTION + "layer_norm": "layers.{}.input_layernorm",
-        **{ATTENTION + x: f"layers.{{}}.self_attn.{x[0]}_proj" for x in ("query", "key", "value", "output")},
         FEEDFORWARD + "layer_norm": "layers.{}.post_attention_layernorm",
-        FEEDFORWARD + "intermediate": "layers.{}.mlp.gate_proj",
-        FEEDFORWARD + "gate": "layers.{}.mlp.up_proj",
-        FEEDFORWARD + "output": "layers.{}.mlp.down_proj",
+        **LLAMAS_LAYERS,
         "bert/layer_norm": "norm",
     }
 

@@ -47,14 +47,17 @@ class Naming:
         ending = next(theirs for ending, theirs in self.endings.items() if ours.endswith(ending))
         return self.layers[scope].format(block and block[0]) + ending
 
-    def _tensors(self, weights: Mapping[str, Weight]) -> Iterator[tuple[str, list[str], tuple[int, ...], bool]]:
-        """Yields each of their names, ours that lie side by side in it, its plain shape, and if it is transposed."""
+    def fused(self, weights: Mapping[str, Weight]) -> dict[str, list[str]]:
+        """Returns each of their names, with ours that lie side by side in it."""
         parts, order = defaultdict(list), {scope: place for place, scope in enumerate(self.layers)}
         for ours in weights:
             if theirs := self.their_name(ours):
                 parts[theirs].append(ours)
-        for theirs, names in parts.items():
-            names.sort(key=lambda name: order.get(_scope_of(name), 0))
+        return {x: sorted(names, key=lambda name: order.get(_scope_of(name), 0)) for x, names in parts.items()}
+
+    def _tensors(self, weights: Mapping[str, Weight]) -> Iterator[tuple[str, list[str], tuple[int, ...], bool]]:
+        """Yields each of their names, ours in it, its plain shape, and whether it is transposed."""
+        for theirs, names in self.fused(weights).items():
             weight, is_distance_table = weights[names[0]], names[0] == RELATIVE_BIAS
             shape = weight.shape
             if not (self.keeps_heads_apart or is_distance_table or weight.role is Role.TABLE):

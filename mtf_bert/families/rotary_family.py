@@ -7,12 +7,20 @@ from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.config.foreign_keys import require_values
 from mtf_bert.families import rotary_keys
 from mtf_bert.families.family import Family
+from mtf_bert.families.naming import ATTENTION, FEEDFORWARD
 
 ROTARY_BLOCK = {"position_signal": "rotary", "gated_feedforward": True}
+LLAMAS_LAYERS = {
+    **{ATTENTION + x: f"layers.{{}}.self_attn.{x[0]}_proj" for x in ("query", "key", "value", "output")},
+    FEEDFORWARD + "intermediate": "layers.{}.mlp.gate_proj",
+    FEEDFORWARD + "gate": "layers.{}.mlp.up_proj",
+    FEEDFORWARD + "output": "layers.{}.mlp.down_proj",
+}
 
 
 class RotaryFamily(Family):
     lacked_heads = ("ForQuestionAnswering",)
+    modules = LLAMAS_LAYERS
     usual_theta = 10_000.0
     only_values: Mapping[str, Any] = {}
     """Its keys that would describe another model at any other value."""

@@ -8,6 +8,7 @@ from mtf_bert.cluster.launch import Job
 from mtf_bert.cluster.processes import run_job
 from mtf_bert.config.declare import parsed_apart
 from mtf_bert.config.finetuning import FinetuneSettings, TaskSettings
+from mtf_bert.config.lora import Lora
 from mtf_bert.finetuning import batch_sizes, task_settings
 from mtf_bert.finetuning.head_choice import with_heads_of
 from mtf_bert.finetuning.reading import read_problems, tables_in_memory, tasks_asked
@@ -23,6 +24,7 @@ from mtf_bert.tasks.problem import Problem
 from mtf_bert.tasks.registry import kind_of_head, with_task_settings
 from mtf_bert.text.memory import InMemory
 from mtf_bert.tokenization.tokenizer import Tokenizer
+from mtf_bert.weights import adapters
 from mtf_bert.weights.length import max_length, with_asked_length
 from mtf_bert.weights.source import Source
 
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
     from mtf_bert.graph.task import Task
 
 _RATES_BY_WIDTH = ((256, 2e-4), (512, 1e-4), (768, 3e-5))
+_LORA_RATE_FACTOR = 10
 
 
 def finetune(
@@ -92,6 +95,8 @@ def _finetune(
     source = open_weights(run)
     if source and not run.saved_step:
         source = with_asked_length(source, run.settings.max_seq_length)
+    if lora := run.settings.lora:
+        source = _for_lora(run, source, lora)
     problems = [own] if own else read_problems(run, tasks, source)
     trains = any(problem.train for problem in problems)
     if not (trains or any(problem.evaluations or problem.tests for problem in problems)):
@@ -117,7 +122,8 @@ def _finetune(
         kind_of_head(each.head).training.with_tokenizer(each, tokenizer) if each.head else each for each in problems
     ]
     rate = next((rate for width, rate in _RATES_BY_WIDTH if model.config.d_model <= width), 2e-5)
-    rate *= run.settings.rate_factor * max((kind.training.learning_rate_factor for kind in kinds), default=1)
+    rate *= _LORA_RATE_FACTOR if lora else run.settings.rate_factor
+    rate *= max((kind.training.learning_rate_factor for kind in kinds), default=1)
     run = run.with_defaults(learning_rate=rate)
 
     from mtf_bert.finetuning.training import FineTuning
@@ -128,6 +134,16 @@ def _finetune(
     if trains and (count := run.mesh_defaults.get("num_accumulation_steps", 1)) > 1:
         say(f"Each step runs as {count} micro-batches, to save memory. --num_accumulation_steps changes that.")
     return FineTuning(run, model, problems).execute(claim)
+
+
+def _for_lora(run: Request[FinetuneSettings], source: Source | None, lora: Lora) -> Source:
+    if source is None:
+        raise UserError("--lora_rank freezes the weights that a run starts from. Give them with --init_checkpoint.")
+    if not run.saved_step:
+        return adapters.for_lora(source, lora)
+    if source.adapter:
+        source.adapter.base()  # so that one which has gone is named at once
+    return source
 
 
 def _resolve_model(run: Request[Any], source: Source | None, problems: Sequence[Problem], usual_length: int) -> Model:
@@ -149,5 +165,8 @@ def _resolve_model(run: Request[Any], source: Source | None, problems: Sequence[
             kind_of_head(problem.head).training.check_model(problem, config)
     heads = {problem.name: problem.head for problem in problems if problem.head and problem.head.labels}
     if len(heads) == len(problems):  # the variables of other heads are known only from the graph
-        run.settings.check_frozen(weight_records(config, heads).values())
+        weights, lora = list(weight_records(config, heads).values()), run.settings.lora
+        if lora:
+            weights += [each for kernel in weights if lora.adapts(kernel) for each in lora.matrices(kernel)]
+        run.settings.check_frozen(weights)
     return model

@@ -43,8 +43,8 @@ from mtf_bert.tasks.problem import Problem
 from mtf_bert.tasks.registry import kind_of_head
 from mtf_bert.tokenization.tokenizer import Row, Tokenizer, warn_of_lost_text
 from mtf_bert.trainer.execution import execute
+from mtf_bert.weights.finding import open_run
 from mtf_bert.weights.source import Source
-from mtf_bert.weights.tensorflow_formats import run_source
 
 
 class _Predicted(NamedTuple):
@@ -179,7 +179,7 @@ class FineTuning:
         checkpoint = best or run.folder.latest_checkpoint()
         step = step_of(checkpoint) if checkpoint else 0
         self._report(executor, best, step, evaluations.results_folder(run.folder.saved_step()))
-        trained = run_source(run.folder, checkpoint) if checkpoint else run.model.source
+        trained = open_run(run.folder, checkpoint) if checkpoint else run.model.source
         predict = functools.partial(self._predict_once, executor, checkpoint)
         for problem, task in zip(self._problems, self._tasks, strict=True):
             if problem.train and trained:

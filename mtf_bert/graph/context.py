@@ -8,6 +8,7 @@ from mtf_bert import ops
 from mtf_bert.compat import mtf, tf
 from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.config.extra_encoder import ExtraEncoder
+from mtf_bert.config.lora import Lora
 from mtf_bert.config.variable_names import MAIN_ENCODER, head_scope
 from mtf_bert.config.weight_record import Role, Weight
 from mtf_bert.data.features import PACKED_FEATURES
@@ -34,6 +35,7 @@ class GraphSettings:
     steps: int = 1
     split_weights: bool = False
     has_dropout: bool = True
+    lora: Lora | None = None
 
 
 class Context:

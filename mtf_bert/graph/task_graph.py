@@ -10,6 +10,7 @@ from mtf_bert.compat import environment, mtf, tf
 from mtf_bert.compat.internals import master_of
 from mtf_bert.config.target import Target
 from mtf_bert.config.variable_names import MAIN_ENCODER
+from mtf_bert.config.weight_record import Role
 from mtf_bert.data.features import PACKED_FEATURES
 from mtf_bert.data.stream import IS_REAL, Features
 from mtf_bert.graph.context import Context, GraphSettings
@@ -18,7 +19,7 @@ from mtf_bert.graph.task import Task, all_features
 from mtf_bert.layout.packing import pack
 from mtf_bert.model.bert_model import Setup, weighted_mean
 from mtf_bert.ops.graphs import matmul_flops, upstream
-from mtf_bert.ops.variables import SplitWeightsMesh, record_of
+from mtf_bert.ops.variables import SplitWeightsMesh, is_frozen, record_of
 from mtf_bert.ops.weight_schedule import scheduled
 from mtf_bert.weights.source import Source
 from mtf_bert.weights.warm_start import WantedWeights, WarmStart
@@ -58,7 +59,8 @@ class TaskGraph:
             if batching.slot_lengths and can_pack
             else None
         )
-        setup = Setup(self._micro.first_row(batch_size), packing, target=getattr(mesh_impl, "target", Target()))
+        target = getattr(mesh_impl, "target", Target())
+        setup = Setup(self._micro.first_row(batch_size), packing, target=target, lora=settings.lora)
         self._extra_encoders = task.extra_encoders(settings.config)
         self._context = Context(settings, setup, inputs["input_mask"], self._micro, self._extra_encoders)
         self.positions = shares * len(packing.rows) * packing.length if packing else batch_size * length
@@ -96,7 +98,8 @@ class TaskGraph:
         needed = set(upstream(graph.operations, [x.operation for x in outputs]))
         records = list(map(record_of, graph.trainable_variables))
         required = {var.name for var in graph.trainable_variables if var in needed}
-        required |= {each.name for each in records if each.place.is_in_encoder and each.place.encoder == MAIN_ENCODER}
+        encoder = [each for each in records if each.place.is_in_encoder and each.place.encoder == MAIN_ENCODER]
+        required |= {each.name for each in encoder if each.role is not Role.ADAPTER}
         return WantedWeights(
             {var.name: master_of(var) for var in graph.trainable_variables},
             required,
@@ -106,6 +109,7 @@ class TaskGraph:
                 for extra in self._extra_encoders
             ],
             self._is_training,
+            {var.name for var in graph.trainable_variables if is_frozen(var)},
         )
 
     def warm_start(self, source: Source) -> WarmStart:

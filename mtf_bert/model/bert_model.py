@@ -7,6 +7,7 @@ from typing import Any
 from mtf_bert import ops
 from mtf_bert.compat import mtf, tf
 from mtf_bert.config.bert_config import BertConfig, check_length
+from mtf_bert.config.lora import Lora
 from mtf_bert.config.target import Target
 from mtf_bert.config.variable_names import MAIN_ENCODER
 from mtf_bert.config.weight_record import Part, Place
@@ -37,6 +38,7 @@ class Setup:
     tables_of: str | None = None
     heads_scope: str = ""
     target: Target = field(default_factory=Target)
+    lora: Lora | None = None
 
 
 _PLAIN = Setup()
@@ -93,7 +95,17 @@ class BertModel:
         self._dims = Dims.of(self.config, input_ids.shape, mesh_shape, layout, _setup.target)
         place = Place(scope or MAIN_ENCODER)
         layers = Layers(
-            self.config, self._dims, seed, random, dtype, rows, tokens, positions, place, _setup.heads_scope
+            self.config,
+            self._dims,
+            seed,
+            random,
+            dtype,
+            rows,
+            tokens,
+            positions,
+            place,
+            _setup.heads_scope,
+            _setup.lora,
         )
         self._layers = layers
         mask = mtf.ones(mesh, input_ids.shape, tf.int32) if input_mask is None else input_mask

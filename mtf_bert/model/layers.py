@@ -3,16 +3,19 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from mtf_bert import ops
 from mtf_bert.compat import mtf, tf
 from mtf_bert.config.bert_config import BertConfig
+from mtf_bert.config.lora import RANK, Lora
 from mtf_bert.config.weight_record import Part, Place, Role, Weight
 from mtf_bert.model.dims import Dims
 from mtf_bert.ops.joint_matmul import joint_matmul
-from mtf_bert.ops.variables import SeededNormal, logical_size, weight
+from mtf_bert.ops.variables import SeededNormal, full_name, logical_size, weight
 
 _FAN_IN_VARIANCE = 0.4
+_ADAPTER_VARIANCE = 0.43  # once truncated, it is PEFT's third
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class Layers:
     """Where the weights that it makes stand."""
     heads_scope: str = ""
     """The start of the names of the model's heads. Empty, or ends in a slash."""
+    lora: Lora | None = None
 
     def at(self, part: Part, block: int | None = None) -> "Layers":
         return replace(self, place=Place(self.place.encoder, part, block))
@@ -39,6 +43,12 @@ class Layers:
     def initializer(self, inputs: Sequence[mtf.Dimension]) -> SeededNormal:
         fan_in = math.prod(map(logical_size, inputs))
         return SeededNormal(self.config.initializer_range or math.sqrt(_FAN_IN_VARIANCE / fan_in), self.seed)
+
+    def _weight(self, record: Weight, initializer: Any) -> mtf.Tensor:
+        """A frozen matrix is held in the type that it is multiplied in, which changes no result."""
+        if not (self.lora and self.lora.freezes(record)):
+            return weight(self.rows.mesh, record, initializer)
+        return weight(self.rows.mesh, record, initializer, self.dtype if record.is_block_matrix else tf.float32)
 
     def kernel(
         self,
@@ -49,17 +59,17 @@ class Layers:
         role: Role = Role.MATRIX,
     ) -> mtf.Tensor:
         record = Weight(f"{name}/kernel", role, self.place, tuple(outputs), tuple(inputs), tuple(experts))
-        return weight(self.rows.mesh, record, self.initializer(inputs))
+        return self._weight(record, self.initializer(inputs))
 
     def table(self, name: str, rows: mtf.Dimension, width: mtf.Dimension | None = None) -> mtf.Tensor:
         width = width or self.dims.embedding
-        return weight(self.rows.mesh, Weight(name, Role.TABLE, self.place, (rows, width)), self.initializer([width]))
+        return self._weight(Weight(name, Role.TABLE, self.place, (rows, width)), self.initializer([width]))
 
     def bias(self, name: str, dims: Sequence[mtf.Dimension], role: Role = Role.BIAS) -> mtf.Tensor:
-        return weight(self.rows.mesh, Weight(name, role, self.place, tuple(dims)), tf.zeros_initializer())
+        return self._weight(Weight(name, role, self.place, tuple(dims)), tf.zeros_initializer())
 
     def scale(self, name: str, dims: Sequence[mtf.Dimension]) -> mtf.Tensor:
-        return weight(self.rows.mesh, Weight(name, Role.NORM, self.place, tuple(dims)), tf.ones_initializer())
+        return self._weight(Weight(name, Role.NORM, self.place, tuple(dims)), tf.ones_initializer())
 
     def dense(
         self,
@@ -75,10 +85,25 @@ class Layers:
             renamed = mtf.Dimension(f"{dim.name}_in", dim.size)
             x, inputs = mtf.replace_dimensions(x, dim, renamed), [renamed if d == dim else d for d in inputs]
         y = mtf.einsum([x, ops.cast(self.kernel(name, inputs, outputs), x.dtype)], order or x.shape - inputs + outputs)
+        y = self._with_adapter(y, x, inputs, outputs, name)
         if outputs == [self.dims.hidden]:
             y = self.scattered(y)
         has_bias = self.config.use_bias if has_bias is None else has_bias
         return ops.add_bias(y, self.bias(f"{name}/bias", outputs)) if has_bias else y
+
+    def _with_adapter(
+        self, y: mtf.Tensor, x: mtf.Tensor, inputs: list[mtf.Dimension], outputs: list[mtf.Dimension], name: str
+    ) -> mtf.Tensor:
+        """Adds LoRA's term to the product `y` of `x` and a kernel, if that kernel has one."""
+        kernel = Weight(f"{name}/kernel", Role.MATRIX, self.place, tuple(outputs), tuple(inputs))
+        if not (self.lora and self.lora.adapts(kernel._replace(name=full_name(kernel.name)))):
+            return y
+        (down, up), rank = self.lora.matrices(kernel), mtf.Dimension(RANK, self.lora.rank)
+        deviation = math.sqrt(_ADAPTER_VARIANCE / math.prod(map(logical_size, inputs)))
+        a = self._weight(down._replace(outputs=(rank,)), SeededNormal(deviation, self.seed))
+        b = self._weight(up._replace(inputs=(rank,)), tf.zeros_initializer())
+        thin = mtf.einsum([x, ops.cast(a, x.dtype)], x.shape - inputs + rank) * self.lora.scale
+        return y + mtf.einsum([thin, ops.cast(b, x.dtype)], y.shape)
 
     def denses(
         self, x: mtf.Tensor, outputs: list[mtf.Dimension], names: Sequence[str], order: list[mtf.Dimension]
@@ -92,7 +117,8 @@ class Layers:
             kernels.append(ops.cast(self.kernel(name, inputs, outputs), x.dtype))
             if has_bias:
                 biases.append(self.bias(f"{name}/bias", outputs))
-        return [mtf.transpose(y, order) for y in joint_matmul(x, kernels, biases)]
+        products = zip(joint_matmul(x, kernels, biases), names, strict=True)
+        return [mtf.transpose(self._with_adapter(y, x, inputs, outputs, name), order) for y, name in products]
 
     def normalize(self, x: mtf.Tensor) -> mtf.Tensor:
         dims = x.shape.dims[-1:]

@@ -41,12 +41,20 @@ class SeededNormal:
 
 
 class _Variable(mtf.Variable):
-    def __init__(self, mesh: mtf.Mesh, name: str, shape: mtf.Shape, initializer: Any, record: Weight | None) -> None:
-        dtype = mtf.VariableDType(tf.float32)
+    def __init__(
+        self,
+        mesh: mtf.Mesh,
+        name: str,
+        shape: mtf.Shape,
+        initializer: Any,
+        record: Weight | None,
+        frozen_as: tf.DType | None = None,
+    ) -> None:
+        dtype = mtf.VariableDType(frozen_as or tf.float32)
         logical = mtf.Shape([mtf.Dimension(dim.name, logical_size(dim)) for dim in shape])
         super().__init__(mesh, name, logical, dtype, initializer, record is not None, use_resource=True)
-        self.record = record
-        self._outputs = [mtf.Tensor(self, shape, tf.float32)]
+        self.record, self.is_frozen = record, frozen_as is not None
+        self._outputs = [mtf.Tensor(self, shape, dtype.slice_dtype)]
         self._padding = [[0, dim.size - logical_size(dim)] for dim in shape]
         self.is_padded = shape != logical
         self.slices: list[Any] = []  # of each lowering, so that `Pretrained` can fill them
@@ -99,7 +107,7 @@ class SplitWeightsMesh(mtf.Mesh):
         if record.block not in (None, self._block):
             self._block, self._gathered = record.block, {key: x for key, x in self._gathered.items() if not key.block}
         if record not in self._gathered:
-            self._gathered[record] = Gathered(var.value, self._dims[var.name]).outputs[0]
+            self._gathered[record] = Gathered(var.value, self._dims[var.name], var.value.dtype).outputs[0]
         return self._gathered[record]
 
     def gathered_bytes(self, x: mtf.Tensor) -> int:
@@ -107,7 +115,7 @@ class SplitWeightsMesh(mtf.Mesh):
         return x.dtype.size * x.size // math.prod(self._plan.parts(dim.name) for dim in x.shape if dim.name != "batch")
 
 
-def _full_name(name: str) -> str:
+def full_name(name: str) -> str:
     scope = tf.get_variable_scope().name
     return f"{scope}/{name}" if scope else name
 
@@ -116,34 +124,39 @@ def _logical(dims: Dims) -> Dims:
     return tuple((dim[0], logical_size(dim)) for dim in dims)
 
 
-def weight(mesh: mtf.Mesh, record: Weight, initializer: Any) -> mtf.Tensor:
+def weight(mesh: mtf.Mesh, record: Weight, initializer: Any, frozen_as: tf.DType | None = None) -> mtf.Tensor:
     """Like `mtf.get_variable`, in float32. Padding starts as zeros and is never saved.
 
     The record's name is taken within the current variable scope, and its dimensions are mtf's, with their padding.
+    A weight that is `frozen_as` a type is held in that type, and is neither trained nor saved.
     """
     variables, dims = mesh.graph.name_to_variable, list(record.dims)
-    name, is_split = _full_name(record.name), isinstance(mesh, SplitWeightsMesh)
+    name, is_split = full_name(record.name), isinstance(mesh, SplitWeightsMesh)
     if name not in variables:
         stored = mesh.stored_dims(record._replace(name=name), dims) if is_split else dims
         sizes = map(_logical, (record.outputs, record.inputs, record.experts))
         logical = Weight(name, record.role, record.place, *sizes)
-        variables[name] = _Variable(mesh, record.name, mtf.Shape(stored), initializer, logical)
+        variables[name] = _Variable(mesh, record.name, mtf.Shape(stored), initializer, logical, frozen_as)
     value = mesh.read(variables[name]) if is_split else variables[name].value
     return value if value.shape.dims == dims else mtf.reshape(value, dims)  # models that share it may name it apart
 
 
 def state(mesh: mtf.Mesh, name: str, dims: Sequence[mtf.Dimension], initializer: Any) -> mtf.Tensor:
     """Like `weight`, for a variable that is not trained."""
-    variables, full_name = mesh.graph.name_to_variable, _full_name(name)
-    if full_name not in variables:
-        variables[full_name] = _Variable(mesh, name, mtf.Shape(dims), initializer, None)
-    return variables[full_name].value
+    variables, scoped = mesh.graph.name_to_variable, full_name(name)
+    if scoped not in variables:
+        variables[scoped] = _Variable(mesh, name, mtf.Shape(dims), initializer, None)
+    return variables[scoped].value
 
 
 def record_of(var: mtf.Variable) -> Weight:
     if isinstance(var, _Variable) and var.record:
         return var.record
     return Weight.of_users(var.name, tuple(var.shape.dims))
+
+
+def is_frozen(var: mtf.Variable) -> bool:
+    return isinstance(var, _Variable) and var.is_frozen
 
 
 def master_shape(var: mtf.Variable) -> list[int]:

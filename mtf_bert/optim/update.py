@@ -8,7 +8,7 @@ from mtf_bert.config.training import OptimizerSettings
 from mtf_bert.messages import UserError, quote
 from mtf_bert.ops.exchange import reduced_together
 from mtf_bert.ops.kernel import kernel, like
-from mtf_bert.ops.variables import record_of, state
+from mtf_bert.ops.variables import is_frozen, record_of, state
 from mtf_bert.optim.adafactor import adafactor
 from mtf_bert.optim.adam import adam, lamb
 from mtf_bert.optim.loss_scale import LossScale
@@ -47,7 +47,7 @@ class Optimizer:
         with tf.variable_scope(graph.captured_variable_scope):
             self._loss_scale = LossScale(loss.mesh) if recipe.scales_loss else None
         recipe.settings.check_frozen(list(map(record_of, graph.trainable_variables)))
-        variables = [var for var in graph.trainable_variables if recipe.is_trained(record_of(var))]
+        variables = [x for x in graph.trainable_variables if not is_frozen(x) and recipe.is_trained(record_of(x))]
         seeds = [self._loss_scale.value] if self._loss_scale else None
         gradients = mtf.gradients([loss], [var.value for var in variables], seeds)
         self._variables = [var for var, gradient in zip(variables, gradients, strict=True) if gradient is not None]

@@ -8,6 +8,7 @@ from mtf_bert.config.architecture import LayerSpec
 from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.config.derived import expert_seats
 from mtf_bert.config.extra_encoder import ExtraEncoder
+from mtf_bert.config.lora import Lora
 from mtf_bert.config.positions import DistanceRows, Rotary
 from mtf_bert.config.variable_names import MAIN_ENCODER
 from mtf_bert.config.weight_record import Dim, Dims, Weight
@@ -76,10 +77,11 @@ class Trace(Operations):
         extra_encoders: Sequence[ExtraEncoder] = (),
         sizes: Sizes | None = None,
         skips_repeats: bool = False,
+        lora: Lora | None = None,
     ) -> None:
         self._main = self._config = config
         self._extra = {each.scope: each for each in extra_encoders}
-        self._skips_repeats = skips_repeats
+        self._skips_repeats, self._lora = skips_repeats, lora
         self._block: BlockRun | None = None
         self.sizes = sizes or Sizes()
         self.nodes: list[Node] = []
@@ -125,7 +127,11 @@ class Trace(Operations):
         return self._add("embed", (), (self.sizes.batch, self.sizes.seq, table.dims[1]), table)
 
     def dense(self, x: Traced, kernel: Weight, bias: Weight | None, expert: int | None = None) -> Traced:
-        return self._add("dense", (x,), x.dims[: -len(kernel.inputs)] + kernel.outputs, kernel, bias)
+        y = self._add("dense", (x,), x.dims[: -len(kernel.inputs)] + kernel.outputs, kernel, bias)
+        if self._lora and self._lora.adapts(kernel):
+            down, up = self._lora.matrices(kernel)
+            y += self.dense(self.dense(x, down, None), up, None)
+        return y
 
     def word_logits(self, x: Traced, table: Weight, bias: Weight) -> Traced:
         return self._add("word_logits", (x,), x.dims[:-1] + bias.dims, table, bias)

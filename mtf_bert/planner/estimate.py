@@ -37,6 +37,7 @@ class Estimate:
     split_weights: bool
     parameters: int
     encoder_parameters: int
+    trained_parameters: int
     memory: Memory
     room: float
     """Bytes that a job may take on a device."""
@@ -66,6 +67,11 @@ class Estimate:
         return self.computing_seconds + self.sending_seconds
 
 
+def _names_blocks(workload: Workload) -> bool:
+    """Says whether the user's patterns may treat one block otherwise than the next."""
+    return bool(workload.freeze) or any("block" in each for each in (workload.lora.targets if workload.lora else ()))
+
+
 def _traced(workload: Workload, plan: Plan) -> Trace:
     count, parts = workload.max_predictions_per_seq, plan.parts("seq")
     predictions = ("predictions", count)
@@ -78,7 +84,7 @@ def _traced(workload: Workload, plan: Plan) -> Trace:
         plan.parts("memory_seq") > 1,
         plan.parts("num_heads"),
     )
-    trace = Trace(workload.config, workload.extra_encoders, sizes, skips_repeats=not workload.freeze)
+    trace = Trace(workload.config, workload.extra_encoders, sizes, not _names_blocks(workload), workload.lora)
     workload.task.outline(trace)
     for each in workload.extra_encoders:
         if each.scope not in trace.scopes:  # the user's own task does not say what reads it
@@ -124,6 +130,7 @@ def estimate(workload: Workload, plan: Plan, machine: Machine) -> Estimate:
         any(weight.is_split for weight in tally.weights.values()),
         sum(size for _, size in sizes),
         sum(size for place, size in sizes if place.encoder == MAIN_ENCODER and place.part is not Part.HEAD),
+        sum(each.record.size * each.copies for each in tally.weights.values() if each.owed),
         peak_memory(tally, machine),
         machine.usable_bytes(workload.platform) * _USABLE_SHARE,
         tally.bytes_moved,

@@ -44,10 +44,11 @@ def peak_memory(tally: Tally, machine: Machine) -> Memory:
     for weight in tally.weights.values():
         size, whole = (tally.held(shape) * FLOAT32 for shape in (weight.stored, weight.shape))
         shapes, rounded = state_shapes(tally, weight), whole / 2 * widening * (2 in weight.widths)
-        weights += size * weight.copies
+        is_narrow = workload.bytes_stored(weight.record) < FLOAT32
+        weights += (size / 2 if is_narrow else size) * weight.copies
         state += sum(map(tally.held, shapes)) * FLOAT32 * weight.copies
         masters += sum(tally.held(each) for each in (weight.stored, *shapes) if tally.axes(each)) * weight.copies
-        if not weight.is_split:
+        if not weight.is_split and (is_compiled_for_cpu or not is_narrow):
             casts += rounded * weight.copies
         read.append((weight, rounded + whole * (FLOAT32 in weight.widths)))
         if weight.owed:

@@ -122,12 +122,14 @@ class OperationCosts:
             result = tally.beside(result, across := (("num_heads", 1),))
         rows = tally.beside(self._laid_out(x.dims)[: -len(kernel.inputs)], across)
         gradients, is_cast = int(tally.has_gradient), kernel.role is not Role.ROUTER
-        gradients += tally.weight(kernel, rows, is_cast=is_cast).may_train
+        is_trained = tally.weight(kernel, rows, is_cast=is_cast).may_train
         if x.dims[-1] == kernel.outputs[0]:  # its input takes another name, which no layout splits
             tally.gather(x.dims, x.dims[-1], forward=1)
         else:
             self._spread_over(node, x, kernel.outputs)
-        self._keep(x)
+        if is_trained:  # only the kernel's own gradient reads the input
+            self._keep(x)
+            gradients += 1
         tally.product(rows + kernel.inputs, kernel.dims, result, gradients=gradients, width=0 if is_cast else FLOAT32)
         for each in bias:
             tally.weight(each, result)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.config.declare import declared
 from mtf_bert.config.extra_encoder import ExtraEncoder
+from mtf_bert.config.lora import Lora
 from mtf_bert.config.target import Target
 from mtf_bert.config.training import OptimizerSettings
 from mtf_bert.config.weight_record import Weight
@@ -36,6 +37,7 @@ class Workload:
     deterministic: bool = False
     freeze: tuple[str, ...] = ()
     max_optimized_variable_size: int | None = None
+    lora: Lora | None = None
     other_batch_sizes: tuple[int, ...] = ()
     """Of evaluation and prediction. A layout must divide them too."""
     segments: int = 1
@@ -61,7 +63,14 @@ class Workload:
 
     def trains(self, weight: Weight) -> bool:
         is_frozen = any(each.is_frozen and each.scope == weight.place.encoder for each in self.extra_encoders)
-        return not is_frozen and self.optimizer_settings.trains(weight)
+        return not (is_frozen or self.is_from_base(weight)) and self.optimizer_settings.trains(weight)
+
+    def is_from_base(self, weight: Weight) -> bool:
+        return bool(self.lora and self.lora.freezes(weight))
+
+    def bytes_stored(self, weight: Weight) -> int:
+        """Returns the size of each of a weight's values."""
+        return self.bytes_a_value if self.is_from_base(weight) and weight.is_block_matrix else 4
 
     def batches_divide(self, plan: Plan) -> bool:
         parts = plan.parts("batch")

@@ -75,8 +75,10 @@ class Monitor:
         write_json(self._folder.file(run_folder.PLACEMENT), placement)
         if not self._has_described:
             self._has_described = True
+            count, trained = placement["parameters"], placement["trained_parameters"]
+            of_which = f", of which {trained:,} train ({trained / count:.2%})" if trained < count else ""
             say(
-                f"Model: {placement['parameters']:,} parameters. Mesh {placement['mesh_shape']} "
+                f"Model: {count:,} parameters{of_which}. Mesh {placement['mesh_shape']} "
                 f"({placement['backend']}), layout {placement['layout'] or 'none'}."
             )
 

@@ -16,10 +16,9 @@ from mtf_bert.storage import files
 from mtf_bert.storage.run_folder import RunFolder
 from mtf_bert.tokenization.vocabulary import Vocabulary
 from mtf_bert.tokenization.vocabulary_files import read_vocabulary
-from mtf_bert.weights.finding import open_source, with_vocabulary
+from mtf_bert.weights.finding import open_run, open_source, with_vocabulary
 from mtf_bert.weights.resizing import with_more_positions, with_new_vocabulary
 from mtf_bert.weights.source import Source
-from mtf_bert.weights.tensorflow_formats import run_source
 
 # These change no weight's shape or meaning.
 _FREE_TO_CHANGE = ("dropout_prob", "initializer_range", "moe_capacity_factor", "moe_loss_coef", "family")
@@ -41,14 +40,14 @@ def _with_optimizer_state(source: Source, optimizer: str) -> Source:
     theirs = described["settings"]["optimizer"]
     if theirs != optimizer and {theirs, optimizer} != {"adam", "lamb"}:
         raise UserError(f"--init_optimizer: {source.name} has the state of {theirs}. Use that --optimizer.")
-    return run_source(folder, source.name, with_state=True)
+    return open_run(folder, source.name, with_state=True)
 
 
 def open_weights(run: Request[Any]) -> Source | None:
     """Returns the run's own checkpoint, or else --init_checkpoint. It may download, so quick checks come before it."""
     settings = run.settings
     if run.saved_step:
-        return run_source(run.folder, run.folder.checkpoint(run.saved_step))
+        return open_run(run.folder, run.folder.checkpoint(run.saved_step))
     if not settings.init_checkpoint:
         return None
     source = open_source(settings.init_checkpoint, run.asked_config)

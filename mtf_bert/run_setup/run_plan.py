@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from mtf_bert import __version__, world
 from mtf_bert.config.declare import declared
+from mtf_bert.config.lora import Lora
 from mtf_bert.messages import UserError, say
 from mtf_bert.run_setup import resuming
 from mtf_bert.run_setup.request import Request, S
@@ -17,7 +18,8 @@ from mtf_bert.run_setup.resolution import Model
 from mtf_bert.storage import checkpoints, files, logs, run_folder
 from mtf_bert.tokenization.vocabulary import Vocabulary
 from mtf_bert.tokenization.vocabulary_files import TOKENIZER, read_tokens, stored_form
-from mtf_bert.weights.tensorflow_formats import run_source
+from mtf_bert.weights import adapters
+from mtf_bert.weights.finding import open_run
 
 _PACKAGES = ("mesh-tensorflow", "tensorflow", "tensorflow-cpu", "tensorflow-tpu", "jax", "numpy", "tokenizers")
 
@@ -33,6 +35,12 @@ class RunPlan(Request[S]):
         resolved = run.with_settings(max_seq_length=model.max_seq_length)
         return cls(**vars(resolved), model=model, steps=steps, warmup_steps=warmup_steps)
 
+    @property
+    def lora(self) -> Lora | None:
+        """Without --lora_rank, a source's adapter is merged into its weights."""
+        source = self.model.source
+        return source.adapter.lora if source and source.adapter and getattr(self.settings, "lora_rank", None) else None
+
     def resumed(self) -> Self:
         """Returns the plan resumed from the newest intact checkpoint, or from the one asked for. It may be slow."""
         folder, asked = self.folder, self.asked_return
@@ -44,7 +52,7 @@ class RunPlan(Request[S]):
             self.model.source,
         )
         if self._go_back(step):
-            source = run_source(folder, folder.checkpoint(step))
+            source = open_run(folder, folder.checkpoint(step))
         shift = max(self.shifted_batches, -step)  # it was worked out for a later step, if that one is damaged
         return replace(self, saved_step=step, shifted_batches=shift, model=self.model._replace(source=source))
 
@@ -95,8 +103,10 @@ class RunPlan(Request[S]):
             more["thresholds"] = fitted
         if source and source.commit:
             more["source"] = {"name": source.name, "commit": source.commit}
-        elif self.saved_step and "source" in self.description:
-            more["source"] = self.description["source"]
+        if self.saved_step:
+            more |= {key: self.description[key] for key in ("source", "lora") if key in self.description}
+        elif self.lora and source and source.adapter:
+            more["lora"] = adapters.described(source.adapter)
         folder.describe(
             task=self.job,
             users_files=sorted(theirs),

@@ -25,6 +25,7 @@ def program_of(workload: Workload, backend: Backend, folder: str = "") -> Progra
         precision=workload.precision,
         batching=Batching(workload.num_accumulation_steps),
         recompute=workload.recompute,
+        lora=workload.lora,
     )
 
 

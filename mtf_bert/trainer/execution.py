@@ -82,6 +82,7 @@ def _program(run: RunPlan[Any], task: Task, backend: Backend, machine: Machine, 
         recompute=settings.recompute,
         local_start=bool(getattr(settings, "local_start", False)),
         peak_flops=machine.peak_flops(settings.precision, backend.plan.size),
+        lora=run.lora,
     )
 
 
@@ -111,7 +112,7 @@ def execute(
             require_tensorflows(path)
     if settings.verbose_logging:
         tf2.get_logger().setLevel("INFO")
-    workload = replace(workload_of(settings, run.model.config, task), segments=segments)
+    workload = replace(workload_of(settings, run.model.config, task), segments=segments, lora=run.lora)
     monitor = None
     if world.current().index == 0:
         monitor = Monitor(run.folder, run.steps, settings.log_every_steps, run.started, settings.profile_step)

@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
@@ -16,6 +17,8 @@ from mtf_bert.storage import files, run_folder
 from mtf_bert.storage.run_folder import RunFolder
 from mtf_bert.storage.structured import read_json
 from mtf_bert.tokenization.vocabulary_files import read_vocabulary
+from mtf_bert.weights.adapters import with_base
+from mtf_bert.weights.hugging_face import peft
 from mtf_bert.weights.hugging_face.finder import WEIGHTS, WEIGHTS_INDEX, Hub, in_folder
 from mtf_bert.weights.hugging_face.read_model import hugging_face_source
 from mtf_bert.weights.hugging_face.sentence_modules import MODULES
@@ -37,14 +40,33 @@ def _only_or_latest_checkpoint(folder: str) -> str | None:
     return RunFolder(folder).latest_checkpoint()
 
 
+def open_run(folder: RunFolder, prefix: str, with_state: bool = False) -> Source:
+    """Returns a run's checkpoint as a whole model, with any adapters merged into their base."""
+    source, lora = run_source(folder, prefix, with_state), (folder.description() or {}).get("lora")
+    return with_base(source, lora, folder.file(run_folder.DESCRIPTION), open_source) if lora else source
+
+
+def _open_base(name: str) -> Source:
+    """An adapter that named itself, or a ring of them, would be opened for ever."""
+    if files.is_folder(name) and _is_adapter(files.names_in(name)):
+        raise UserError(f"{name} is an adapter too. Merge it: mtf-bert convert BASE DEST --to huggingface.")
+    return _find(name, None, may_be_adapter=False)
+
+
+def _is_adapter(names: Collection[str]) -> bool:
+    return peft.CONFIG in names and not {*_WEIGHT_FILES} & set(names)
+
+
 def _in_folder(folder: str, config: BertConfig | None) -> Source:
     run, names = RunFolder(folder), files.names_in(folder)
     if run.description():
         if prefix := run.latest_checkpoint():
-            return run_source(run, prefix)
+            return open_run(run, prefix)
         raise UserError(f"the run in {folder} has saved no checkpoint yet.")
     if ONNX_DESCRIPTION in names:
         raise UserError(f"{folder} is an ONNX export, which can only be run. Name the model that it was made from.")
+    if _is_adapter(names):
+        return peft.adapter_source(folder, in_folder(folder), _open_base)
     if ("config.json" in names and run_folder.CONFIG not in names) or {*_WEIGHT_FILES, MODULES} & set(names):
         return hugging_face_source(folder, in_folder(folder))
     if prefix := _only_or_latest_checkpoint(folder):
@@ -67,7 +89,7 @@ def open_source(name: str, config: BertConfig | None = None) -> Source:
     return replace(source, tensors=tensors)
 
 
-def _find(name: str, config: BertConfig | None) -> Source:
+def _find(name: str, config: BertConfig | None, may_be_adapter: bool = True) -> Source:
     path = files.absolute(name)
     folder, last = os.path.split(path)
     if files.is_folder(path):
@@ -77,10 +99,10 @@ def _find(name: str, config: BertConfig | None) -> Source:
     prefix = _PART_OF_A_CHECKPOINT.sub("", path)
     if files.exists(f"{prefix}.index"):
         run = RunFolder(folder)
-        return run_source(run, prefix) if run.description() else foreign_source(folder, prefix, config)
+        return open_run(run, prefix) if run.description() else foreign_source(folder, prefix, config)
     if last == "best" and (run := RunFolder(folder)).description():
         if best := run.best_checkpoint():
-            return run_source(run, best)
+            return open_run(run, best)
         raise UserError(f"the run in {folder} keeps no best checkpoint. Train with --best_metric, or name {folder}.")
     if files.exists(path):
         raise UserError(
@@ -88,7 +110,9 @@ def _find(name: str, config: BertConfig | None) -> Source:
         )
     if _HUB_NAME.fullmatch(name) and ".ckpt" not in name and last != "latest":
         hub = Hub(name)
-        return replace(hugging_face_source(name, hub), commit=hub.commit)
+        is_adapter = may_be_adapter and hub.has_only(peft.CONFIG, "config.json")
+        source = peft.adapter_source(name, hub, _open_base) if is_adapter else hugging_face_source(name, hub)
+        return replace(source, commit=hub.commit)
     raise UserError(f"there is no run folder, model folder or checkpoint at {name}. Check the path.")
 
 

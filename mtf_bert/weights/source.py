@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.config.embedder import Embedder
 from mtf_bert.config.heads import Head
+from mtf_bert.config.lora import Lora
 from mtf_bert.families.stored import Stored
 from mtf_bert.messages import UserError
 from mtf_bert.tokenization.vocabulary import Vocabulary
@@ -44,6 +45,16 @@ class OwnTask(NamedTuple):
     """Zeros, of the type and size that each feature had in training."""
 
 
+class Adapter(NamedTuple):
+    """The two parts of a model that was trained with LoRA."""
+
+    lora: Lora
+    base_name: str
+    base: Callable[[], Mapping[str, Stored]]
+    own: Callable[[], Mapping[str, Stored]]
+    """The thin matrices, and whatever was trained whole."""
+
+
 @dataclass(frozen=True)
 class Source:
     name: str
@@ -66,12 +77,14 @@ class Source:
     """Keys of its config.json that a converted model keeps, whether or not they matter here."""
     commit: str | None = None
     """The commit on the hub that it was read from."""
+    adapter: Adapter | None = None
+    """Its `tensors` have the adapter merged in, unless a run is to go on training it."""
 
     def required_embedder(self) -> Embedder:
-        """Returns its own way of embedding, or else mean pooling."""
+        """Returns its own way of embedding, or else the mean. In a causal model only the last token sees all."""
         if self.embedder_fault:
             raise UserError(self.embedder_fault)
-        return self.embedder or Embedder()
+        return self.embedder or Embedder(pooling=("lasttoken" if self.config.causal_attention else "mean",))
 
     def required_vocabulary(self) -> Vocabulary:
         if self.vocabulary is None:

@@ -52,6 +52,8 @@ class WantedWeights(NamedTuple):
     """The optimizer's, which a source may have."""
     extra_encoders: Sequence[tuple[ExtraEncoder, Sequence[Weight]]] = ()
     is_for_training: bool = False
+    frozen: Collection[str] = ()
+    """Those that always come from LoRA's base, and that no checkpoint holds."""
 
     def without_graph(self) -> "WantedWeights":
         """Keeps only the variables' shapes, which is enough for all but `feed`."""

@@ -68,9 +68,9 @@ def test_a_llamas_states_whichever_side_it_pads():
     with torch.no_grad():
         states = peer.AutoModel.from_pretrained(name, dtype=torch.float32).eval()(**inputs).last_hidden_state
     with load(name, "all:2", "num_heads:all") as model:  # 9 heads in 3 groups
-        encoded = model.encode(texts)
+        encoded, vectors = model.encode(texts), model.embed(texts)
     is_ours, is_theirs = encoded.input_mask == 1, inputs["attention_mask"] == 1
     assert_array_equal(encoded.input_ids[is_ours], inputs["input_ids"][is_theirs])
     print(f"{name}: largest difference {abs(encoded.sequence_output[is_ours] - states[is_theirs].numpy()).max():.1e}")
     assert_allclose(encoded.sequence_output[is_ours], states[is_theirs], atol=1e-3)
-    assert_allclose(encoded.pooled_output, states[:, -1], atol=1e-3)
+    assert_allclose(vectors, states[:, -1], atol=1e-3)

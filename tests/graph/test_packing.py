@@ -36,7 +36,11 @@ def loss_and_gradients(ids, mask, mesh_impl=None, pooled=False, variant=(), **op
         tensors = {k: tensor(mesh, v, "batch seq") if isinstance(v, np.ndarray) else v for k, v in options.items()}
         weights = tensor(mesh, mask, "batch seq")
         model = BertModel(
-            BertConfig(**CONFIG | dropout | dict(variant)), True, tensor(mesh, ids, "batch seq"), weights, **tensors
+            BertConfig(**CONFIG | dropout).replace(**dict(variant)),
+            True,
+            tensor(mesh, ids, "batch seq"),
+            weights,
+            **tensors,
         )
         loss = mtf.reduce_sum(mtf.sin(model.get_sequence_output()) * mtf.to_float(weights))
         loss += mtf.reduce_sum(model.get_pooled_output()) * float(pooled)

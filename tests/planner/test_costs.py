@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from mtf_bert import BertConfig
+from mtf_bert.config.lora import Lora
 from mtf_bert.hardware.machines import find_machine
 from mtf_bert.layout.plan import make_plan
 from mtf_bert.objectives.adversarial import Adversarial, TeacherSettings
@@ -21,6 +22,7 @@ LOCAL = {"attention_pattern": "local,global", "attention_window": 2, "num_blocks
 LONG = {"max_seq_length": 1088, "train_batch_size": 2, "objective": "tagging"}
 TAUGHT = Adversarial(TeacherSettings(0.5, 1e-3), MaskedLM.of({}))
 SPLIT = {"split_weights": True}
+LORA = {"objective": "classification", "lora": Lora(4, 8, ("query", "output"))}
 BASE = make_workload(config=BertConfig.preset("base"))
 GPU = find_machine("a100")[0]
 
@@ -56,6 +58,8 @@ def slow(*values):
         slow("all:2", "megatron", T5_LIKE, {"task": TAUGHT, "max_predictions_per_seq": 20}),
         slow("b:2,m:2", None, {"num_blocks": 3}, {"freeze": ("embeddings", "block_0")}),
         slow("all:2", None, {}, SPLIT | {"precision": "bfloat16"}),
+        slow("b:2,m:2", None, {"num_blocks": 3}, LORA),
+        slow("all:2", None, {"num_blocks": 3}, LORA | SPLIT | {"precision": "bfloat16"}),
         slow("b:1,m:2", "sequence_parallel", {}, {}),
         slow("all:2", "seq:all", LOCAL, {"objective": "tagging"}),
         *(slow("all:2", f"{name}:all", {}, {}) for name in ("hidden", "seq", "memory_seq", "attention_head")),

@@ -70,6 +70,7 @@ _NO_TEXT = {"corpus": None, "held_out_fraction": None, "num_processes": None}
 _NO_FILES = {"train_file": None, "eval_file": None}
 _WIDE = {"train_file": "wide.jsonl", "eval_file": None}
 _BEST = {"best_metric": "eval_loss", "steps_per_eval": 1}
+_FROM_SOURCE = {"init_checkpoint": "source", "bert_config_file": None}
 _MARGIN = {"coref_stages": "max_margin"}
 
 SHARED = {
@@ -104,6 +105,9 @@ SHARED = {
     "min_lr_ratio": case("table", 0.5),
     "layerwise_lr_decay": case("table", 0.5),
     "scale_lr": case("table", True, mesh_shape="all:2"),
+    "lora_rank": case("table", 2, **_FROM_SOURCE),
+    "lora_alpha": case("table", 9, lora_rank=2, **_FROM_SOURCE),
+    "lora_targets": case("table", "key", lora_rank=2, **_FROM_SOURCE),
     "freeze": case("table", "embeddings"),
     "max_optimized_variable_size": case("table", 100),
     "steps_per_eval": case("table", 2),

@@ -145,7 +145,8 @@ class _EmbeddingHeads(HeadRules):
         """Any encoder embeds, so there is always a head to go on from."""
         embedder = source.required_embedder()
         own = {name: head for name, head in source.heads.items() if head.embedder}
-        return own or {"embedding": Head("embedding", (), embedder=embedder if source.embedder else _NEW)}
+        embedder = embedder if source.embedder else replace(_NEW, pooling=embedder.pooling)
+        return own or {"embedding": Head("embedding", (), embedder=embedder)}
 
     def summary(self, head: Head) -> str:
         assert head.embedder

@@ -92,6 +92,15 @@ class Hub:
             return name in pretrained.FILES or bool(name == WEIGHTS and self(WEIGHTS_INDEX))
         return False
 
+    def has_only(self, name: str, other: str) -> bool:
+        """Says whether it gives the one file, and not the `other`."""
+        with contextlib.suppress(UserError):
+            if self(other):
+                return False
+        with contextlib.suppress(UserError):
+            return bool(self(name))
+        return False
+
     def converted(self) -> "Hub | None":
         """Returns the pull request in which the hub's own bot converted this commit's weights to safetensors."""
         import huggingface_hub

@@ -56,7 +56,7 @@ def _quantized(path: str, key: str, dtype: object) -> UserError:
     return UserError(f"{path} holds {key} as {dtype}, so it is quantized. Use the model's float weights.")
 
 
-def _in_safetensors(path: str) -> dict[str, Stored]:
+def in_safetensors(path: str) -> dict[str, Stored]:
     import safetensors
 
     try:
@@ -101,7 +101,7 @@ def _require_torch(name: str) -> None:
 
 
 def read_weights(find: Finder, name: str) -> dict[str, Stored]:
-    paths, read_file = _weight_files(find, name, WEIGHTS), _in_safetensors
+    paths, read_file = _weight_files(find, name, WEIGHTS), in_safetensors
     if not paths and isinstance(find, Hub) and (converted := find.converted()):
         paths = _weight_files(converted, name, WEIGHTS)
     if not paths:
@@ -120,13 +120,16 @@ def read_weights(find: Finder, name: str) -> dict[str, Stored]:
     return stored
 
 
-def write_weights(tensors: Mapping[str, Stored], folder: str) -> None:
+def write_weights(tensors: Mapping[str, Stored], folder: str, only_file: str | None = None) -> None:
+    """Writes large models in shards, unless their format has an `only_file`."""
     from safetensors import SafetensorError
     from safetensors.numpy import save_file
 
-    groups = shards(tensors)
+    groups = [dict(tensors)] if only_file else shards(tensors)
     names = (
-        [f"model-{n + 1:05}-of-{len(groups):05}.safetensors" for n in range(len(groups))] if groups[1:] else [WEIGHTS]
+        [f"model-{n + 1:05}-of-{len(groups):05}.safetensors" for n in range(len(groups))]
+        if groups[1:]
+        else [only_file or WEIGHTS]
     )
     for name, group in zip(names, groups, strict=True):
         path = files.join(folder, name)
