@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 from safetensors.numpy import load_file
 
-from mtf_bert import Loss, TaskOutput, UserError, finetune, load
+from mtf_bert import ExtraEncoder, Loss, Pretrained, Task, TaskOutput, UserError, finetune, load
 from mtf_bert.cli.main import mtf_bert
 from mtf_bert.compat import mtf, tf2
 from mtf_bert.config.declare import setting
@@ -20,6 +20,7 @@ from mtf_bert.tasks import registry as tasks
 from mtf_bert.tasks.head_task import HeadTask
 from mtf_bert.tasks.kind import TaskKind
 from tests.support.models import write_model
+from tests.support.samples import saved
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,3 +105,38 @@ def test_a_toy_task_on_a_toy_family(registered, capsys):
 def test_an_unknown_kind_of_head_is_never_taken_for_another():
     with pytest.raises(UserError, match="'count' head, which no known task has"):
         tasks.kind_of_head(Head("count", ("count",)))
+
+
+class Imitation(Task):
+    """Learns a second encoder's pooled output."""
+
+    def __init__(self, teacher):
+        self.teacher = teacher
+
+    def extra_encoders(self, config):
+        return [self.teacher]
+
+    def features(self):
+        return {}
+
+    def encode(self, example, tokenizer):
+        return [tokenizer.row(example)]
+
+    def build(self, inputs, context):
+        own, theirs = (context.encoder(inputs, scope).get_pooled_output() for scope in ("bert", "teacher"))
+        losses = mtf.reduce_mean(mtf.square(own - theirs), reduced_dim=own.shape.dims[1])
+        return TaskOutput({"distance": Loss.of(losses, inputs["is_real"])}, {"taught": theirs})
+
+
+def test_a_frozen_extra_encoder_is_its_own_source_and_stays_so():
+    teacher, texts = write_model("teacher", seed=1, num_blocks=2), ["the cat sat", "on the mat"]
+    task = Imitation(ExtraEncoder("teacher", Pretrained(teacher).config, teacher, is_frozen=True))
+    settings = {"init_checkpoint": write_model("student"), "num_train_steps": 3, "learning_rate": 0.05}
+    run = finetune(task, texts * 4, predict_examples=texts, train_batch_size=8, **settings)
+    with load(teacher) as model:
+        assert_allclose([each["taught"] for each in run.predictions], model.encode(texts).pooled_output, atol=1e-5)
+    with_state = {name.partition("/")[0] for name in saved(run) if name.endswith("adam_m")}
+    assert with_state == {"bert"}
+    wrong = Imitation(ExtraEncoder("teacher", Pretrained("student").config, teacher))
+    with pytest.raises(UserError, match="num_blocks is 1 here and 2 there"):
+        finetune(wrong, texts, **settings)

@@ -1,1 +1,1 @@
-"""Thin commands: flags to settings, a call into `jobs`, and errors without tracebacks."""
+"""Thin commands: flags to settings, one call, and errors without tracebacks."""
