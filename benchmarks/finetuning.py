@@ -1,7 +1,7 @@
 """BERT-Tiny fine-tuned on a mesh of two, beside PyTorch with the same recipe; and our SQuAD and WNUT-17 results.
 
 DATA holds glue/{SST-2,MRPC,STS-B}, squad/{train,dev}-v2.0-excerpt.json and wnut17.
-`--tasks roberta modernbert` gives those two models 200 steps of SST-2.
+`--tasks roberta modernbert` gives those two models 200 steps of SST-2, and `--tasks lora` BERT-Tiny 600, beside PEFT.
 """
 
 import argparse
@@ -42,7 +42,9 @@ def ours_by_default(**settings):
         return mtf_bert.finetune(init_checkpoint=MODEL, output_dir=folder, max_seq_length=LENGTH, **settings).metrics
 
 
-def pytorch(task_name, data_dir, num_train_epochs, seed, model=MODEL, rate=RATE, batch=BATCH, num_train_steps=None):
+def pytorch(
+    task_name, data_dir, num_train_epochs, seed, model=MODEL, rate=RATE, batch=BATCH, num_train_steps=None, lora_rank=0
+):
     import torch
     import transformers
 
@@ -57,6 +59,10 @@ def pytorch(task_name, data_dir, num_train_epochs, seed, model=MODEL, rate=RATE,
     torch.set_flush_denormal(True)  # as TensorFlow does: Adam's moments of rare words decay to them
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(model, num_labels=len(head.labels))
+    if lora_rank:
+        import peft
+
+        model = peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS", r=lora_rank, lora_alpha=2 * lora_rank))
 
     def forward(examples):
         texts = [each.text if each.pair is None else (each.text, each.pair) for each in examples]
@@ -88,7 +94,8 @@ def pytorch(task_name, data_dir, num_train_epochs, seed, model=MODEL, rate=RATE,
     return scores.label_scores(truth, logits.argmax(1), len(head.labels)) | speed
 
 
-def ours_on_one_device(**settings):
+def ours_on_one_device(num_train_epochs, **settings):
+    """The steps decide its length."""
     return ours(mesh_shape="all:1", layout="data_parallel", eval_batch_size=BATCH, **settings)
 
 
@@ -129,6 +136,17 @@ def main():
         }
         rows(
             name, [ours_on_one_device, pytorch], ["accuracy"], seeds, task_name="sst2", data_dir=data / "glue", **recipe
+        )
+    if "lora" in arguments.tasks:
+        recipe = {"rate": 1e-3, "lora_rank": 8, "num_train_steps": 600, "num_train_epochs": 1}
+        rows(
+            "lora",
+            [ours_on_one_device, pytorch],
+            ["accuracy"],
+            seeds,
+            task_name="sst2",
+            data_dir=data / "glue",
+            **recipe,
         )
     if "squad" in arguments.tasks:
         files = {

@@ -32,23 +32,28 @@ def peak(process):
     return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]) * 1024 / 1e9
 
 
+def run_and_watch(command, count):
+    """Returns the peak of each of a command's processes, in GB."""
+    uncached = os.environ | {"MTF_BERT_CACHE": ""}
+    parent, peaks = psutil.Popen(command, stdout=subprocess.DEVNULL, env=uncached), {}
+    while parent.poll() is None:
+        with contextlib.suppress(psutil.Error, OSError, TypeError):  # one has just ended
+            children = [each for each in parent.children() if "mtf_bert.cluster.child" in each.cmdline()]
+            peaks |= {each.pid: peak(each) for each in (children if count > 1 else [parent])}
+        time.sleep(0.1)
+    if parent.returncode:
+        sys.exit("error: the run failed")
+    return list(peaks.values())
+
+
 def train(model, count):
     """Returns the number of parameters, and each process's peak in GB."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(MODELS[model]))
         flags = [*RUN.split(), f"--output_dir={folder}/run", f"--bert_config_file={folder}/config.json"]
         flags += [f"--train_batch_size={ROWS * count}", *[f"--process_count={count}", "--split_weights"] * (count > 1)]
-        uncached = os.environ | {"MTF_BERT_CACHE": ""}
-        command = [Path(sys.executable).with_name("run_pretraining"), *flags]
-        parent, peaks = psutil.Popen(command, stdout=subprocess.DEVNULL, env=uncached), {}
-        while parent.poll() is None:
-            with contextlib.suppress(psutil.Error, OSError, TypeError):  # one has just ended
-                children = [each for each in parent.children() if "mtf_bert.cluster.child" in each.cmdline()]
-                peaks |= {each.pid: peak(each) for each in (children if count > 1 else [parent])}
-            time.sleep(0.1)
-        if parent.returncode:
-            sys.exit("error: the run failed")
-        return json.loads(Path(folder, "run/placement.json").read_text())["parameters"], list(peaks.values())
+        peaks = run_and_watch([Path(sys.executable).with_name("run_pretraining"), *flags], count)
+        return json.loads(Path(folder, "run/placement.json").read_text())["parameters"], peaks
 
 
 def main():

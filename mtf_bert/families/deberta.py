@@ -84,8 +84,8 @@ class DebertaV2(Family):
         return stored | {name: _as_matrix(each) for name, each in stored.items() if len(each.shape) == 3}
 
     def as_stored(self, named: dict[str, Stored], config: BertConfig) -> dict[str, Stored]:
-        name, width, taps = f"{self.prefix}{_THEIR_CONVOLUTION}.weight", config.d_model, config.convolution_size
-        if name not in named:
+        width, taps = config.d_model, config.convolution_size
+        if not (name := next((name for name in named if name.endswith(f"{_THEIR_CONVOLUTION}.weight")), None)):
             return named
         return named | {
             name: named[name].changed(

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mtf_bert.config.bert_config import BertConfig
+from mtf_bert.config.foreign_keys import require_values
 from mtf_bert.config.variable_names import POOLER, TRANSFORM
 from mtf_bert.families.naming import ATTENTION, FEEDFORWARD
 from mtf_bert.families.rotary_family import ROTARY_BLOCK, RotaryFamily
@@ -22,9 +23,10 @@ _OLDER_KEYS = {
     "rotary_emb_base": "rope_theta",
 }
 _OFF = """
-    causal mlp_fc1_bias mlp_fc2_bias moe_every_n_layers num_experts parallel_block prenorm qkv_proj_bias
-    rotary_emb_interleaved rotary_emb_scale_base scale_attn_by_inverse_layer_idx use_rms_norm
+    causal mlp_fc1_bias mlp_fc2_bias parallel_block prenorm qkv_proj_bias rotary_emb_interleaved
+    scale_attn_by_inverse_layer_idx use_rms_norm
 """.split()  # noqa: SIM905
+_UNSET = ("moe_every_n_layers", "num_experts", "rotary_emb_scale_base")
 _HARMLESS = """
     dense_seq_output embd_pdrop fused_bias_fc fused_dropout_add_ln n_positions pad_vocab_size_multiple
     parallel_block_tied_norm reorder_and_upcast_attn summary_activation summary_first_dropout summary_proj_to_labels
@@ -47,7 +49,7 @@ class NomicBert(RotaryFamily):
         "rotary_emb_fraction": 1.0,
         "scale_attn_weights": True,
     }
-    other_keys = (*_OLDER_KEYS, *_HARMLESS, "rotary_scaling_factor")
+    other_keys = (*_OLDER_KEYS, *_HARMLESS, *_UNSET, "rotary_scaling_factor")
     encoder = {
         "bert/embeddings/layer_norm": "emb_ln",
         **{ATTENTION + name: "encoder.layers.{}.attn.Wqkv" for name in ("query", "key", "value")},
@@ -62,6 +64,7 @@ class NomicBert(RotaryFamily):
     outside = {TRANSFORM + name: f"cls.predictions.transform.{name}" for name in ("dense", "layer_norm")}
 
     def to_config(self, keys: Mapping[str, Any]) -> dict[str, Any]:
+        require_values(keys, dict.fromkeys(_UNSET, 0), "the config")
         older = {name: keys[key] for key, name in _OLDER_KEYS.items() if keys.get(key) is not None}
         if keys.get("rotary_scaling_factor") and not keys.get("rope_parameters"):
             older["rope_scaling"] = {"rope_type": "dynamic", "factor": keys["rotary_scaling_factor"]}
@@ -71,6 +74,8 @@ class NomicBert(RotaryFamily):
         """Text Embeddings Inference reads the older keys."""
         keys = super().to_keys(config)
         keys |= {key: keys[name] for key, name in _OLDER_KEYS.items()}
+        if config.rope_type == "dynamic":
+            keys["rotary_scaling_factor"] = config.rope_factor
         return keys | self.only_values | {"n_positions": config.max_position_embeddings, "head_dim": config.head_size}
 
     def as_named(self, stored: dict[str, Stored], keys: Mapping[str, Any]) -> dict[str, Stored]:

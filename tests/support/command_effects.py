@@ -203,8 +203,8 @@ def _export(call):
 
 
 def _convert(call):
-    config = {"huggingface": "config.json", "google": "bert_config.json"}[call.flags["to"]]
-    assert Path(call.words[1], config).exists()
+    config = {"huggingface": "config.json", "google": "bert_config.json", "peft": "adapter_config.json"}
+    assert Path(call.words[1], config[call.flags["to"]]).exists()
     _same_model(call)
 
 

@@ -11,8 +11,10 @@ import pytest
 
 from mtf_bert.config.embedder import Embedder
 from mtf_bert.config.heads import Head
+from mtf_bert.families.rotary_family import ROTARY_BLOCK
+from mtf_bert.weights.finding import open_source
 from mtf_bert.weights.hugging_face.write_model import write_hugging_face
-from tests.support.models import MODERN, random_source, write_model
+from tests.support.models import DEBERTA, MODERN, QWEN, random_source, write_model
 
 ROUTER = "architectures model_type max_position_embeddings pad_token_id vocab_size"
 SIZES = "hidden_size num_hidden_layers num_attention_heads intermediate_size initializer_range"
@@ -22,6 +24,11 @@ MODERN_BERT = f"""
     sep_token_id global_rope_theta attention_bias attention_dropout global_attn_every_n_layers local_attention
     local_rope_theta classifier_activation
 """
+NOMIC = """
+    prenorm rotary_emb_fraction qkv_proj_bias rotary_emb_base rotary_emb_interleaved mlp_fc1_bias mlp_fc2_bias n_embd
+    n_head n_inner n_layer n_positions activation_function type_vocab_size layer_norm_epsilon
+"""
+LLAMA = f"{SIZES} num_key_value_heads hidden_act rms_norm_eps rope_theta"
 FAMILIES = {
     "bert": ({}, f"{BERT} type_vocab_size"),
     "roberta": ({"position_offset": 1, "type_vocab_size": 1}, f"{BERT} type_vocab_size"),
@@ -31,6 +38,17 @@ FAMILIES = {
         f"{BERT} attention_probs_dropout_prob relative_attention_num_buckets",
     ),
     "modernbert": (MODERN, MODERN_BERT),
+    "deberta-v2": (
+        DEBERTA,
+        f"{BERT} type_vocab_size relative_attention max_relative_positions position_biased_input pos_att_type",
+    ),
+    "gte": (
+        ROTARY_BLOCK | {"block_biases": "not_widening", "family": "gte"},
+        f"{BERT} type_vocab_size layer_norm_type position_embedding_type rope_theta",
+    ),
+    "nomic_bert": (ROTARY_BLOCK | {"block_biases": "none", "hidden_act": "silu", "family": "nomic_bert"}, NOMIC),
+    "llama": (QWEN | {"family": "llama", "normalize_queries_keys": False}, LLAMA),
+    "qwen3": (QWEN, f"{LLAMA} attention_bias use_sliding_window eos_token_id"),
 }
 
 
@@ -42,7 +60,9 @@ def missing(file, names):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_an_embedder(family):
     changes, required = FAMILIES[family]
-    write_hugging_face(replace(random_source(**changes), embedder=Embedder()), ".")
+    source = replace(random_source(**changes), embedder=Embedder())
+    write_hugging_face(source, ".")
+    assert open_source(".").config.position_signal == source.config.position_signal
     assert json.loads(Path("config.json").read_text())["model_type"] == family
     assert not missing("config.json", f"{ROUTER} {required}")
     assert not missing("1_Pooling/config.json", "pooling_mode_cls_token pooling_mode_mean_tokens")

@@ -12,6 +12,8 @@ def server_keys(model_type: str, vocabulary: Vocabulary | None, head: Head | Non
     keys: dict[str, Any] = {}
     if model_type == "mpnet":
         keys["relative_attention_num_buckets"] = DISTANCE_BUCKETS
+    if model_type == "qwen3" and vocabulary:
+        keys["eos_token_id"] = (*vocabulary.template.after, vocabulary.pad_id)[0]
     if model_type == "modernbert":
         keys["initializer_cutoff_factor"] = 2.0
         if vocabulary and vocabulary.template.is_berts:

@@ -94,6 +94,7 @@ def write_hugging_face(source: Source, folder: str) -> list[str]:
     named = [name for name in tensors if naming.their_name(name)]
     ending, unwanted = _architecture(family, head if in_class else None, named)
     kept = {name: tensors[name] for name in named if not name.startswith(unwanted)}
+    naming = family.naming(in_class, has_prefix=ending != "Model")  # as `transformers` saves it, and servers expect
     theirs = naming.to_theirs(kept, weight_records(config, in_class))
     if DECODER in kept and WORD_BIAS in kept:  # untied, the decoder has a bias of its own too
         theirs[f"{family.decoder}.bias"] = theirs[family.word_bias]
