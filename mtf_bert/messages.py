@@ -5,7 +5,7 @@ import difflib
 import signal
 import sys
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, TextIO
 
@@ -127,6 +127,16 @@ def printable(text: str, limit: int = 40) -> str:
         return ascii(letter)[1:-1] if is_control else letter
 
     return "".join(map(shown, text[:limit])) + ("..." if len(text) > limit else "")
+
+
+def aligned(rows: Sequence[Sequence[str]], left: Container[int] = (0,)) -> str:
+    """Returns a table, with the columns whose numbers are in `left` flush left and the others flush right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = (
+        "  ".join(cell.ljust(widths[n]) if n in left else cell.rjust(widths[n]) for n, cell in enumerate(row))
+        for row in rows
+    )
+    return "\n".join(line.rstrip() for line in lines)
 
 
 def suggest(word: str, choices: Iterable[str], prefix: str = "") -> str:

@@ -37,7 +37,7 @@ from tests.support.coreference import write_documents
 from tests.support.finetuning import sentences, write_conll, write_squad
 from tests.support.models import write_model
 from tests.support.python_blocks import HUB_NAME, LOCAL_MODEL, python_blocks, run_block
-from tests.support.retrieval import triplets
+from tests.support.retrieval import triplets, write_collection
 from tests.support.samples import ROOT, make_corpus, write_config
 from tools import api_reference
 
@@ -52,6 +52,7 @@ SMALLER = {
     "--vocab_size": "300",
 }
 SMALLER_MESHES = {"b:8,m:4": "b:2,m:2", "v3-32": "v3-4"}
+CROSS_ENCODERS = {"cross-encoder/ms-marco-MiniLM-L6-v2": "reranker", "cross-encoder/nli-deberta-v3-xsmall": "nli"}
 NEEDS_HARDWARE = {"--use_tpu", "gpu", "--coordinator"}  # other tests run these, or stand-ins
 
 
@@ -88,6 +89,7 @@ def at_small_size(words):
         SMALLER.get(before, SMALLER_MESHES.get(word, word)) for before, word in zip(["", *words], words, strict=False)
     ]
     words = [LOCAL_MODEL if HUB_NAME.match(word) else word for word in words]
+    words = [CROSS_ENCODERS.get(word, word) for word in words]
     words = ["tuned" if word.startswith("distilbert/") else word for word in words]
     return with_few_steps(words) if words[0].startswith(("run_", "finetune")) else words
 
@@ -200,6 +202,10 @@ def test_every_command_runs(page, run_command):
     if page.stem == "coreference":
         for name in ("train", "dev", "test"):
             write_documents(f"{name}.conll", 4)
+    if page.stem == "predicting":
+        write_model("nli", {"classifier": Head("classification", ("contradiction", "entailment"))})
+    if page.stem == "evaluating":
+        write_for_evaluating()
     for words in runnable_commands(page):
         run_command(words)
 
@@ -244,6 +250,25 @@ def test_the_python_of_search():
     check_vectors(page.vectors, 2)
     best, other = page.returned["model.rerank"]
     assert {best["index"], other["index"]} == {0, 1} and best["score"] > other["score"]
+
+
+def write_for_evaluating():
+    write_model("reranker", {"classifier": Head("regression", ("score",))})
+    write_collection("scifact")
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("after_the_readme")
+def test_the_python_of_evaluating():
+    write_for_evaluating()
+    mtf_bert.Pretrained("my_run").export("my_int8", to="onnx", int8=True)
+    page = run_python("evaluating")
+    assert (
+        page.scores["eval_accuracy"]
+        == mtf_bert.finetune(init_checkpoint="my_run", eval_file="dev.csv").metrics["eval_accuracy"]
+    )
+    assert page.returned["shipped.evaluate('dev.csv').differences"].keys() == page.scores.keys() - {"eval_loss"}
+    assert 0 < page.returned["embedder.evaluate"]["eval_ndcg_at_10"] < 1
 
 
 @pytest.mark.usefixtures("after_the_readme")

@@ -17,7 +17,7 @@ _SOURCE = Path(mtf_bert.__file__).parent
 _WIDTH = 100
 _SECTIONS = {
     "Training": ("pretrain", "finetune", "RunResult"),
-    "Using a model": ("load", "Encoder", "Encoded"),
+    "Using a model": ("load", "Encoder", "Encoded", "Evaluation", "Difference"),
     "Your own task": ("Task", "TaskOutput", "Loss", "ExtraEncoder", "Context", "Tokenizer", "Trained"),
     "Your own graph": (
         "BertConfig",
@@ -33,6 +33,8 @@ _SECTIONS = {
 _HANDED_TO_USERS = {
     "Encoder": "serving.encoder",
     "Encoded": "serving.encoder",
+    "Evaluation": "serving.bootstrap",
+    "Difference": "serving.bootstrap",
     "Context": "graph.context",
     "Tokenizer": "tokenization.tokenizer",
     "Trained": "graph.task",

@@ -189,6 +189,14 @@ SUBCOMMANDS = {
         example="mtf-bert embed sentence-transformers/all-MiniLM-L6-v2 --input texts.txt --output vectors.npy",
         first="input output text_column prompt_name",
     ),
+    "evaluate": Command(
+        "Score sources on labelled data, and compare each with the first.",
+        registry.with_evaluation_settings(using.EvaluateSettings),
+        _job("comparing", "evaluate"),
+        ("SOURCE", "[SOURCE ...]"),
+        example="mtf-bert evaluate my_run my_export --eval_file dev.csv",
+        first="eval_file output task_name text_column label_column labels",
+    ),
     "score": Command(
         "Score predictions, in percent: squad DATA PREDICTIONS, or coref KEY RESPONSE.",
         NoSettings,

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from mtf_bert.config.declare import BOOLEANS, Setting, declared, spellings
-from mtf_bert.messages import UserError, quote, suggest, warn
+from mtf_bert.config.transformers_flags import suggest_setting
+from mtf_bert.messages import UserError, quote, warn
 
 CONFIG = Setting("A YAML file of these same settings. Flags win.", name="config")
 
@@ -27,7 +28,7 @@ def parse_flags(cls: Any, arguments: Sequence[str]) -> tuple[dict[str, Any], lis
             given[negated.name] = False
             continue
         if name not in known:
-            raise UserError(f"unknown flag {quote('--' + flag)}.{suggest(name, known, '--')} See --help.")
+            raise UserError(f"unknown flag {quote('--' + flag)}.{suggest_setting(name, known, '--')} See --help.")
         each = known[name]
         values = [value] if has_value else []
         if each.kind is bool and not values:

@@ -13,8 +13,11 @@ FIRST = "Most used"
 # Each group has the classes that declare its flags, and a pattern for flags of those classes that hold a mixture.
 # A class that is not here gives its flags a group of its own name.
 _GROUPS = {
-    "Data": ("File Benchmark HeldOut Task Finetune Column Table Corpus Record", r"input_|shuffle_size|single_pass"),
-    "Classes": ("Class Threshold", ""),
+    "Data": (
+        "EvalData File Benchmark HeldOut Task Finetune Column Table Corpus Record",
+        r"input_|shuffle_size|single_pass",
+    ),
+    "Classes": ("Class Threshold ZeroShot", ""),
     "Text and vocabulary": ("Text VocabularyKind Window LongText", r"vocab_|max_seq_length"),
     "Model": ("Source Load", r"bert_config|init_|resize|local_start"),
     "Training": ("Run Epoch", r"num_(train|warmup)_|mode$"),
@@ -27,7 +30,7 @@ _GROUPS = {
     "Devices": ("Layout Mesh", ""),
     "Question answering": ("Answer", ""),
     "Coreference": ("Mention Coreference", ""),
-    "Embedding": ("Embedding Vector", ""),
+    "Embedding": ("Embedding Similarity Vector", ""),
 }
 _MIXED = ("Run", "Epoch", "Pretrain", "Source", "Load")
 

@@ -39,7 +39,7 @@ def after_finetuning(folder: RunFolder) -> Iterator[str]:
     if not (heads and folder.saved_step()):
         return
     if len(heads) == 1 and not files.exists(folder.file(run_folder.EVAL_RESULTS)):
-        yield f"mtf-bert finetune --output_dir {path} --do_eval --eval_file my_dev_set   # score it"
+        yield f"mtf-bert evaluate {source} --eval_file my_dev_set   # score it"
     for name, head in heads.items():
         usage = registry.kind_of_head(head).heads.usage
         usage = (

@@ -5,12 +5,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from mtf_bert.commands import streams
 from mtf_bert.commands.kept_columns import KeptColumns
 from mtf_bert.config.declare import declared, make_settings
 from mtf_bert.config.finetuning import LongTextSettings
 from mtf_bert.config.mesh import LayoutSettings
-from mtf_bert.config.using import FillMaskSettings, LoadSettings, PredictSettings, SourceSettings
+from mtf_bert.config.using import FillMaskSettings, LoadSettings, PredictSettings, SourceSettings, ZeroShotSettings
 from mtf_bert.families.registry import read_config
 from mtf_bert.graph.task import Task
 from mtf_bert.layout.plan import make_plan
@@ -26,7 +28,8 @@ from mtf_bert.tasks import own_task
 from mtf_bert.tasks.kind import TaskKind, json_lines
 from mtf_bert.tasks.reading import table_inputs
 from mtf_bert.tasks.registry import KINDS, kind_of_file, kind_of_head, with_task_options
-from mtf_bert.text.inputs import InferenceInput
+from mtf_bert.tasks.zero_shot import Candidates
+from mtf_bert.text.inputs import InferenceInput, stream_inputs
 from mtf_bert.text.tables import MAX_LINE_CHARACTERS
 from mtf_bert.text.unsupported import refuse_lookalikes
 from mtf_bert.tokenization.tokenizer import LostText, Tokenizer
@@ -80,11 +83,13 @@ def _with_engine(source: Source, settings: LoadSettings) -> tuple[Source, Engine
     return source, OneProcessEngine(MeshEngine(source, settings))
 
 
-def open_encoder(source: Source, settings: LoadSettings, lost: LostText, task: Task | None = None) -> StagedEncoder:
+def open_encoder(
+    source: Source, settings: LoadSettings, lost: LostText | None = None, task: Task | None = None
+) -> StagedEncoder:
     return StagedEncoder(*_with_engine(source, settings), settings.max_seq_length, lost, task)
 
 
-def _refuse_onnx(source: Source) -> None:
+def refuse_onnx(source: Source) -> None:
     if is_onnx_export(source.name):
         raise UserError(f"{source.name} is an ONNX export, which can't run a task of your own. Name the task's run.")
 
@@ -105,7 +110,7 @@ def load(
     parsed = make_settings(LoadSettings, {"mesh_shape": mesh_shape, "layout": layout, **settings})
     found = checked_source(source, parsed)
     if task is not None:
-        _refuse_onnx(found)
+        refuse_onnx(found)
         task = own_task.with_features(found, task)
     return Encoder(*_with_engine(found, parsed), parsed.max_seq_length, task=task)
 
@@ -126,8 +131,13 @@ def predict(source_name: str, **given: Any) -> None:
     settings = make_settings(with_task_options(PredictSettings), given)
     streams.require_new(settings.output)
     source, path, task = checked_source(source_name, settings), settings.predict_file or STANDARD_INPUT, None
+    if settings.candidate_labels:
+        _classify(source, path, settings)
+        return
+    if idle := _first_changed(settings, declared(ZeroShotSettings)):
+        raise UserError(f"--{idle} has no effect here: it needs --candidate_labels. Leave it out.")
     if settings.task:
-        _refuse_onnx(source)
+        refuse_onnx(source)
         if idle := _first_changed(settings, ["head", *declared(with_task_options(LongTextSettings))]):
             raise UserError(f"--{idle} is for the built-in tasks. Leave it out with --task.")
         task = own_task.with_features(source, load_task(settings.task))
@@ -154,6 +164,29 @@ def predict(source_name: str, **given: Any) -> None:
             examples, cells = zip(*piece, strict=True)
             lines = list(map(kept.added, cells, predictions))
             write(json_lines(lines) if task else kind.output_text(examples, lines, settings.output or ""))
+    lost.warn("to predict", "Raise --max_seq_length")
+
+
+def _classify(source: Source, path: str, settings: PredictSettings) -> None:
+    if idle := _first_changed(settings, ["task", "text_pair_column", *declared(with_task_options(LongTextSettings))]):
+        raise UserError(f"--{idle} has no effect with --candidate_labels. Leave it out.")
+    candidates = Candidates.of(
+        source, settings.candidate_labels, settings.hypothesis_template, settings.multi_label, settings.head
+    )
+    kept = KeptColumns(settings.keep_columns, path, candidates.prediction(np.zeros(len(candidates.labels))))
+
+    def read() -> Iterator[InferenceInput]:
+        inputs = stream_inputs(path, settings, settings.encoding, False)
+        return (InferenceInput(example.text, kept.of(cells, number)) for number, (example, cells) in enumerate(inputs))
+
+    stream, lost = streams.Stream(read, streams.is_pipe(path)), LostText()
+    with streams.text_output(settings.output) as write, open_encoder(source, settings, lost) as model:
+        for piece, predictions in stream.results(
+            lambda piece: model.start_classifying([text for text, _ in piece], candidates),
+            "predicting",
+            settings.output,
+        ):
+            write(json_lines(map(kept.added, (each.cells for each in piece), predictions)))
     lost.warn("to predict", "Raise --max_seq_length")
 
 

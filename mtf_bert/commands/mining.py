@@ -2,7 +2,8 @@
 
 import contextlib
 import hashlib
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,23 +22,35 @@ from mtf_bert.text.columns import TITLE, accounting
 from mtf_bert.text.inputs import DOCUMENTS, stream_inputs
 from mtf_bert.text.pairs import read_pairs
 from mtf_bert.text.retrieval import Triplet, passages_in
-from mtf_bert.text.rows import column_key
+from mtf_bert.text.rows import Table, column_key, is_unnamed
 from mtf_bert.text.tables import USUAL_LABEL
 from mtf_bert.tokenization.tokenizer import LostText, Tokenizer
 
+_ABOUT_NEGATIVES = re.compile(r"(^|_)(hard)?neg(ative)?s?(_|\d|$)")
 
-def _read_rows(path: str, settings: MiningSettings) -> tuple[Sequence[Triplet], Sequence[str]]:
-    """Returns the rows, and the documents of their corpus if they have one."""
-    with accounting(settings.ignore_columns, has_labels=True, takes_pairs=True):
+
+def _other_cells(table: Table) -> dict[str, dict[str, Any]]:
+    """Returns, by each row's place, its cells that go into the output. Those about its negatives would be stale."""
+    others = (key for key in table.columns if key not in table.taken and key not in ("anchor", "positive"))
+    table.copied.extend(key for key in others if not (is_unnamed(key) or _ABOUT_NEGATIVES.search(key)))
+    return {
+        table.place(line): {table.name_of(key): cells[key] for key in table.copied if key in cells}
+        for line, cells in table.rows
+    }
+
+
+def _read_rows(path: str, settings: MiningSettings) -> tuple[Sequence[Triplet], Sequence[str], Mapping[str, Any]]:
+    """Returns the rows, the documents of their corpus if they have one, and the `_other_cells` of their table."""
+    with accounting(settings.ignore_columns, has_labels=True, takes_pairs=True) as tables:
         if qrels.is_collection(path):
-            return qrels.read_judged_triplets(path, settings.encoding)
+            return *qrels.read_judged_triplets(path, settings.encoding), {}
         columns = TableSettings(
             text_column=settings.text_column,
             text_pair_column=settings.text_pair_column,
             label_column=(settings.label_column or USUAL_LABEL,),
         )
         rows = read_pairs(path, columns, settings.encoding, needs_triplets=True)
-        return [each for each in rows if isinstance(each, Triplet)], ()
+        return [each for each in rows if isinstance(each, Triplet)], (), _other_cells(tables[-1])
 
 
 def _read_passages(path: str, settings: MiningSettings) -> dict[str, str]:
@@ -80,7 +93,7 @@ def mine_negatives(source_name: str, **given: Any) -> None:
     if not (settings.input and settings.output):
         raise UserError("give a table of anchors and positives with --input, and a new file with --output.")
     streams.require_new(settings.output)
-    rows, corpus = _read_rows(settings.input, settings)
+    rows, corpus, other_cells = _read_rows(settings.input, settings)
     untitled = _read_passages(settings.passages, settings) if settings.passages else {}
     source, lost = checked_source(source_name, settings), LostText()
     measure, candidates = source.required_embedder().similarity, [*passages_in(rows), *corpus, *untitled]
@@ -116,7 +129,8 @@ def mine_negatives(source_name: str, **given: Any) -> None:
             for text in (*each.negatives, *mined[each.anchor]):
                 if keys[text] not in answers[keys[each.anchor]]:
                     negatives.setdefault(keys[text], text)
-            write(json_lines([{"anchor": each.anchor, "positive": each.positive, "negatives": [*negatives.values()]}]))
+            texts = {"anchor": each.anchor, "positive": each.positive, "negatives": [*negatives.values()]}
+            write(json_lines([other_cells.get(each.place, {}) | texts]))
     if short := sum(len(mined[each.anchor]) < settings.negatives for each in rows):
         warn(
             f"{short:,} rows got fewer than {settings.negatives} negatives. "

@@ -13,6 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from mtf_bert.config.effects import Change, FixedIf, Need
+from mtf_bert.config.transformers_flags import suggest_setting
 from mtf_bert.messages import UserError, quote, suggest
 from mtf_bert.storage import files
 from mtf_bert.storage.structured import read_yaml
@@ -179,7 +180,7 @@ def parse_values(cls: Any, given: Mapping[str, Any], *, source: str | None = Non
         each = known.get(plain_key(key))
         if each is None:
             place = f"{source}: " if source else ""
-            raise UserError(f"{place}unknown key {quote(key)}.{suggest(str(key), known)}")
+            raise UserError(f"{place}unknown key {quote(key)}.{suggest_setting(str(key), known)}")
         if value is None:
             continue
         parsed = each.parse(value, f"{source}: {key}" if source else f"--{key}")

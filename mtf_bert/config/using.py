@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from mtf_bert.config.declare import setting
-from mtf_bert.config.finetuning import ColumnSettings, IgnoreSettings
+from mtf_bert.config.finetuning import BenchmarkSettings, ColumnSettings, IgnoreSettings, TableSettings
 from mtf_bert.config.limits import MAX_SEQ_LENGTH
 from mtf_bert.config.mesh import LayoutSettings
 from mtf_bert.config.text import TextSettings
@@ -43,7 +43,18 @@ class OwnTaskSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class PredictSettings(OwnTaskSettings, KeepSettings, ColumnSettings, LoadSettings):
+class ZeroShotSettings:
+    candidate_labels: tuple[str, ...] = setting(
+        (), "Labels to choose from by their names alone, with an entailment model or an embedding model."
+    )
+    hypothesis_template: str | None = setting(
+        None, "The text for a label, which goes in the {}. Default: This example is {}. To embed, the label alone."
+    )
+    multi_label: bool = setting(False, "With an entailment model: judge each of those labels by itself.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictSettings(ZeroShotSettings, OwnTaskSettings, KeepSettings, ColumnSettings, LoadSettings):
     predict_file: str | None = setting(
         None,
         "A table, a file in the task's own format, or one text a line. Default: standard input.",
@@ -56,6 +67,30 @@ class PredictSettings(OwnTaskSettings, KeepSettings, ColumnSettings, LoadSetting
         is_path=True,
     )
     head: str | None = setting(None, "Which head of a multi-task model.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalDataSettings(TableSettings, BenchmarkSettings):
+    """`Encoder.evaluate` takes these, and each kind of task's own."""
+
+    eval_file: str | None = setting(
+        None, "Labelled examples, in any form that fine-tuning reads.", is_path=True, aliases=("dev_file", "input")
+    )
+    task_name: tuple[str, ...] = setting(
+        (),
+        "A GLUE task or xnli; or classification, tagging, squad, coreference, embedding or reranking. "
+        "Default: as the file and the source look.",
+    )
+    head: str | None = setting(None, "Which head of a multi-task model. Default: the one that suits the data.")
+    rerank_top: int = setting(
+        20, "How many of each query's first results a reranker puts in order.", at_least=2, at_most=100
+    )
+    encoding: str | None = setting(None, "Encoding of text files that are not Unicode, such as cp1252.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateSettings(OwnTaskSettings, EvalDataSettings, LoadSettings):
+    output: str | None = setting(None, "A new file, for the scores and their intervals as JSON.", is_path=True)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,6 +15,7 @@ from mtf_bert.executors.executor import Executor
 from mtf_bert.executors.feed import Feed
 from mtf_bert.export.saved_model import write_saved_model
 from mtf_bert.messages import say
+from mtf_bert.reporting.scores import shown_scores
 from mtf_bert.run_setup.run_plan import RunPlan
 from mtf_bert.run_setup.scorer import run_scorer
 from mtf_bert.storage import files, logs, results, run_folder
@@ -210,8 +211,7 @@ class Evaluations:
         with results.editing_origins(folder) as origins:
             folder.write_eval_results({**values, "global_step": step})
             origins[run_folder.EVAL_RESULTS] = scoring.origin(self._run, step)
-        shown = ", ".join(f"{name} {value:.4f}" for name, value in sorted(values.items()))
-        say(f"Evaluation at step {step} on {scoring.data} ({scoring.size}): {shown or 'the task gives no scores'}")
+        say(f"Evaluation at step {step} on {scoring.data} ({scoring.size}):{shown_scores(values)}")
         if self._is_other_data:
             say(f"That is not the run's own evaluation data, so its results are in {folder.path}")
 

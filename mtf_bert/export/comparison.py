@@ -76,7 +76,10 @@ def _report(use: _Use, exact: np.ndarray, found: np.ndarray, int8: bool) -> None
         line, is_changed = f"{line}; their mean cosine is {cosine:.5f}", cosine < _LEAST_COSINE
     say(f"{line}.")
     if int8 and is_changed:
-        warn("int8 may cost this model over half a point of its score. Leave out --int8 if that matters.")
+        warn(
+            "int8 may cost this model over half a point of its score. Leave out --int8 if that matters. To measure it: "
+            "mtf-bert evaluate SOURCE EXPORT --eval_file my_dev_set"
+        )
     elif int8 and count < _FEWEST_TO_JUDGE:
         warn(f"{count} texts are too few to show what int8 costs. Give {_FEWEST_TO_JUDGE} or more with --check_file.")
     elif not int8 and not difference <= _FLOAT_TOLERANCE * max(1, np.abs(exact).max()):

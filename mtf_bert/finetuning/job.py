@@ -10,7 +10,6 @@ from mtf_bert.config.declare import parsed_apart
 from mtf_bert.config.finetuning import FinetuneSettings, TaskSettings
 from mtf_bert.config.lora import Lora
 from mtf_bert.finetuning import batch_sizes, task_settings
-from mtf_bert.finetuning.head_choice import with_heads_of
 from mtf_bert.finetuning.reading import read_problems, tables_in_memory, tasks_asked
 from mtf_bert.layout.backend_choice import plan_for
 from mtf_bert.messages import UserError, say, warn
@@ -19,6 +18,7 @@ from mtf_bert.run_setup import resuming
 from mtf_bert.run_setup.claim import FolderClaim
 from mtf_bert.run_setup.request import Request, RunResult
 from mtf_bert.run_setup.resolution import Model, check_model, open_weights, resolve_config, resolve_vocabulary
+from mtf_bert.tasks.head_choice import with_heads_of
 from mtf_bert.tasks.kind import TaskKind
 from mtf_bert.tasks.problem import Problem
 from mtf_bert.tasks.registry import kind_of_head, with_task_settings

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from mtf_bert.config.declare import chosen_values, declared, parse_values
 from mtf_bert.config.finetuning import FinetuneSettings, TaskSettings
-from mtf_bert.finetuning.head_choice import with_head
 from mtf_bert.finetuning.scoring import metrics_of
 from mtf_bert.finetuning.splitting import Splitter
 from mtf_bert.messages import UserError, quote, say
@@ -18,6 +17,7 @@ from mtf_bert.run_setup.request import Request
 from mtf_bert.storage import files
 from mtf_bert.storage.run_folder import is_prediction_file
 from mtf_bert.storage.structured import read_yaml
+from mtf_bert.tasks.head_choice import with_head
 from mtf_bert.tasks.kind import TaskKind
 from mtf_bert.tasks.problem import Paths, Problem
 from mtf_bert.tasks.reading import examples_in

@@ -158,7 +158,7 @@ def decoded(
         number = owners[row]
         waiting.setdefault(number, {})[row] = outputs
         if len(waiting[number]) == len(rows[number]):
-            yield number, task.decode(examples[number], rows[number], _stacked(in_order(waiting.pop(number).items())))
+            yield number, task.decode(examples[number], rows[number], stacked(in_order(waiting.pop(number).items())))
     for number in (number for number, own in enumerate(rows) if not own):
         yield number, task.decode(examples[number], [], {name: x[None][:0] for name, x in outputs.items()})
 
@@ -167,13 +167,13 @@ def in_order(numbered: Iterable[tuple[int, Any]]) -> list[Any]:
     return [value for _, value in sorted(numbered, key=lambda each: each[0])]
 
 
-def _stacked(outputs: Sequence[Outputs]) -> Outputs:
+def stacked(outputs: Sequence[Outputs]) -> Outputs:
     """An example's windows may have run at different lengths."""
     if len(outputs) == 1:
         return {name: np.array(x)[None] for name, x in outputs[0].items()}
-    stacked = {}
+    found = {}
     for name in outputs[0]:
         shape = np.max([each[name].shape for each in outputs], 0)
         values = [each[name] for each in outputs]
-        stacked[name] = np.stack([np.pad(x, [(0, n) for n in shape - x.shape]) if x.ndim else x for x in values])
-    return stacked
+        found[name] = np.stack([np.pad(x, [(0, n) for n in shape - x.shape]) if x.ndim else x for x in values])
+    return found

@@ -10,16 +10,21 @@ import numpy as np
 from mtf_bert.config.bert_config import check_length
 from mtf_bert.config.declare import make_settings
 from mtf_bert.config.finetuning import LongTextSettings
+from mtf_bert.config.heads import Head
 from mtf_bert.config.limits import MAX_SEQ_LENGTH
 from mtf_bert.config.using import VectorSettings
 from mtf_bert.config.variable_names import POOLER
 from mtf_bert.graph.task import Outputs, Task, decoded, in_order
-from mtf_bert.messages import UserError, warn
+from mtf_bert.messages import UserError, quote, warn
+from mtf_bert.serving.bootstrap import Evaluation
+from mtf_bert.serving.eval_data import EvalData, Prepared, is_reranker
+from mtf_bert.serving.evaluating import ModelScorer, pieces, reranked, with_progress
 from mtf_bert.tasks import own_task
 from mtf_bert.tasks.head_task import probabilities
 from mtf_bert.tasks.inspection import HeadLogits, MaskLogits, States, Vectors
 from mtf_bert.tasks.registry import kind_of_head, with_task_options
 from mtf_bert.tasks.vectors import prompted_rows, unit_vectors
+from mtf_bert.tasks.zero_shot import COSINE_SCALE, Candidates, Entailment
 from mtf_bert.text.inputs import as_documents, as_list, as_texts
 from mtf_bert.tokenization.tokenizer import LostText, Row, Tokenizer, warn_of_lost_text
 from mtf_bert.weights.length import max_length, with_asked_length
@@ -34,6 +39,16 @@ def served_length(source: Source, asked: int | None = None) -> int:
     length = max_length(source.config, source, asked, usual)
     check_length(source.config, length, "Use a shorter --max_seq_length")
     return length
+
+
+def reranking_head(source: Source, asked: str | None) -> tuple[str, Head]:
+    name, head = source.head(asked) if source.heads or source.head_fault else ("", None)
+    if not (head and is_reranker(head)):
+        raise UserError(
+            f"{source.name} is no reranker: it has no head that gives a pair of texts one score.\n"
+            "Train one with --task_name reranking, or compare the vectors of `embed`."
+        )
+    return name, head
 
 
 class Engine(Protocol):
@@ -78,6 +93,7 @@ class Encoder:
         self._source = replace(with_asked_length(source, max_seq_length), tensors=dict)
         self._tokenizer = Tokenizer(source.required_vocabulary(), served_length(self._source))
         self._has_pointed_to_embed = False
+        self._label_vectors: tuple[Sequence[str], np.ndarray] = (), np.zeros(0)
         self.config = source.config
 
     def _count_lost(self, rows: Sequence[Sequence[Row]], tokenizer: Tokenizer, where: str) -> None:
@@ -150,25 +166,75 @@ class Encoder:
         The model must be a cross-encoder, whose head has one output. That is the score, after any activation that
         the model's folder names.
         """
-        source = self._source
-        name, stored = source.head(head) if source.heads or source.head_fault else ("", None)
-        if (
-            not stored
-            or len(stored.labels) != 1
-            or stored.is_pair is False
-            or kind_of_head(stored).task_class().reads_tokens
-        ):
-            raise UserError(
-                f"{source.name} is no reranker: it has no head that gives a pair of texts one score.\n"
-                "Train one with --task_name reranking, or compare the vectors of `embed`."
-            )
-        tokenizer, (query,) = self._tokenizer, as_documents([query])
-        rows = tokenizer.rows([(stored.prompted(query), text) for text in as_documents(texts)])
-        self._count_lost([[row] for row in rows], tokenizer, "to rerank")
-        computed = self._engine.outputs(HeadLogits(name, stored), rows, tokenizer.max_seq_length)
-        logits = {number: outputs["logits"] for number, outputs in computed}
-        best_first = sorted(logits, key=lambda number: (-logits[number][0], number))  # large logits share a sigmoid
+        (name, stored), (query,) = reranking_head(self._source, head), as_documents([query])
+        logits = self._pair_logits([(query, text) for text in as_documents(texts)], name, "to rerank")
+        best_first = np.argsort(-logits[:, 0], kind="stable").tolist()  # large logits share a sigmoid
         return [{"index": number, "score": float(stored.scores(logits[number])[0])} for number in best_first]
+
+    def _pair_logits(
+        self, pairs: Sequence[tuple[str, str]], name: str, where: str, shows_progress: bool = False
+    ) -> np.ndarray:
+        stored, tokenizer, lost = self._source.heads[name], self._tokenizer, self._lost or LostText()
+
+        def computed() -> Iterator[tuple[int, np.ndarray]]:
+            for piece in pieces(len(pairs)):
+                rows = tokenizer.rows([(stored.prompted(pairs[n][0]), pairs[n][1]) for n in piece])
+                lost.add([[row] for row in rows], tokenizer)
+                for number, outputs in self._engine.outputs(HeadLogits(name, stored), rows, tokenizer.max_seq_length):
+                    yield piece[number], outputs["logits"]
+
+        logits = np.zeros((len(pairs), len(stored.labels)), np.float32)
+        for number, own in with_progress(computed(), len(pairs), "reranking") if shows_progress else computed():
+            logits[number] = own
+        if not self._lost:
+            lost.warn(where)
+        return logits
+
+    def evaluate(
+        self, data: Any = None, head: str | None = None, reranker: "Encoder | None" = None, **options: Any
+    ) -> Evaluation:
+        """Returns the metrics that fine-tuning would report on the data. `options` are flags of `mtf-bert evaluate`.
+
+        `data` is a file or a BEIR folder; or a list of dicts, a data frame or a `datasets.Dataset` with a file's
+        columns. With a `task` of your own, it may be a list of what that encodes. A `reranker` is another loaded model,
+        which puts the first `rerank_top` results of each of this one's searches in order.
+        """
+        found = EvalData.of(data, {"head": head, **options})
+        if self._own_task and not reranker:
+            return self._score(found.for_own_task(self._own_task))
+        if reranker is not None and not isinstance(reranker, Encoder):
+            raise UserError(f"reranker is {quote(reranker)}. Give a loaded model: reranker=mtf_bert.load(source).")
+        models = [self, reranker] if reranker else [self]
+        sources, tokenizers = zip(*((each._source, each._tokenizer) for each in models), strict=True)  # noqa: SLF001
+        if reranker:
+            reranking_head(sources[1], None)
+        own, *others = found.for_sources(sources, tokenizers)
+        if not own or any(others):
+            raise UserError("a reranker needs a search: an embedding model, and queries with their passages.")
+        scores = self._score(own)
+        return reranker._rerank_search(scores, found.asked.rerank_top) if reranker else scores  # noqa: SLF001
+
+    def _score(self, prepared: Prepared) -> Evaluation:
+        """Scores a problem whose `name` is that of one of this model's heads."""
+        (problem, order), tokenizer = prepared, self._tokenizer
+        task = problem.own_task
+        if problem.head:
+            task = kind_of_head(problem.head).task_class()(
+                problem.name, problem.head, problem.settings, tokenizer.max_seq_length, self._extras.get(problem.name)
+            )
+        predict = functools.partial(self._predict, tokenizer=tokenizer)
+        scores = ModelScorer(task, tokenizer, self._engine.outputs, predict, order.add if order else None).score(
+            problem
+        )
+        if order:
+            order.check()
+        return scores
+
+    def _rerank_search(self, search: Evaluation, top: int, head: str | None = None) -> Evaluation:
+        name = reranking_head(self._source, head)[0]
+        return reranked(
+            search, lambda pairs: self._pair_logits(pairs, name, "to rerank", shows_progress=True)[:, 0], top
+        )
 
     def predict(self, inputs: Any, head: str | None = None, **options: Any) -> list[dict[str, Any]]:
         """Returns one dict for each input, from a fine-tuned head. `options` are flags of `mtf-bert predict`.
@@ -214,6 +280,38 @@ class Encoder:
 
         return finish
 
+    def classify(
+        self,
+        texts: Any,
+        labels: Sequence[str] | str,
+        hypothesis_template: str | None = None,
+        multi_label: bool = False,
+        head: str | None = None,
+    ) -> list[dict[str, Any]]:
+        """Returns what `predict` would for a classifier with these labels, going by their names alone.
+
+        An entailment model reads each text beside "This example is {}.", or another `hypothesis_template`. With
+        `multi_label`, it judges each label by itself. An embedding model compares each text's vector with the labels'.
+        """
+        candidates = Candidates.of(self._source, labels, hypothesis_template, multi_label, head)
+        return self._start_classifying(as_documents(texts), candidates)()
+
+    def _start_classifying(self, texts: Sequence[str], candidates: Candidates) -> Callable[[], list[Any]]:
+        if candidates.head_name:
+            task = Entailment(self._source.heads[candidates.head_name], candidates, self._tokenizer)
+            return self._start_task(task, texts, self._tokenizer)
+        asked = VectorSettings(prompt_name="query", normalize=True)
+        of_texts = self._start_embedding(texts, asked)
+
+        def finish() -> list[Any]:
+            known, vectors = self._label_vectors
+            if known != candidates.hypotheses:
+                vectors = self._start_embedding(candidates.hypotheses, asked)()
+                self._label_vectors = candidates.hypotheses, vectors
+            return list(map(candidates.prediction, probabilities(COSINE_SCALE * of_texts() @ vectors.T)))
+
+        return finish
+
     def fill_mask(self, texts: Any, top_k: int = 5) -> list[list[list[dict[str, Any]]]]:
         """Returns the `top_k` likeliest tokens for each [MASK] of each text, as dicts with `token` and `score`."""
         return self._start_filling(texts, top_k)()
@@ -252,3 +350,6 @@ class StagedEncoder(Encoder):
     start_embedding = Encoder._start_embedding  # noqa: SLF001
     start_predicting = Encoder._start_predicting  # noqa: SLF001
     start_filling = Encoder._start_filling  # noqa: SLF001
+    start_classifying = Encoder._start_classifying  # noqa: SLF001
+    score = Encoder._score  # noqa: SLF001
+    rerank_search = Encoder._rerank_search  # noqa: SLF001

@@ -2,11 +2,14 @@
 
 import abc
 import heapq
+from array import array
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from mtf_bert.tasks.unit_scores import OfSample
 
 MOST_MISTAKES, MOST_DRAWN = 200, 20
 
@@ -31,12 +34,31 @@ class Breakdown(abc.ABC):
 
     def __init__(self, names: Sequence[str]) -> None:
         self.names = names
-        self.real, self.found, self.right = np.zeros((3, len(names)), np.int64)
+        self._counts, self._shares = np.zeros((3, len(names)), np.int64), array("q")
+        self.real, self.found, self.right = self._counts
         self._mistakes: list[tuple[float, int, Sequence[str]]] = []
 
     @abc.abstractmethod
     def add(self, number: int, prediction: Any) -> None:
         """Counts the prediction for the example of that number. They may come in any order."""
+
+    def add_for_sampling(self, number: int, prediction: Any) -> None:
+        """Does what `add` does, and keeps that example's share of the counts for `of_sample`."""
+        before = self._counts.copy()
+        self.add(number, prediction)
+        share = (self._counts - before).ravel()
+        for place in np.flatnonzero(share).tolist():
+            self._shares.extend((number, place, share[place]))
+
+    def of_sample(self) -> OfSample:
+        """Returns what gives the `scores` of a sample of the examples, as large as they are."""
+        numbers, places, shares = np.asarray(self._shares).reshape(-1, 3).T
+
+        def of(drawn: np.ndarray) -> dict[str, float]:
+            times = np.bincount(drawn, minlength=len(drawn))
+            return _macro_f1(*np.bincount(places, shares * times[numbers], self._counts.size).reshape(3, -1))
+
+        return of
 
     @abc.abstractmethod
     def confusion(self) -> Confusion:
@@ -58,15 +80,23 @@ class Breakdown(abc.ABC):
         return {
             "precision": self.right / np.maximum(self.found, 1),
             "recall": self.right / np.maximum(self.real, 1),
-            "f1": 2 * self.right / np.maximum(self.real + self.found, 1),
+            "f1": _f1(self.real, self.found, self.right),
             "support": self.real,
             "predicted": self.found,
         }
 
     def scores(self) -> dict[str, float]:
-        """Macro F1 leaves out the classes that neither occur nor are predicted."""
-        f1 = self.by_class()["f1"][self.real + self.found > 0]
-        return {"eval_macro_f1": f1.mean() if f1.size else 0.0}
+        return _macro_f1(self.real, self.found, self.right)
+
+
+def _f1(real: np.ndarray, found: np.ndarray, right: np.ndarray) -> np.ndarray:
+    return 2 * right / np.maximum(real + found, 1)
+
+
+def _macro_f1(real: np.ndarray, found: np.ndarray, right: np.ndarray) -> dict[str, float]:
+    """Macro F1 leaves out the classes that neither occur nor are predicted."""
+    f1 = _f1(real, found, right)[real + found > 0]
+    return {"eval_macro_f1": f1.mean() if f1.size else 0.0}
 
 
 def confusion_of(pairs: Counter[tuple[int, int]], names: Sequence[str], unit: str) -> Confusion:

@@ -14,6 +14,7 @@ from mtf_bert.graph.task import Outputs, Task
 from mtf_bert.plain.heads import head_logits
 from mtf_bert.plain.trace import Trace
 from mtf_bert.tasks.breakdown import Breakdown
+from mtf_bert.tasks.unit_scores import UnitScores, by_example
 
 if TYPE_CHECKING:
     from mtf_bert.compat import mtf
@@ -54,6 +55,14 @@ class HeadTask(Task):
     def breakdown(self, examples: Sequence[Any]) -> Breakdown | None:
         """Returns what gathers an evaluation of these examples by class, if the head predicts classes."""
         return None
+
+    def unit_scores(self, examples: Sequence[Any], verdicts: Sequence[Any]) -> UnitScores:
+        """Returns `score` in the form that a bootstrap needs. Built-in tasks define their `score` by it."""
+        return by_example(self, examples, verdicts)
+
+    def reordered(self, outputs: Outputs, order: Sequence[int]) -> Outputs:
+        """Returns what `decode` reads of a row, where the weights have the head's labels at the places in `order`."""
+        return {"logits": outputs["logits"][..., order]}
 
     def exported(self, logits: Any, input_mask: Any) -> dict[str, Any]:
         """Returns the outputs of its signature in an export. These are plain TensorFlow tensors."""

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from mtf_bert.config.declare import NoSettings
 from mtf_bert.config.heads import Head
-from mtf_bert.tasks.parts import FileRules, HeadRules, SplitRules, TrainingRules
+from mtf_bert.tasks.parts import EvaluationRules, FileRules, HeadRules, SplitRules, TrainingRules
 from mtf_bert.tasks.problem import Problem
 
 if TYPE_CHECKING:
@@ -33,6 +33,7 @@ class TaskKind(abc.ABC):
     """The dataclass of those of its flags that `predict` takes too."""
     takes_pairs = True
     files, splitting, heads, training = FileRules(), SplitRules(), HeadRules(), TrainingRules()
+    evaluation = EvaluationRules()
 
     @abc.abstractmethod
     def read(self, path: str, settings: Any, encoding: str | None, has_labels: bool) -> Sequence[Any]:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from mtf_bert.config.bert_config import BertConfig
+from mtf_bert.config.declare import NoSettings
 from mtf_bert.config.heads import Head
 from mtf_bert.config.limits import MAX_SEQ_LENGTH
 from mtf_bert.messages import printable
@@ -161,3 +162,22 @@ class TrainingRules:
     def as_shown(self, example: Any, head: Head) -> Any:
         """Returns a prepared example as a scorer sees it: in the terms of its prediction."""
         return example
+
+
+class EvaluationRules:
+    """What `mtf-bert evaluate` needs, beyond what the evaluation of a run does."""
+
+    settings: type = NoSettings
+    """The dataclass of those of its flags that `evaluate` takes beside its `options`."""
+
+    def labels_in(self, examples: Sequence[Any]) -> Collection[str]:
+        """Returns the names of the classes that examples have as they were read."""
+        return ()
+
+    def label_pairs(self, example: Any, prediction: Any, head: Head) -> Iterable[tuple[str, str]]:
+        """Pairs the true labels of a prepared example with those that were predicted in their places."""
+        return ()
+
+    def is_search(self, examples: Sequence[Any]) -> bool:
+        """Says whether prepared examples are queries and a corpus, whose results a reranker may put in order."""
+        return False

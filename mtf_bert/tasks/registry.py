@@ -55,6 +55,11 @@ def with_task_options(cls: type) -> Any:
     return combined(*(each.options for each in reversed(KINDS)), cls)
 
 
+def with_evaluation_settings(cls: type) -> Any:
+    """Returns a class of settings that also has every kind's options for evaluating."""
+    return combined(*(each.evaluation.settings for each in reversed(KINDS)), with_task_options(cls))
+
+
 def kind_named(asked: str) -> tuple[str, TaskKind]:
     """Returns a --task_name as we spell it, and its kind."""
     known = {name: kind for kind in KINDS for name in (*kind.files.benchmarks, kind.name)}

@@ -61,11 +61,11 @@ _ledger: ContextVar[_Ledger | None] = ContextVar("ledger", default=None)
 
 
 @contextlib.contextmanager
-def accounting(ignored: Iterable[str], *, has_labels: bool, takes_pairs: bool) -> Iterator[None]:
+def accounting(ignored: Iterable[str], *, has_labels: bool, takes_pairs: bool) -> Iterator[Sequence[Table]]:
     """Hides the `ignored` columns of each table that is read in the block, and then reports those that were left."""
     token = _ledger.set(ledger := _Ledger(set(map(column_key, ignored))))
     try:
-        yield
+        yield ledger.tables
     finally:
         _ledger.reset(token)
     if ledger.tables:
@@ -193,7 +193,8 @@ def report_unused(table: Table, ignored: Collection[str], *, has_labels: bool, t
             f"{table.path}: the column {quote(table.name_of(column))} looks like {doubt.looks_like}, and is not used. "
             f"To use it, {doubt.how_to_use}."
         )
-    name_unused(table.path, [table.name_of(x) for x in unused if x not in doubts and not _is_index(table, x)])
+    others = (x for x in unused if x not in doubts and x not in table.copied and not _is_index(table, x))
+    name_unused(table.path, list(map(table.name_of, others)))
 
 
 def _is_index(table: Table, column: str) -> bool:

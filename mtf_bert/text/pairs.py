@@ -218,7 +218,7 @@ def _triplets(table: Table, anchor: _Column, positive: _Column, negative_keys: S
         anchors = _required(anchor, cells, place)
         positives = _required(positive, cells, place) + _filled(x for each in more for x in each.texts(cells, place))
         negatives = _checked(_filled(text for each in negative for text in each.texts(cells, place)), place)
-        found += [Triplet(query, passage, negatives) for query in anchors for passage in positives]
+        found += [Triplet(query, passage, negatives, place) for query in anchors for passage in positives]
     return found
 
 
@@ -249,7 +249,9 @@ def _judged_triplets(pairs: Sequence[LabelledText], path: str) -> list[Triplet]:
         if each.label <= 0:
             negatives.setdefault(each.text, {})[each.pair or ""] = None
     own = {text: _checked(tuple(x), f"{path}, for {quote(text, 40)},") for text, x in negatives.items()}
-    found = [Triplet(each.text, each.pair or "", own.get(each.text, ())) for each in pairs if each.label > 0]
+    found = [
+        Triplet(each.text, each.pair or "", own.get(each.text, ()), each.place) for each in pairs if each.label > 0
+    ]
     if not found:
         raise UserError(f"{path} labels no pair as a match. Give matches the label 1.")
     if lacking := negatives.keys() - {each.anchor for each in found}:

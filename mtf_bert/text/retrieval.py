@@ -3,7 +3,7 @@
 import math
 import unicodedata
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from mtf_bert.messages import UserError, quote
@@ -23,6 +23,8 @@ class Triplet:
     anchor: str
     positive: str
     negatives: tuple[str, ...] = ()
+    place: str = field(default="", compare=False, repr=False)
+    """The row of a table that it came from."""
 
 
 @dataclass(frozen=True)

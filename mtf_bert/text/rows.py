@@ -69,6 +69,8 @@ class Table:
     """The columns that the reader has taken, each with its role."""
     harmless: set[str] = field(default_factory=set)
     """Columns that the reader knows to have no bearing on its result, whatever they look like."""
+    copied: list[str] = field(default_factory=list)
+    """Columns that go into the output as they are."""
 
     def has(self, column: str) -> bool:
         return column_key(column) in self.columns

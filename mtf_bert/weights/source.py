@@ -96,7 +96,7 @@ class Source:
         if self.own_task:
             raise UserError(
                 f"{self.name} was trained with a task of your own, and its head needs that code.\n"
-                f"Give `load` task={self.own_task.name}(), or give `predict` --task file.py:{self.own_task.name}."
+                f"Give `load` task={self.own_task.name}(), or give the command --task file.py:{self.own_task.name}."
             )
         if self.head_fault:
             raise UserError(self.head_fault)

@@ -204,6 +204,20 @@ def test_embed_joins_titles_and_gives_each_row_a_vector(models, capsys):
     assert found == [{"embedding": each} for each in expected]
 
 
+def test_mining_keeps_the_other_columns(models, capsys):
+    rows = (
+        "Row ID,query,pos,topic,neg_id,source\n"
+        "1,the cat,['cat sat'],pets,7,a\n2,on mat,\"['the mat', 'mat']\",rugs,8,b\n"
+    )
+    flags = ["--input", str(saved(rows, "pairs.csv")), "--ignore_columns=source"]
+    assert mtf_bert(["mine-negatives", str(models / "masks"), *flags, "--output=mined.jsonl", "--negatives=1"]) == 0
+    mined = rounded(Path("mined.jsonl").read_text())
+    assert all([*row] == ["Row ID", "topic", "anchor", "positive", "negatives"] for row in mined)
+    kept = [(row["Row ID"], row["topic"], row["positive"]) for row in mined]
+    assert kept == [("1", "pets", "cat sat"), ("2", "rugs", "the mat"), ("2", "rugs", "mat")]
+    assert "a column that is not used: 'neg_id'" in capsys.readouterr().err
+
+
 def test_no_copy_of_a_positive_is_mined_as_its_negative(models):
     saved("anchor,positive,label\nthe cat,cat sat,1\nthe cat,the mat,0\n", "pairs.csv")
     saved("title,text\n,cat sat \n,CAT  sat\nthe,cat sat\non,mat\n,on mat\n", "corpus.csv")

@@ -33,6 +33,13 @@ def close_to(value):
     return pytest.approx(value, abs=1e-5) if isinstance(value, float) else value
 
 
+def with_keys_of(old, new):
+    """Leaves out the keys that predictions have gained since."""
+    if isinstance(old, dict):
+        return {key: with_keys_of(each, new[key]) for key, each in old.items()}
+    return [with_keys_of(*pair) for pair in zip(old, new, strict=True)] if isinstance(old, list) else new
+
+
 def test_records_hold_the_words_of_their_corpus():
     folder = RecordFolder("records")
     tokens = folder.vocabulary().tokens
@@ -50,7 +57,8 @@ def test_runs_and_exports_predict_as_they_did(expected):
         assert_allclose(model.encode(expected["masked"]).pooled_output, expected["pooled_output"], atol=1e-5)
     with load("finetuning") as model:
         for head, inputs in expected["inputs"].items():
-            assert model.predict(inputs, head) == close_to(expected["predictions"][head])
+            then = expected["predictions"][head]
+            assert with_keys_of(then, model.predict(inputs, head)) == close_to(then)
     with load("google") as model:
         assert model.predict(expected["inputs"]["topic"]) == close_to(expected["predictions"]["topic"])
 
@@ -70,7 +78,8 @@ def test_an_onnx_export_predicts_as_its_run_did(expected):
     pytest.importorskip("onnxruntime")
     with load("onnx") as model:
         for head, inputs in expected["inputs"].items():
-            assert model.predict(inputs, head) == close_to(expected["predictions"][head])
+            then = expected["predictions"][head]
+            assert with_keys_of(then, model.predict(inputs, head)) == close_to(then)
 
 
 def test_a_tokenizer_and_a_pooling_come_back(expected):

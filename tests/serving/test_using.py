@@ -51,9 +51,13 @@ def test_predict_with_each_head(finetuned):
     ]
     assert encoder.predict("w7 w11", "words")[0]["labels"] == ["has", "w7"]
     (tagged,) = encoder.predict("w12x " * 20 + " W7 w13", "entities")
-    assert tagged["entities"] == [{"type": "seven", "text": "W7", "start": 101, "end": 103}]
+    seven = {"type": "seven", "text": "W7", "score": pytest.approx(1, abs=0.2)}
+    assert tagged["entities"] == [seven | {"start": 101, "end": 103, "word_start": 20, "word_end": 21}]
+    (tagged,) = encoder.predict([["w12x", "W7", "w13"]], "entities")
+    assert tagged["entities"] == [seven | {"start": 5, "end": 7, "word_start": 1, "word_end": 2}]
     (answer,) = encoder.predict({"question": "w1 !", "context": "w12 " * 20 + "W7 w13"}, "answers")
     assert (answer["answer"], answer["start"]) == ("W7", 80)
+    assert all(("w12 " * 20 + "W7 w13")[each["start"] : each["end"]] == each["text"] for each in answer["n_best"])
     with pytest.raises(UserError, match="--head: topic, amount"):
         encoder.predict("w1")
 

@@ -141,6 +141,9 @@ def _predict(call):
     if call.words[0].startswith("coref"):
         assert all(isinstance(each["clusters"], list) for each in predictions)
         return
+    if "candidate_labels" in call.flags:
+        assert all([*each["probabilities"]] == call.flags["candidate_labels"][0].split(",") for each in predictions)
+        return
     for each in predictions:
         check_classification(each)
         is_second = each["probabilities"]["1"] > float(call.flags.get("decision_threshold", 0.5))
@@ -177,6 +180,19 @@ def _score(call):
         assert scores["f1"] == pytest.approx(100 * reported["eval_f1"], abs=0.01)
     else:
         assert 0 < scores["conll_f1"] <= 100
+
+
+def _evaluate(call):
+    """The table has each source's scores, as `evaluate` gives them from Python."""
+    flags = {name: value for name, value in call.flags.items() if name not in ("output", "rerank_top")}
+    with mtf_bert.load(call.words[0]) as model:
+        expected = model.evaluate(**flags)
+    assert expected.size in call.printed
+    for name, value in expected.items():
+        assert re.search(rf"^{name} .* {value:.4f}", call.printed, re.M), name
+    assert ("difference" in call.printed) == bool(call.words[1:])
+    if "output" in call.flags:
+        assert json.loads(Path(call.flags["output"]).read_text())["sources"][0]["metrics"] == pytest.approx(expected)
 
 
 def _embedded(source):
@@ -226,6 +242,7 @@ EFFECT_CHECKS = {
     "embed": _embed,
     "fill-mask": _fill_mask,
     "mine-negatives": _mine_negatives,
+    "evaluate": _evaluate,
     "score": _score,
     "export": _export,
     "convert": _convert,

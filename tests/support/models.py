@@ -71,3 +71,12 @@ def add_modules(folder, *kinds, **options):
 
 def remove_keys(path, *keys):
     Path(path).write_text(json.dumps({k: v for k, v in json.loads(Path(path).read_text()).items() if k not in keys}))
+
+
+def exported_model(folder, source):
+    """Writes a source as ONNX, which loads far sooner than a model on a mesh."""
+    from mtf_bert.export.onnx_model import write_onnx
+
+    Path(folder).mkdir()
+    write_onnx(source, folder, False)
+    return folder

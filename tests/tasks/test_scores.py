@@ -44,7 +44,7 @@ def test_worked_examples():
     assert found == pytest.approx({"eval_accuracy": 3 / 5, "eval_f1": 2 / 3, "eval_mcc": 1 / 6})
     found = correlations(np.array([1.0, 2, 3]), np.array([1.0, 2, 9]))
     assert found == pytest.approx({"eval_pearson": 8 / np.sqrt(2 * 38), "eval_spearman": 1})
-    found = entity_scores([["B-a", "I-a", "O", "B-b"]], [["B-a", "B-a", "O", "B-b"]])
+    found = entity_scores([["B-a", "I-a", "O", "B-b"]], [["B-a", "B-a", "O", "B-b"]]).whole()
     assert found == pytest.approx(
         {"eval_precision": 1 / 3, "eval_recall": 1 / 2, "eval_f1": 0.4, "eval_accuracy": 3 / 4}
     )

@@ -124,4 +124,4 @@ def test_a_modern_model_goes_from_text_to_transformers_format(vocabulary):
     finetune(init_checkpoint="run", train_file="train.conll", output_dir="tagger", **recipe | {"num_train_steps": 150})
     convert("tagger", "face", to="huggingface")
     entities = load("face").predict("The cat in  Paris,")[0]["entities"]
-    assert entities == [{"type": "LOC", "text": "Paris", "start": 12, "end": 17}]
+    assert [(x["type"], x["text"], x["start"], x["end"]) for x in entities] == [("LOC", "Paris", 12, 17)]

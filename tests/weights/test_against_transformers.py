@@ -77,6 +77,17 @@ def test_each_family_with_its_classifier(peer, family):
     assert_same_states(peer, "ours", encoder.encode(texts), texts)
 
 
+def test_entities_have_the_scores_and_places_of_the_pipeline(peer):
+    name, text = "dslim/bert-base-NER", "Maria Smith joined the Bank of England in London."
+    expected = peer.pipeline("token-classification", name, aggregation_strategy="first")(text)
+    with load(name) as model:
+        found = model.predict(text)[0]["entities"]
+    assert [(x["type"], x["start"], x["end"]) for x in found] == [
+        (x["entity_group"], x["start"], x["end"]) for x in expected
+    ]
+    assert_allclose([x["score"] for x in found], [x["score"] for x in expected], atol=1e-5)
+
+
 def test_our_own_heads_load_in_transformers(peer, one_device, finetuned):
     convert(one_device.output_dir, "pre", to="huggingface")
     best = theirs(peer, "pre", ["w1 [MASK]"], "AutoModelForPreTraining")[1].prediction_logits[0, 2].argmax()

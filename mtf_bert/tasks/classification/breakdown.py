@@ -10,7 +10,8 @@ import numpy as np
 from mtf_bert.config.heads import Head
 from mtf_bert.messages import quote
 from mtf_bert.tasks.breakdown import MOST_DRAWN, Breakdown, Confusion, confusion_of
-from mtf_bert.tasks.classification.ranking import Ranking
+from mtf_bert.tasks.classification.ranking import Ranking, mean_auc
+from mtf_bert.tasks.unit_scores import OfSample
 from mtf_bert.text.labelled import LabelledText
 
 _MOST_LISTED = 20
@@ -46,8 +47,12 @@ class _TextBreakdown(Breakdown):
         )
 
     def scores(self) -> dict[str, float]:
-        more = {"eval_auc": self._ranking.auc(), "eval_threshold": self._threshold}
-        return super().scores() | {name: value for name, value in more.items() if value is not None}
+        auc = mean_auc(self._ranking.standings(), np.ones(len(self._examples)))
+        return super().scores() | auc | ({"eval_threshold": self._threshold} if self._threshold else {})
+
+    def of_sample(self) -> OfSample:
+        of_counts, standings = super().of_sample(), list(self._ranking.standings())
+        return lambda drawn: {**of_counts(drawn), **mean_auc(standings, np.bincount(drawn, minlength=len(drawn)))}
 
 
 class ClassBreakdown(_TextBreakdown):

@@ -1,5 +1,6 @@
 """Classification and regression, as the commands see them."""
 
+import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,7 +13,7 @@ from mtf_bert.tasks.breakdown import Breakdown
 from mtf_bert.tasks.class_weights import with_class_weights
 from mtf_bert.tasks.classification import glue, labels, thresholds
 from mtf_bert.tasks.kind import TaskKind, json_lines
-from mtf_bert.tasks.parts import COLUMN_FLAGS, FileRules, HeadRules, SplitRules, TrainingRules
+from mtf_bert.tasks.parts import COLUMN_FLAGS, EvaluationRules, FileRules, HeadRules, SplitRules, TrainingRules
 from mtf_bert.tasks.problem import Paths, Problem
 from mtf_bert.tasks.reading import all_inputs
 from mtf_bert.text.cells import container_in
@@ -114,6 +115,16 @@ class _Training(TrainingRules):
         return {}
 
 
+class _Evaluation(EvaluationRules):
+    def labels_in(self, examples: Sequence[LabelledText]) -> Collection[str]:
+        return {name for each in examples for name in (each.label if isinstance(each.label, tuple) else [each.label])}
+
+    def label_pairs(self, example: LabelledText, prediction: Any, head: Head) -> Iterable[tuple[str, str]]:
+        if head.kind == "multilabel":
+            return itertools.product((head.labels[number - 1] for number in example.label), prediction["labels"])
+        return [(head.labels[example.label], prediction["label"])] if head.kind == "classification" else ()
+
+
 class ClassificationKind(TaskKind):
     name = "classification"
     options = ThresholdSettings
@@ -121,6 +132,7 @@ class ClassificationKind(TaskKind):
     splitting = _Splitting()
     heads = _Heads()
     training = _Training()
+    evaluation = _Evaluation()
 
     def likeness(self, path: str, start: str) -> int:
         return 1

@@ -1,11 +1,37 @@
 """How well probabilities rank a label's examples above the others: the AUC, and the best decision threshold."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 MOST_KEPT = 1 << 22
+
+
+class Standing(NamedTuple):
+    """Where the rows of which a label is true stand among those of which it is false."""
+
+    true_rows: np.ndarray
+    false_rows: np.ndarray
+    """In order of probability."""
+    below: np.ndarray
+    """For each true row, how many false ones have a lower probability."""
+    up_to: np.ndarray
+    """How many have a lower or an equal one."""
+
+
+def mean_auc(standings: Iterable[Standing], times: np.ndarray) -> dict[str, float]:
+    """Returns the mean area under the ROC curve, over the labels that are true of some rows and not of all.
+
+    Each row counts so many `times`.
+    """
+    areas = []
+    for true_rows, false_rows, below, up_to in standings:
+        true, false = times[true_rows], np.append(0, times[false_rows].cumsum())
+        if pairs := true.sum() * false[-1]:
+            areas.append(true @ (false[below] + false[up_to]) / 2 / pairs)  # a tie counts half
+    return {"eval_auc": float(np.mean(areas))} if areas else {}
 
 
 class Ranking:
@@ -17,12 +43,13 @@ class Ranking:
 
     def __init__(self, rows: int, labels: int) -> None:
         kept = np.random.default_rng(0).permutation(rows)[: max(MOST_KEPT // labels, 1)]
-        self._rows, self._places = rows, np.full(rows, -1)
+        self._rows, self._kept, self._places = rows, kept, np.full(rows, -1)
         self._places[kept] = np.arange(len(kept))
         self._false = np.full((labels, len(kept)), np.nan)
-        self._true_labels, self._true = array("q"), array("d")
+        self._true_rows, self._true_labels, self._true = array("q"), array("q"), array("d")
 
     def add(self, row: int, probabilities: np.ndarray, true_labels: Sequence[int]) -> None:
+        self._true_rows.extend([row] * len(true_labels))
         self._true_labels.extend(true_labels)
         self._true.extend(probabilities[true_labels])
         if (place := self._places[row]) >= 0:
@@ -36,14 +63,12 @@ class Ranking:
             true, false = true[np.asarray(self._true_labels) == label], false[label]
         return np.sort(true), np.sort(false[~np.isnan(false)])
 
-    def auc(self) -> float | None:
-        """Returns the mean area under the ROC curve, over the labels that are true of some rows and not of all."""
-        areas = []
-        for true, false in map(self._of, set(self._true_labels)):
-            if false.size:
-                below = false.searchsorted(true, "left") + false.searchsorted(true, "right")  # a tie counts half
-                areas.append(below.mean() / 2 / false.size)
-        return float(np.mean(areas)) if areas else None
+    def standings(self) -> Iterator[Standing]:
+        for label in set(self._true_labels):
+            is_own, false = np.asarray(self._true_labels) == label, self._false[label]
+            true, order = np.asarray(self._true)[is_own], np.argsort(false)[: np.count_nonzero(~np.isnan(false))]
+            below, up_to = false[order].searchsorted(true, "left"), false[order].searchsorted(true, "right")
+            yield Standing(np.asarray(self._true_rows)[is_own], self._kept[order], below, up_to)
 
     def best_threshold(self, score: str, label: int | None) -> float:
         """Returns the threshold with the best score, and of equally good ones the nearest to a half.

@@ -15,6 +15,7 @@ from mtf_bert.tasks.breakdown import Breakdown
 from mtf_bert.tasks.classification.breakdown import ClassBreakdown, MultiLabelBreakdown
 from mtf_bert.tasks.classification.scores import label_scores, multilabel_scores
 from mtf_bert.tasks.head_task import HeadTask, correlations, labelled_outputs, log_odds, probabilities
+from mtf_bert.tasks.unit_scores import UnitScores
 from mtf_bert.text.labelled import LabelledText
 from mtf_bert.tokenization.tokenizer import Row, Tokenizer
 
@@ -99,10 +100,17 @@ class Classification(HeadTask):
         return prediction["score"] if self.head.kind == "regression" else self._numbers[prediction["label"]]
 
     def score(self, examples: Sequence[LabelledText], predictions: Sequence[Any]) -> Mapping[str, float]:
-        verdicts = np.array(predictions)
-        if self.head.kind == "multilabel":
-            return multilabel_scores(*verdicts.T)
+        return self.unit_scores(examples, predictions).whole()
+
+    def unit_scores(self, examples: Sequence[LabelledText], verdicts: Sequence[Any]) -> UnitScores:
+        kind, found = self.head.kind, np.array(verdicts)
+        if kind == "multilabel":
+            return UnitScores(len(found), "examples", lambda drawn: multilabel_scores(*found[drawn].T))
         truth = np.array([example.label for example in examples])
-        if self.head.kind == "regression":
-            return correlations(truth[:, 0], verdicts)
-        return label_scores(truth, verdicts, len(self.head.labels))
+
+        def of(drawn: np.ndarray) -> dict[str, float]:
+            if kind == "regression":
+                return correlations(truth[drawn, 0], found[drawn])
+            return label_scores(truth[drawn], found[drawn], len(self.head.labels))
+
+        return UnitScores(len(found), "examples", of)

@@ -2,7 +2,7 @@
 
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
@@ -38,7 +38,10 @@ def score_clusters(documents: Iterable[tuple[Clusters, Clusters]]) -> dict[str, 
 
     The results are `muc_recall`, `muc_precision`, `muc_f1`, the same for the other metrics, and `conll_f1`.
     """
-    counts = [count_document(key, response) for key, response in documents]
+    return score_counts([count_document(key, response) for key, response in documents])
+
+
+def score_counts(counts: Sequence[Mapping[str, Counts]]) -> dict[str, float]:
     scores: dict[str, float] = {}
     for metric in METRICS:
         total = Counts(*(sum(each[metric][place] for each in counts) for place in range(4)))

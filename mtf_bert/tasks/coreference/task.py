@@ -24,10 +24,11 @@ from mtf_bert.tasks.coreference.plain import PlainDocument
 from mtf_bert.tasks.coreference.predictions import clusters_of, linked_clusters, prediction
 from mtf_bert.tasks.coreference.proposals import Proposals, span_logits, span_losses
 from mtf_bert.tasks.coreference.ranker import PAIR_INPUTS, PLACES, rank
-from mtf_bert.tasks.coreference.scores import score_clusters
+from mtf_bert.tasks.coreference.scores import count_document, score_counts
 from mtf_bert.tasks.coreference.second_stage import train_cluster_ranker
 from mtf_bert.tasks.coreference.settings import CoreferenceSettings
 from mtf_bert.tasks.head_task import HeadTask
+from mtf_bert.tasks.unit_scores import UnitScores
 from mtf_bert.tokenization.tokenizer import Row, Tokenizer
 
 _MENTION_INPUTS = (*PLACES, "mention_features", "clusters")
@@ -130,11 +131,20 @@ class Coreference(HeadTask):
         return prediction(example, linked_clusters(example.mentions, links, self.head.has_singletons is not False))
 
     def score(self, examples: Sequence[Document], predictions: Sequence[Any]) -> Mapping[str, float]:
-        pairs = [(each.clusters, clusters_of(found)) for each, found in zip(examples, predictions, strict=True)]
-        scores = {f"eval_{name}": value for name, value in score_clusters(pairs).items() if name.endswith("_f1")}
-        mentions = [[set(itertools.chain(*clusters)) for clusters in pair] for pair in pairs]
-        both, either = sum(len(a & b) for a, b in mentions), sum(len(a) + len(b) for a, b in mentions)
-        return scores | {"eval_mention_f1": 2 * both / max(either, 1)}
+        return self.unit_scores(examples, predictions).whole()
+
+    def unit_scores(self, examples: Sequence[Document], verdicts: Sequence[Any]) -> UnitScores:
+        pairs = [(each.clusters, clusters_of(found)) for each, found in zip(examples, verdicts, strict=True)]
+        counts = [count_document(*pair) for pair in pairs]
+        mentions = ([set(itertools.chain(*clusters)) for clusters in pair] for pair in pairs)
+        mention_counts = np.array([(len(a & b), len(a) + len(b)) for a, b in mentions])
+
+        def of(drawn: np.ndarray) -> dict[str, float]:
+            scores, (both, either) = score_counts([counts[n] for n in drawn]), mention_counts[drawn].sum(0)
+            scores["mention_f1"] = 2 * both / max(either, 1)
+            return {f"eval_{name}": value for name, value in scores.items() if name.endswith("_f1")}
+
+        return UnitScores(len(pairs), "documents", of)
 
 
 class Examination(Coreference):

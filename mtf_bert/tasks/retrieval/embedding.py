@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from mtf_bert.tasks.head_task import HeadTask, correlations
 from mtf_bert.tasks.inspection import EMBED, UNSCALED
 from mtf_bert.tasks.retrieval.examples import Group, several_texts
 from mtf_bert.tasks.retrieval.scores import DEPTH, ranking_scores
+from mtf_bert.tasks.unit_scores import OfSample, ScorePairs, UnitScores
 from mtf_bert.tasks.vectors import best_first, prompted_rows, similarities, unit_vectors
 from mtf_bert.text.retrieval import SearchText
 from mtf_bert.tokenization.tokenizer import Row, Tokenizer
@@ -88,34 +90,64 @@ class Embedding(HeadTask):
         return np.array(prediction["embedding"], np.float32)
 
     def score(self, examples: Sequence[SearchText], predictions: Sequence[Any]) -> Mapping[str, float]:
-        vectors, measure = np.array(predictions), self._search if examples[0].score is None else self._likeness
-        results = measure(examples, vectors)
-        for width in (each for each in self._widths if each < vectors.shape[1]):
-            results |= {f"{name}_width_{width}": x for name, x in measure(examples, vectors[:, :width]).items()}
-        return results
+        return self.unit_scores(examples, predictions).whole()
 
-    def _search(self, examples: Sequence[SearchText], vectors: np.ndarray) -> dict[str, float]:
+    def unit_scores(self, examples: Sequence[SearchText], verdicts: Sequence[Any]) -> UnitScores:
+        vectors, measure = np.array(verdicts), self._search if examples[0].score is None else self._likeness
+        scores = measure(examples, vectors)
+        for width in (each for each in self._widths if each < vectors.shape[1]):
+            scores = scores.with_more(_at_width(measure(examples, vectors[:, :width]), width))
+        return scores
+
+    def _search(self, examples: Sequence[SearchText], vectors: np.ndarray) -> UnitScores:
         """The loss takes all the documents as negatives, so that it does not depend on the size of a batch."""
         queries = [each for each in examples if each.relevant]
-        places = {each.id: place for place, each in enumerate(examples[len(queries) :])}
-        ids, found, losses = list(places), [], []
+        documents = examples[len(queries) :]
+        places, found, losses = {each.id: place for place, each in enumerate(documents)}, [], []
         all_scores = similarities(vectors[: len(queries)], vectors[len(queries) :], self._embedder.similarity)
         for query, scores in zip(queries, all_scores, strict=True):
             gains = query.relevant or {}
             if query.id in places and query.id not in gains:  # as in BEIR, a query does not find itself
                 scores[places[query.id]] = -np.inf
-            found.append(([gains.get(ids[n] or "", 0.0) for n in best_first(scores, DEPTH)], list(gains.values())))
+            found.append([documents[n] for n in best_first(scores, DEPTH) if scores[n] != -np.inf])
             logits = scores * self.settings.similarity_scale
             odds = np.exp(logits - logits.max(), dtype=np.float64)
-            if own := [places[each] for each in gains if each in places]:
-                losses.append(np.log(odds.sum() / max(odds[own].sum(), 1e-300)))
-        return ranking_scores(found) | ({"eval_loss": float(np.mean(losses))} if losses else {})
+            own = [places[each] for each in gains if each in places]
+            losses.append(np.log(odds.sum() / max(odds[own].sum(), 1e-300)) if own else np.nan)
+        judged = ranking_scores(map(_gains, queries, found), losses)
+        return replace(judged, reranked=functools.partial(_reranked, queries, found))
 
-    def _likeness(self, examples: Sequence[SearchText], vectors: np.ndarray) -> dict[str, float]:
+    def _likeness(self, examples: Sequence[SearchText], vectors: np.ndarray) -> UnitScores:
         """The loss is CoSENT's, over the whole set."""
-        truth, units = np.array([each.score for each in examples[::2]]), unit_vectors(vectors)
-        cosines = (units[::2] * units[1::2]).sum(1, np.float64)
-        order = np.argsort(truth)
-        logits = cosines[order] * self.settings.similarity_scale
-        below = np.append(-np.inf, np.logaddexp.accumulate(logits))[np.searchsorted(truth[order], truth[order])]
-        return correlations(truth, cosines) | {"eval_loss": np.logaddexp.reduce(below - logits, initial=0.0)}
+        given, units = np.array([each.score for each in examples[::2]]), unit_vectors(vectors)
+        all_cosines = (units[::2] * units[1::2]).sum(1, np.float64)
+
+        def of(drawn: np.ndarray) -> dict[str, float]:
+            drawn = drawn[np.argsort(given[drawn])]
+            truth, logits = given[drawn], all_cosines[drawn] * self.settings.similarity_scale
+            below = np.append(-np.inf, np.logaddexp.accumulate(logits))[np.searchsorted(truth, truth)]
+            loss = np.logaddexp.reduce(below - logits, initial=0.0)
+            return correlations(truth, all_cosines[drawn]) | {"eval_loss": loss}
+
+        return UnitScores(len(given), "pairs", of)
+
+
+def _at_width(scores: UnitScores, width: int) -> OfSample:
+    return lambda drawn: {f"{name}_width_{width}": value for name, value in scores.of(drawn).items()}
+
+
+def _gains(query: SearchText, found: Sequence[SearchText]) -> tuple[list[float], list[float]]:
+    relevant = query.relevant or {}
+    return [relevant.get(each.id or "", 0.0) for each in found], list(relevant.values())
+
+
+def _reranked(
+    queries: Sequence[SearchText], found: Sequence[Sequence[SearchText]], score_pairs: ScorePairs, top: int
+) -> UnitScores:
+    """The results below the `top` stay where they were, and so do those to which the reranker gives equal scores."""
+    pairs = [(query.text, each.text) for query, own in zip(queries, found, strict=True) for each in own[:top]]
+    all_scores = np.split(score_pairs(pairs), np.cumsum([len(own[:top]) for own in found[:-1]], dtype=int))
+    ordered = (
+        [*(own[n] for n in best_first(scores, top)), *own[top:]] for own, scores in zip(found, all_scores, strict=True)
+    )
+    return ranking_scores(map(_gains, queries, ordered))

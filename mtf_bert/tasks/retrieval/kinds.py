@@ -11,12 +11,12 @@ from mtf_bert.config.heads import Head
 from mtf_bert.messages import UserError, quote, warn
 from mtf_bert.plain.weights import embedder_weights
 from mtf_bert.tasks.kind import TaskKind
-from mtf_bert.tasks.parts import FileRules, HeadRules, SplitRules, TrainingRules
+from mtf_bert.tasks.parts import EvaluationRules, FileRules, HeadRules, SplitRules, TrainingRules
 from mtf_bert.tasks.problem import Paths, Problem
 from mtf_bert.tasks.reading import all_inputs
 from mtf_bert.tasks.retrieval.copies import without_copies
 from mtf_bert.tasks.retrieval.examples import Group, Ranking
-from mtf_bert.tasks.retrieval.settings import EmbeddingSettings, RerankingSettings
+from mtf_bert.tasks.retrieval.settings import EmbeddingSettings, RerankingSettings, SimilaritySettings
 from mtf_bert.text import qrels
 from mtf_bert.text.inputs import DOCUMENTS, as_texts, texts_of_row
 from mtf_bert.text.labelled import LabelledText
@@ -187,6 +187,13 @@ class _EmbeddingTraining(_RetrievalTraining):
             raise UserError(f"--matryoshka_dimensions has {widest}, but this model's vectors have {width}. Use fewer.")
 
 
+class _EmbeddingEvaluation(EvaluationRules):
+    settings = SimilaritySettings
+
+    def is_search(self, examples: Sequence[SearchText]) -> bool:
+        return examples[0].score is None
+
+
 class EmbeddingKind(_RetrievalKind):
     name = "embedding"
     settings = EmbeddingSettings
@@ -194,6 +201,7 @@ class EmbeddingKind(_RetrievalKind):
     files = _EmbeddingFiles()
     heads = _EmbeddingHeads()
     training = _EmbeddingTraining()
+    evaluation = _EmbeddingEvaluation()
 
     def likeness(self, path: str, start: str) -> int:
         return 5 if qrels.is_collection(path) else 0
@@ -256,6 +264,10 @@ class _RerankingTraining(_RetrievalTraining):
         return replace(problem, train=train, evaluations=evaluations)
 
 
+class _RerankingEvaluation(EvaluationRules):
+    settings = RerankingSettings
+
+
 class RerankingKind(_RetrievalKind):
     name = "reranking"
     settings = RerankingSettings
@@ -263,6 +275,7 @@ class RerankingKind(_RetrievalKind):
     files = _RerankingFiles()
     heads = _RerankingHeads()
     training = _RerankingTraining()
+    evaluation = _RerankingEvaluation()
 
     def head_for(self, problem: Problem) -> Head:
         return Head(self.name, ("score",), is_pair=True)

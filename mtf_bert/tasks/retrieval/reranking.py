@@ -12,6 +12,7 @@ from mtf_bert.graph.task import Outputs, TaskOutput
 from mtf_bert.tasks.head_task import HeadTask
 from mtf_bert.tasks.retrieval.examples import Group, Ranking, several_texts
 from mtf_bert.tasks.retrieval.scores import ranking_scores
+from mtf_bert.tasks.unit_scores import UnitScores
 from mtf_bert.tokenization.tokenizer import Row, Tokenizer
 
 if TYPE_CHECKING:
@@ -51,12 +52,15 @@ class Reranking(HeadTask):
         return {"scores": logits.tolist()} if example.positives else {"score": float(self.head.scores(logits)[0])}
 
     def score(self, examples: Sequence[Ranking], predictions: Sequence[Any]) -> Mapping[str, float]:
+        return self.unit_scores(examples, predictions).whole()
+
+    def unit_scores(self, examples: Sequence[Ranking], verdicts: Sequence[Any]) -> UnitScores:
         found, losses = [], []
-        for example, prediction in zip(examples, predictions, strict=True):
+        for example, prediction in zip(examples, verdicts, strict=True):
             scores = np.array(prediction["scores"])
             order = np.argsort(scores, kind="stable")[
                 ::-1
             ]  # a tie goes to the negative, or a constant would be perfect
             found.append(((order < example.positives).astype(float).tolist(), [1.0] * example.positives))
             losses.append(np.logaddexp.reduce(scores) - np.logaddexp.reduce(scores[: example.positives]))
-        return ranking_scores(found) | {"eval_loss": float(np.mean(losses))}
+        return ranking_scores(found, losses)

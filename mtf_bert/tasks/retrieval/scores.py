@@ -4,6 +4,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from mtf_bert.tasks.unit_scores import UnitScores
+
 DEPTH = 100
 _CUT, _RECALL_CUTS = 10, (1, 10, DEPTH)
 _DISCOUNTS = 1 / np.log2(np.arange(_CUT) + 2)
@@ -21,7 +23,19 @@ def _of_query(found: Sequence[float], relevant: Sequence[float]) -> list[float]:
     ]
 
 
-def ranking_scores(queries: Iterable[tuple[Sequence[float], Sequence[float]]]) -> dict[str, float]:
-    """Each query gives the gains of the documents found, best first, and those of all its relevant documents."""
+def ranking_scores(
+    queries: Iterable[tuple[Sequence[float], Sequence[float]]], losses: Sequence[float] = ()
+) -> UnitScores:
+    """Each query gives the gains of the documents found, best first, and those of all its relevant documents.
+
+    The loss of a query that has none is NaN.
+    """
     names = [f"eval_ndcg_at_{_CUT}", f"eval_mrr_at_{_CUT}", *(f"eval_recall_at_{cut}" for cut in _RECALL_CUTS)]
-    return dict(zip(names, np.mean([_of_query(*each) for each in queries], 0).tolist(), strict=True))
+    values = np.array([_of_query(*each) for each in queries])
+    all_losses = np.array(losses or [np.nan] * len(values))
+
+    def of(drawn: np.ndarray) -> dict[str, float]:
+        scores, own = dict(zip(names, values[drawn].mean(0), strict=True)), all_losses[drawn]
+        return scores if np.isnan(own).all() else scores | {"eval_loss": np.nanmean(own)}
+
+    return UnitScores(len(values), "queries", of)

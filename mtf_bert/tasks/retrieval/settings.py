@@ -9,14 +9,7 @@ from mtf_bert.text.retrieval import MOST_NEGATIVES
 
 
 @dataclass(frozen=True, kw_only=True)
-class EmbeddingSettings:
-    pooling: str | None = setting(
-        None,
-        "How an embedding pools its tokens. Default: the source's, or mean.",
-        choices=POOLINGS,
-        change=Change.FIXED,
-        of_head=lambda head: head.embedder and ",".join(head.embedder.pooling),
-    )
+class SimilaritySettings:
     matryoshka_dimensions: tuple[str, ...] = setting(
         (), "Shorter widths, such as 256,64, at which embeddings must work too.", change=Change.NEXT_STEP_OR_EVAL
     )
@@ -38,6 +31,17 @@ class EmbeddingSettings:
         above=0,
         at_most=1000,
         change=Change.NEXT_STEP_OR_EVAL,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbeddingSettings(SimilaritySettings):
+    pooling: str | None = setting(
+        None,
+        "How an embedding pools its tokens. Default: the source's, or mean.",
+        choices=POOLINGS,
+        change=Change.FIXED,
+        of_head=lambda head: head.embedder and ",".join(head.embedder.pooling),
     )
 
 

@@ -4,11 +4,13 @@ import re
 import string
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from statistics import fmean
+
+import numpy as np
 
 from mtf_bert.messages import UserError, warn
 from mtf_bert.storage.structured import read_json
 from mtf_bert.tasks.squad.reader import MAX_CHARACTERS, Question, read_squad, require_answers
+from mtf_bert.tasks.unit_scores import UnitScores
 
 _WITHOUT_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ARTICLES = re.compile(r"\b(?:an?|the)\b")
@@ -33,21 +35,24 @@ def _scores(question: Question, prediction: str | None) -> dict[str, float]:
     return {"exact_match": float(predicted in truths), "f1": max(map(f1, truths), default=0.0)}
 
 
-def score_answers(questions: Sequence[Question], predictions: Mapping[str, str]) -> dict[str, float]:
+def score_answers(questions: Sequence[Question], predictions: Mapping[str, str], prefix: str = "") -> UnitScores:
     """Returns exact match and F1. A question without a prediction scores zero."""
-    scored = [(bool(each.answers), _scores(each, predictions.get(each.id))) for each in questions]
-    groups = {"": [scores for _, scores in scored]}
-    if questions[0].may_be_impossible:
-        groups |= {
-            name: [s for has, s in scored if has == wanted]
-            for name, wanted in (("has_answer_", True), ("no_answer_", False))
+    scored = [_scores(each, predictions.get(each.id)) for each in questions]
+    columns = {key: np.array([each[key] for each in scored]) for key in scored[0]}
+    has_answer = np.array([bool(each.answers) for each in questions])
+
+    def of(drawn: np.ndarray) -> dict[str, float]:
+        groups = {"": drawn}
+        if questions[0].may_be_impossible:
+            groups |= {"has_answer_": drawn[has_answer[drawn]], "no_answer_": drawn[~has_answer[drawn]]}
+        return {
+            prefix + name + key: column[group].mean()
+            for name, group in groups.items()
+            if group.size
+            for key, column in columns.items()
         }
-    return {
-        prefix + key: fmean(each[key] for each in group)
-        for prefix, group in groups.items()
-        if group
-        for key in group[0]
-    }
+
+    return UnitScores(len(questions), "questions", of)
 
 
 def best_thresholds(
@@ -79,7 +84,7 @@ def score_files(data_path: str, predictions_path: str) -> dict[str, float]:
         raise UserError(f"{predictions_path} answers none of the questions in {data_path}. Check both paths.")
     if missing:
         warn(f"{missing:,} of {len(questions):,} questions have no prediction, and score zero.")
-    scores = {name: 100 * value for name, value in score_answers(questions, predictions).items()}
+    scores = {name: 100 * value for name, value in score_answers(questions, predictions).whole().items()}
     if questions[0].may_be_impossible:
         answerable = sum(bool(each.answers) for each in questions)
         scores |= {"has_answer_questions": answerable, "no_answer_questions": len(questions) - answerable}

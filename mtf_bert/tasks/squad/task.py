@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from mtf_bert.graph.task import Outputs, TaskOutput
 from mtf_bert.tasks.head_task import HeadTask, probabilities
 from mtf_bert.tasks.squad.reader import Question
 from mtf_bert.tasks.squad.scores import best_thresholds, score_answers
+from mtf_bert.tasks.unit_scores import UnitScores
 from mtf_bert.tokenization.tokenizer import Row, Tokenizer, windows
 
 if TYPE_CHECKING:
@@ -112,14 +114,19 @@ class Squad(HeadTask):
             "score": chances[answer],
             "null_odds": null_odds,
             "n_best": [
-                {"text": text, "probability": chances[text], "start_logit": span[3], "end_logit": span[4]}
+                {"text": text, "start": span[1], "end": span[2], "probability": chances[text]}
+                | {"start_logit": span[3], "end_logit": span[4]}
                 for text, span in listed
             ],
         }
 
     def score(self, examples: Sequence[Question], predictions: Sequence[Any]) -> Mapping[str, float]:
-        results = score_answers(examples, {each["id"]: each["answer"] for each in predictions})
-        if examples[0].may_be_impossible:
-            spans = {each["id"]: next((n["text"] for n in each["n_best"] if n["text"]), "") for each in predictions}
-            results |= best_thresholds(examples, spans, {each["id"]: each["null_odds"] for each in predictions})
-        return {f"eval_{name}": value for name, value in results.items()}
+        return self.unit_scores(examples, predictions).whole()
+
+    def unit_scores(self, examples: Sequence[Question], verdicts: Sequence[Any]) -> UnitScores:
+        scores = score_answers(examples, {each["id"]: each["answer"] for each in verdicts}, "eval_")
+        if not examples[0].may_be_impossible:
+            return scores
+        spans = {each["id"]: next((n["text"] for n in each["n_best"] if n["text"]), "") for each in verdicts}
+        best = best_thresholds(examples, spans, {each["id"]: each["null_odds"] for each in verdicts})
+        return replace(scores, fixed={f"eval_{name}": value for name, value in best.items()})

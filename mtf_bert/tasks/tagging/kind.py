@@ -11,7 +11,7 @@ from mtf_bert.config.heads import Head
 from mtf_bert.messages import UserError, warn
 from mtf_bert.tasks.class_weights import with_class_weights
 from mtf_bert.tasks.kind import TaskKind
-from mtf_bert.tasks.parts import FileRules, HeadRules, SplitRules, TrainingRules
+from mtf_bert.tasks.parts import EvaluationRules, FileRules, HeadRules, SplitRules, TrainingRules
 from mtf_bert.tasks.problem import Paths, Problem
 from mtf_bert.tasks.tagging import conllu_reader, reader, table_reader
 from mtf_bert.text.cells import container_in
@@ -151,6 +151,14 @@ class _Training(TrainingRules):
         return with_class_weights(replace(problem, head=head, train=checked(problem.train), evaluations=evaluations))
 
 
+class _Evaluation(EvaluationRules):
+    def labels_in(self, examples: Sequence[reader.Sentence]) -> Collection[str]:
+        return {tag for each in examples for tag in each.tags}
+
+    def label_pairs(self, example: reader.Sentence, prediction: Any, head: Head) -> Iterable[tuple[str, str]]:
+        return zip(example.tags, prediction["tags"], strict=True)
+
+
 class TaggingKind(TaskKind):
     name = "tagging"
     takes_pairs = False
@@ -158,6 +166,7 @@ class TaggingKind(TaskKind):
     splitting = _Splitting()
     heads = _Heads()
     training = _Training()
+    evaluation = _Evaluation()
 
     def likeness(self, path: str, start: str) -> int:
         name = os.path.basename(path).lower()

@@ -5,6 +5,10 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
+from mtf_bert.tasks.unit_scores import UnitScores
+
 _MARKS = "BIESLUM"
 _BEFORE = re.compile(rf"(?P<mark>[{_MARKS}])[-_](?P<type>.+)", re.IGNORECASE)
 _AFTER = re.compile(rf"(?P<type>.+)[-_](?P<mark>[{_MARKS}])", re.IGNORECASE)
@@ -52,17 +56,24 @@ def entities(tags: Sequence[str], all_tags: Iterable[str] | None = None) -> list
 
 def entity_scores(
     truth: Sequence[Sequence[str]], predicted: Sequence[Sequence[str]], all_tags: Sequence[str] = ()
-) -> dict[str, float]:
+) -> UnitScores:
     """Scores entities, which count only if their type and both ends are right. Accuracy is by word."""
     names = frozenset(all_tags or (tag for tags in (*truth, *predicted) for tag in tags))
-    real, found = (
-        {(n, entity) for n, tags in enumerate(each) for entity in entities(tags, names)} for each in (truth, predicted)
-    )
-    right = len(real & found)
-    words = [a == b for tags, guesses in zip(truth, predicted, strict=True) for a, b in zip(tags, guesses, strict=True)]
-    return {
-        "eval_precision": right / max(len(found), 1),
-        "eval_recall": right / max(len(real), 1),
-        "eval_f1": 2 * right / max(len(real) + len(found), 1),
-        "eval_accuracy": sum(words) / len(words),
-    }
+
+    def count(tags: Sequence[str], guesses: Sequence[str]) -> tuple[int, ...]:
+        real, found = set(entities(tags, names)), set(entities(guesses, names))
+        right_words = sum(tag == guess for tag, guess in zip(tags, guesses, strict=True))
+        return len(real), len(found), len(real & found), len(tags), right_words
+
+    counts = np.array([count(tags, guesses) for tags, guesses in zip(truth, predicted, strict=True)])
+
+    def of(drawn: np.ndarray) -> dict[str, float]:
+        real, found, right, words, right_words = counts[drawn].sum(0)
+        return {
+            "eval_precision": right / max(found, 1),
+            "eval_recall": right / max(real, 1),
+            "eval_f1": 2 * right / max(real + found, 1),
+            "eval_accuracy": right_words / max(words, 1),
+        }
+
+    return UnitScores(len(counts), "sentences", of)

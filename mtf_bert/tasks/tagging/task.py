@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
+from statistics import fmean
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from mtf_bert.graph.loss import Loss
 from mtf_bert.graph.task import Outputs, TaskOutput
 from mtf_bert.tasks import class_weights
-from mtf_bert.tasks.head_task import HeadTask, labelled_outputs
+from mtf_bert.tasks.head_task import HeadTask, labelled_outputs, probabilities
 from mtf_bert.tasks.tagging.breakdown import EntityBreakdown
 from mtf_bert.tasks.tagging.reader import Sentence
 from mtf_bert.tasks.tagging.tags import entities, entity_scores
+from mtf_bert.tasks.unit_scores import UnitScores
 from mtf_bert.tokenization.tokenizer import Row, Tokenizer, windows
 
 if TYPE_CHECKING:
@@ -54,7 +58,10 @@ class Tagging(HeadTask):
         return labelled_outputs(logits, self.head.labels)
 
     def from_export(self, outputs: Outputs) -> Outputs:
-        return {"tags": outputs["logits"].argmax(-1)}
+        return {"tags": outputs["logits"].argmax(-1), "scores": probabilities(outputs["logits"]).max(-1)}
+
+    def reordered(self, outputs: Outputs, order: Sequence[int]) -> Outputs:
+        return {"tags": np.argsort(order)[outputs["tags"]], "scores": outputs["scores"]}
 
     def encode(self, example: Sentence | str, tokenizer: Tokenizer) -> list[Row]:
         if isinstance(example, str):
@@ -90,19 +97,22 @@ class Tagging(HeadTask):
                     best[word] = (context, (window, place))
         read_at = [best[word][1] for word in range(len(best))]
         tags = [self.head.labels[outputs["tags"][at]] for at in read_at]
-        marked = entities(tags, self.head.labels)
-        if not isinstance(example, str):
-            found = [{"type": kind, "text": " ".join(example.words[a:b])} for kind, a, b in marked]
-            is_scored = example.tags and "scores" in outputs
-            scores = {"scores": [float(outputs["scores"][at]) for at in read_at]} if is_scored else {}
-            return {"words": list(example.words), "tags": tags, "entities": found, **scores}
-        spans = rows[0]["_spans"]
-        places = [(kind, spans[first][0], spans[end - 1][1]) for kind, first, end in marked]
-        return {
-            "words": [example[start:end] for start, end in spans],
-            "tags": tags,
-            "entities": [{"type": kind, "text": example[a:b], "start": a, "end": b} for kind, a, b in places],
-        }
+        scores = [float(outputs["scores"][at]) for at in read_at]
+        if isinstance(example, str):
+            text, spans = example, rows[0]["_spans"]
+        else:
+            ends = itertools.accumulate(len(word) + 1 for word in example.words)
+            spans = [(end - 1 - len(word), end - 1) for word, end in zip(example.words, ends, strict=True)]
+            text = " ".join(example.words)
+
+        def entity(kind: str, first: int, after: int) -> dict[str, Any]:
+            start, end = spans[first][0], spans[after - 1][1]
+            places = {"start": start, "end": end, "word_start": first, "word_end": after}
+            return {"type": kind, "text": text[start:end], "score": fmean(scores[first:after]), **places}
+
+        found = [entity(*each) for each in entities(tags, self.head.labels)]
+        prediction = {"words": [text[start:end] for start, end in spans], "tags": tags, "entities": found}
+        return prediction | {"scores": scores} if isinstance(example, Sentence) and example.tags else prediction
 
     def breakdown(self, examples: Sequence[Sentence]) -> EntityBreakdown:
         return EntityBreakdown(self.head.labels, examples)
@@ -111,6 +121,7 @@ class Tagging(HeadTask):
         return {"tags": prediction["tags"]}
 
     def score(self, examples: Sequence[Sentence], predictions: Sequence[Any]) -> Mapping[str, float]:
-        return entity_scores(
-            [example.tags for example in examples], [each["tags"] for each in predictions], self.head.labels
-        )
+        return self.unit_scores(examples, predictions).whole()
+
+    def unit_scores(self, examples: Sequence[Sentence], verdicts: Sequence[Any]) -> UnitScores:
+        return entity_scores([each.tags for each in examples], [each["tags"] for each in verdicts], self.head.labels)

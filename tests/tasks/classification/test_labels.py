@@ -12,8 +12,8 @@ from mtf_bert import UserError
 from mtf_bert.config.declare import make_settings
 from mtf_bert.config.heads import Head
 from mtf_bert.families.stored import Stored
-from mtf_bert.finetuning.head_choice import with_heads_of
 from mtf_bert.finetuning.reading import Stages, read_problem
+from mtf_bert.tasks.head_choice import with_heads_of
 from mtf_bert.weights.source import Source
 from tests.support.settings import TaskSettings
 

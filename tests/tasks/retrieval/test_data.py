@@ -88,7 +88,7 @@ def test_a_beir_folder(capsys):
 @given(st.lists(st.integers(0, 3), min_size=2, max_size=30).filter(any), st.integers(0, 99))
 def test_ndcg_is_scikit_learns(gains, seed):
     scores = np.random.default_rng(seed).random(len(gains))
-    found = ranking_scores([([gains[n] for n in best_first(scores, 12)], [each for each in gains if each])])
+    found = ranking_scores([([gains[n] for n in best_first(scores, 12)], [each for each in gains if each])]).whole()
     assert found["eval_ndcg_at_10"] == pytest.approx(ndcg_score([gains], [scores], k=10))
     assert found["eval_recall_at_1"] == bool(gains[scores.argmax()]) / np.count_nonzero(gains)
 

@@ -36,7 +36,7 @@ def test_any_sequence_scores_as_in_conlleval(marks, types, data):
     every = ["O", *(mark + kind for mark in marks for kind in types)]
     pairs = data.draw(st.lists(st.tuples(*[st.sampled_from(every)] * 2), min_size=1))
     counts = conlleval.evaluate(f"w {real} {found}" for real, found in pairs)["overall"]["chunks"]["stats"]
-    scores = entity_scores(*([list(each)] for each in zip(*pairs, strict=True)), every)
+    scores = entity_scores(*([list(each)] for each in zip(*pairs, strict=True)), every).whole()
     assert scores["eval_f1"] == pytest.approx(2 * counts["correct"] / max(counts["gold"] + counts["pred"], 1))
 
 

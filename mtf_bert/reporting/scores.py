@@ -1,0 +1,21 @@
+"""An evaluation's scores, as a run prints them."""
+
+import textwrap
+from collections.abc import Mapping
+
+from mtf_bert.messages import aligned
+
+_MOST_IN_A_LINE = 6
+
+
+def shown_scores(values: Mapping[str, float]) -> str:
+    """Returns what follows a colon: the rest of a line, or a table with a column for each task or data set."""
+    if len(values) <= _MOST_IN_A_LINE:
+        return " " + (", ".join(f"{name} {x:.4f}" for name, x in sorted(values.items())) or "the task gives no scores")
+    cells: dict[str, dict[str, str]] = {}
+    for name, value in sorted(values.items()):
+        prefix, mark, metric = name.rpartition("eval_")
+        cells.setdefault(mark + metric, {})[prefix.rstrip("_")] = f"{value:.4f}"
+    sets = sorted({prefix for row in cells.values() for prefix in row})
+    rows = [[metric, *(cells[metric].get(prefix, "") for prefix in sets)] for metric in sorted(cells)]
+    return "\n" + textwrap.indent(aligned([["", *sets], *rows] if any(sets) else rows), "  ")
