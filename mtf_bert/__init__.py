@@ -20,6 +20,7 @@ _HOMES = {
     "RunResult": "run_setup.request",
     "Task": "graph.task",
     "TaskOutput": "graph.task",
+    "distill": "distillation.job",
     "finetune": "finetuning.job",
     "load": "commands.inference",
     "SimulatedTPU": "backends.simulator",
@@ -41,6 +42,7 @@ __all__ = [
     "TaskOutput",
     "UserError",
     "create_optimizer",
+    "distill",
     "finetune",
     "load",
     "pretrain",
@@ -54,6 +56,7 @@ if TYPE_CHECKING:
     from mtf_bert.commands.pretrained import Pretrained
     from mtf_bert.config.bert_config import BertConfig
     from mtf_bert.config.extra_encoder import ExtraEncoder
+    from mtf_bert.distillation.job import distill
     from mtf_bert.finetuning.job import finetune
     from mtf_bert.graph.loss import Loss
     from mtf_bert.graph.task import Task, TaskOutput

@@ -38,7 +38,7 @@ from tests.support.finetuning import sentences, write_conll, write_squad
 from tests.support.models import write_model
 from tests.support.python_blocks import HUB_NAME, LOCAL_MODEL, python_blocks, run_block
 from tests.support.retrieval import triplets, write_collection
-from tests.support.samples import ROOT, make_corpus, write_config
+from tests.support.samples import ROOT, make_corpus, make_vocabulary, write_config
 from tools import api_reference
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -91,7 +91,7 @@ def at_small_size(words):
     words = [LOCAL_MODEL if HUB_NAME.match(word) else word for word in words]
     words = [CROSS_ENCODERS.get(word, word) for word in words]
     words = ["tuned" if word.startswith("distilbert/") else word for word in words]
-    return with_few_steps(words) if words[0].startswith(("run_", "finetune")) else words
+    return with_few_steps(words) if words[0].startswith(("run_", "finetune", "distill")) else words
 
 
 @pytest.fixture
@@ -204,6 +204,12 @@ def test_every_command_runs(page, run_command):
             write_documents(f"{name}.conll", 4)
     if page.stem == "predicting":
         write_model("nli", {"classifier": Head("classification", ("contradiction", "entailment"))})
+    if page.stem == "distilling":
+        write_for_evaluating()
+        shutil.rmtree("my_run")  # a teacher needs blocks to leave out
+        write_model(
+            "my_run", {"classifier": Head("classification", ("0", "1"))}, vocabulary=make_vocabulary(), num_blocks=2
+        )
     if page.stem == "evaluating":
         write_for_evaluating()
     for words in runnable_commands(page):

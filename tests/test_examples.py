@@ -9,6 +9,8 @@ from numpy.testing import assert_allclose
 
 import mtf_bert
 from mtf_bert.tokenization.vocabulary import SPECIAL_TOKENS, Vocabulary
+from tests.support.distillation import write_lines
+from tests.support.finetuning import from_nothing, sentences, write_table
 from tests.support.samples import ROOT, write_config
 
 KNOWN = "a quietly very moving dull film . who wrote it ? dracula emma is novel by bram stoker jane austen"
@@ -76,6 +78,21 @@ def test_own_task_learns_predicts_and_exports(one_device, capsys):
     assert run.metrics["eval_error"] < 0.5 and run.predictions[0]["estimate"] == pytest.approx(3, abs=0.7)
     assert float(re.search(r"'estimate': ([\d.]+)", capsys.readouterr().out)[1]) == pytest.approx(5, abs=1)
     assert Path("counting_export/saved_model.pb").exists()
+
+
+@pytest.mark.slow
+def test_small_and_fast(capsys):
+    pytest.importorskip("onnxruntime")
+    recipe = from_nothing(".") | {
+        "bert_config_file": write_config("deep.json", num_hidden_layers=2, initializer_range=0.05)
+    }
+    mtf_bert.finetune(train_file=write_table("train.jsonl", 400), output_dir="large", **recipe)
+    texts, dev = write_lines("texts.txt", map(" ".join, sentences(400, 2))), write_table("dev.jsonl", 40, seed=1)
+    scores = example("small_and_fast.py")("large", texts, dev, "small", learning_rate=0.003)
+    assert [each["eval_accuracy"] for each in scores.values()] == [1, 1, 1]
+    sizes = [Path("small", name, "model.onnx").stat().st_size for name in scores]
+    assert sizes[0] > sizes[1] > sizes[2]
+    assert "eval_accuracy 1.0000 (+0.0000, within noise)" in capsys.readouterr().out
 
 
 def test_own_graph_learns(source):

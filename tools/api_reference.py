@@ -16,7 +16,7 @@ import mtf_bert
 _SOURCE = Path(mtf_bert.__file__).parent
 _WIDTH = 100
 _SECTIONS = {
-    "Training": ("pretrain", "finetune", "RunResult"),
+    "Training": ("pretrain", "finetune", "distill", "RunResult"),
     "Using a model": ("load", "Encoder", "Encoded", "Evaluation", "Difference"),
     "Your own task": ("Task", "TaskOutput", "Loss", "ExtraEncoder", "Context", "Tokenizer", "Trained"),
     "Your own graph": (
@@ -42,6 +42,7 @@ _HANDED_TO_USERS = {
 _NOTES = {
     "pretrain": "[Settings](settings.md#run_pretraining) lists the flags.",
     "finetune": "[Settings](settings.md#mtf-bert-finetune) lists the flags.",
+    "distill": "[Distilling](distilling.md) says what each kind of teacher teaches.",
     "BertConfig": "[Settings](settings.md#model-config) lists the keys.",
 }
 _INTRODUCTION = """# Python API

@@ -56,6 +56,9 @@ def reference() -> str:
                 x for other in ("run_classifier", "run_squad") for x in declared(SCRIPTS[other].settings).values()
             ]
             summary += " It takes the settings of `run_classifier` and `run_squad`, and these."
+        if name == "mtf-bert distill":
+            left_out = list(declared(SUBCOMMANDS["finetune"].settings).values())
+            summary += " It takes the settings of `mtf-bert finetune`, but for `tasks`, and these."
         own = [each for each in declared(command.settings).values() if each not in left_out]
         sections.append(
             _table(" ".join([name, *command.words]), summary, own, issubclass(command.settings, RunSettings))

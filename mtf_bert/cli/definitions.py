@@ -9,9 +9,9 @@ from typing import Any
 from mtf_bert.cli import hints
 from mtf_bert.cli.streams import outliving_its_reader
 from mtf_bert.commands.plan_settings import ALL_PLAN_SETTINGS
-from mtf_bert.config import finetuning, text, using
+from mtf_bert.config import distillation, finetuning, text, using
 from mtf_bert.config.declare import NoSettings, combined, parsed_apart
-from mtf_bert.messages import say
+from mtf_bert.messages import UserError, quote, say
 from mtf_bert.objectives.registry import ALL_PRETRAIN_SETTINGS
 from mtf_bert.storage.run_folder import RunFolder
 from mtf_bert.tasks import registry
@@ -77,6 +77,17 @@ def _finetune(**given: Any) -> None:
     from mtf_bert.finetuning.job import finetune
 
     _close(finetune(**given), hints.after_finetuning)
+
+
+@outliving_its_reader()
+def _distill(*teachers: str, **given: Any) -> None:
+    from mtf_bert.distillation.job import distill
+
+    if "teacher" in given:
+        teachers = (given.pop("teacher"), *teachers)
+    if teachers[1:]:
+        raise UserError(f"unexpected {quote(teachers[1])}. Give one TEACHER, and a student with --init_checkpoint.")
+    _close(distill(*teachers, **given), hints.after_finetuning)
 
 
 def _run_classifier(**given: Any) -> None:
@@ -145,6 +156,15 @@ SUBCOMMANDS = {
         example="mtf-bert finetune --train_file train.csv --eval_file dev.csv "
         "--init_checkpoint google-bert/bert-base-uncased",
         first=f"train_file eval_file predict_file task_name {_TUNING} class_weights",
+        topic=_TRAIN,
+    ),
+    "distill": Command(
+        "Teach a smaller model what a trained one knows, on your texts, labelled or not.",
+        registry.with_task_settings(distillation.DistillSettings),
+        _distill,
+        ("[TEACHER]",),
+        example="mtf-bert distill my_run --train_file texts.txt --eval_file dev.csv --keep_blocks 3 --output_dir small",
+        first=f"train_file eval_file keep_blocks {_TUNING}",
         topic=_TRAIN,
     ),
     "vocab": Command(

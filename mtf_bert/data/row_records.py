@@ -1,5 +1,6 @@
 """Fine-tuning rows as records, and those records as batches."""
 
+import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -36,10 +37,15 @@ class RowFormat:
                 raise UserError(
                     f"the task needs the feature '{name}', which no example has. Give the task `feature_examples`."
                 )
-            if len(dims) > 1 or any(np.ndim(value) != len(dims) for value in values[:100]):
-                raise UserError(f"the feature '{name}' must be a number, or a list along one dimension, as declared.")
-            shapes[name] = tuple(length if dim == "seq" else max(1, *map(len, values)) for dim in dims)
-            if any(isinstance(x, float | np.floating) for value in values for x in (value if dims else [value])):
+            is_table = len(dims) > 1  # only its first dimension may vary, since it is padded at its end
+            if any(np.ndim(value) != len(dims) for value in values[:100]) or "seq" in dims[1:]:
+                raise UserError(f"the feature '{name}' must have the dimensions that it declares, and `seq` first.")
+            if is_table and len({np.shape(value)[1:] for value in values}) > 1:
+                raise UserError(f"the feature '{name}' differs in size after its first dimension. Pad it there.")
+            first = tuple(length if dim == "seq" else max(1, *map(len, values)) for dim in dims[:1])
+            shapes[name] = first + np.shape(values[0])[1:]
+            items = map(np.ravel, values) if is_table else values
+            if any(isinstance(x, float | np.floating) for value in items for x in (value if dims else [value])):
                 floats.add(name)
         return cls(shapes, frozenset(floats))
 
@@ -97,7 +103,7 @@ def _parse(records: tf.Tensor, form: RowFormat, batch_size: int) -> Features:
     spec = {name: tf.io.RaggedFeature(tf.float32 if name in form.floats else tf.int64) for name in form.shapes}
     features = {}
     for name, ragged in tf.io.parse_example(records, spec).items():
-        padded = ragged.to_tensor(shape=[batch_size, *(form.shapes[name] or [1])])
+        padded = ragged.to_tensor(shape=[batch_size, math.prod(form.shapes[name])])
         features[name] = tf.cast(tf.reshape(padded, [batch_size, *form.shapes[name]]), form.dtype(name))
     return features
 

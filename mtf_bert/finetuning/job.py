@@ -80,6 +80,29 @@ def _finetune(
 ) -> RunResult:
     asked = [] if own else tasks_asked(run, tables)
     tasks, kinds = [settings for settings, _ in asked], [kind for _, kind in asked]
+    run = checked_tasks(run, tasks, kinds, own)
+    source = open_weights(run)
+    if source and not run.saved_step:
+        source = with_asked_length(source, run.settings.max_seq_length)
+    if lora := run.settings.lora:
+        source = for_lora(run, source, lora)
+    problems = [own] if own else read_problems(run, tasks, source)
+    run, model = resolved(run, claim, source, problems, kinds)
+    assert model.vocabulary
+    tokenizer = Tokenizer(model.vocabulary, model.max_seq_length)
+    problems = [
+        kind_of_head(each.head).training.with_tokenizer(each, tokenizer) if each.head else each for each in problems
+    ]
+
+    from mtf_bert.finetuning.training import FineTuning
+
+    return FineTuning(run, model, problems).execute(claim)
+
+
+def checked_tasks(
+    run: Request[Any], tasks: Sequence[TaskSettings], kinds: Sequence[TaskKind], own: Problem | None = None
+) -> Request[Any]:
+    """Makes the checks that need no data and no weights, and returns the run with its batch sizes."""
     if kinds[1:] and (alone := next((kind for kind in kinds if kind.training.trains_alone), None)):
         raise UserError(
             f"{alone.name} has rows of its own form, and can't share batches with other tasks. Train it alone."
@@ -92,12 +115,13 @@ def _finetune(
         task_settings.check_tasks(run, tasks)
     run = batch_sizes.with_batch_defaults(run, kinds, plan_for(run.settings))
     run.check_batch_sizes()
-    source = open_weights(run)
-    if source and not run.saved_step:
-        source = with_asked_length(source, run.settings.max_seq_length)
-    if lora := run.settings.lora:
-        source = _for_lora(run, source, lora)
-    problems = [own] if own else read_problems(run, tasks, source)
+    return run
+
+
+def resolved(
+    run: Request[Any], claim: FolderClaim, source: Source | None, problems: Sequence[Problem], kinds: Sequence[TaskKind]
+) -> tuple[Request[Any], Model]:
+    """Makes the checks that need the data, and returns the run with its last defaults, and its model."""
     trains = any(problem.train for problem in problems)
     if not (trains or any(problem.evaluations or problem.tests for problem in problems)):
         raise UserError("there is nothing to train on, evaluate or predict. Give data, and check the do_ flags.")
@@ -116,27 +140,21 @@ def _finetune(
     task_settings.check_problems(run, problems)
     lengths = [kind.training.training_length if trains else kind.heads.serving_length for kind in kinds]
     model = _resolve_model(run, source, problems, max(lengths, default=TaskKind.training.training_length))
-    assert model.vocabulary
-    tokenizer = Tokenizer(model.vocabulary, model.max_seq_length)
-    problems = [
-        kind_of_head(each.head).training.with_tokenizer(each, tokenizer) if each.head else each for each in problems
-    ]
     rate = next((rate for width, rate in _RATES_BY_WIDTH if model.config.d_model <= width), 2e-5)
-    rate *= _LORA_RATE_FACTOR if lora else run.settings.rate_factor
+    rate *= _LORA_RATE_FACTOR if run.settings.lora else run.settings.rate_factor
     rate *= max((kind.training.learning_rate_factor for kind in kinds), default=1)
     run = run.with_defaults(learning_rate=rate)
 
-    from mtf_bert.finetuning.training import FineTuning
-    from mtf_bert.trainer.execution import plan_on_devices
-
     if not run.settings.mesh_shape and batch_sizes.depends_on_devices(run, kinds):
+        from mtf_bert.trainer.execution import plan_on_devices
+
         run = batch_sizes.with_batch_defaults(run, kinds, plan_on_devices(run))  # which is slow, so it comes last
     if trains and (count := run.mesh_defaults.get("num_accumulation_steps", 1)) > 1:
         say(f"Each step runs as {count} micro-batches, to save memory. --num_accumulation_steps changes that.")
-    return FineTuning(run, model, problems).execute(claim)
+    return run, model
 
 
-def _for_lora(run: Request[FinetuneSettings], source: Source | None, lora: Lora) -> Source:
+def for_lora(run: Request[FinetuneSettings], source: Source | None, lora: Lora) -> Source:
     if source is None:
         raise UserError("--lora_rank freezes the weights that a run starts from. Give them with --init_checkpoint.")
     if not run.saved_step:

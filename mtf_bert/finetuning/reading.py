@@ -98,9 +98,11 @@ def read_problem(
     source: Source | None,
     is_resumed: bool,
     splitter: Splitter | None = None,
+    kind: TaskKind | None = None,
 ) -> Problem | None:
-    """Returns None if the task has no data for these stages."""
-    settings, kind = named_task(settings, encoding)
+    """Returns None if the task has no data for these stages. A `kind` stands in for the one that the settings name."""
+    settings, named = named_task(settings, encoding)
+    kind = kind or named
     name = settings.name or settings.task_name[0]
     if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII):
         raise UserError(f"a task's name is made of letters, digits and underscores, unlike {quote(name)}.")
@@ -138,9 +140,13 @@ def read_problem(
 
 
 def read_problems(
-    run: Request[FinetuneSettings], tasks: Sequence[TaskSettings], source: Source | None
+    run: Request[FinetuneSettings],
+    tasks: Sequence[TaskSettings],
+    source: Source | None,
+    kind: TaskKind | None = None,
+    lineage: Lineage | None = None,
 ) -> list[Problem]:
-    settings, splitter, found = run.settings, Splitter(Lineage.of(run, source)), dict[int, Problem]()
+    settings, splitter, found = run.settings, Splitter(lineage or Lineage.of(run, source)), dict[int, Problem]()
     flags = (settings.do_train, settings.do_eval, settings.do_predict)
     # Those that hold examples out come first, so that the others can leave their texts alone.
     for place, task in sorted(enumerate(tasks), key=lambda each: not _holds_out(*named_task(each[1], None))):
@@ -152,7 +158,7 @@ def read_problems(
         )
         defaults = (not any(flags), not any(flags) or bool(asks_to_evaluate), bool(task.predict_file))
         stages = Stages(*(default if flag is None else flag for flag, default in zip(flags, defaults, strict=True)))
-        if problem := read_problem(task, stages, settings.encoding, source, bool(run.saved_step), splitter):
+        if problem := read_problem(task, stages, settings.encoding, source, bool(run.saved_step), splitter, kind):
             found[place] = problem
     problems = [found[place] for place in sorted(found)]
     names = [problem.name for problem in problems]

@@ -67,9 +67,7 @@ class FineTuning:
         self._problems, self._settings = problems, run.settings
         self._tokenizer = Tokenizer(model.vocabulary, model.max_seq_length)
         self._tasks = self._make_tasks(None)
-        self._whole = (
-            MultiTask(self._tasks, [p.settings.loss_weight for p in problems]) if problems[1:] else self._tasks[0]
-        )
+        self._whole = self._task_to_train()
         self._train_rows, self._feature_examples = self._training_rows()
         self._run = planned(run, model, problems, self._tasks, self._train_rows)
         self._prepared: dict[str, tuple[list[list[Row]], Batches]] = {}
@@ -78,6 +76,11 @@ class FineTuning:
         self._records = run.folder.file("records")
         if self._train_rows and problems[0].own_task and problems[0].evaluations:
             metrics_of(run, problems).check(has_own_task=True)
+
+    def _task_to_train(self) -> Task:
+        if self._problems[1:]:
+            return MultiTask(self._tasks, [each.settings.loss_weight for each in self._problems])
+        return self._tasks[0]
 
     def _make_tasks(self, trained: Source | None) -> list[Task]:
         def task(problem: Problem, head: Head) -> Task:
@@ -132,10 +135,16 @@ class FineTuning:
         for problem in self._problems:
             if problem.head:
                 kind_of_head(problem.head).heads.keep_settings(run, problem)
+        return self._on_devices()
+
+    def _on_devices(self) -> RunResult:
+        run = self._run
         longest = max((len(row["input_ids"]) for row in self._train_rows), default=1)
         segments = math.ceil(longest / self._tokenizer.max_seq_length)
         with contextlib.ExitStack() as stack:
-            if not rows:  # such a launch holds no lock, so it keeps clear of the records that others are reading
+            if (
+                not self._train_rows
+            ):  # such a launch holds no lock, so it keeps clear of the records that others are reading
                 scratch = files.scratch_folder(run.folder.file("records/launch"))
                 self._records = world.on_first(stack.enter_context)(scratch)
             return execute(run, self._whole, self._work, segments=segments)
@@ -280,7 +289,7 @@ class FineTuning:
         kept: dict[str, np.ndarray] = {}
 
         def computed() -> Iterator[tuple[int, Outputs]]:
-            for row, outputs in batches.outputs(executor, checkpoint):
+            for row, outputs in self._outputs(name, batches, executor, checkpoint):
                 for output in outputs.keys() & (outputs if task.metric_outputs is None else task.metric_outputs):
                     value = outputs[output]
                     if output not in kept:
@@ -301,6 +310,11 @@ class FineTuning:
         verdicts, predictions = map(list, zip(*found, strict=True))
         self._last_predicted = key, _Predicted(kept, verdicts, predictions if is_read else [], breakdown)
         return self._last_predicted[1]
+
+    def _outputs(
+        self, name: str, batches: Batches, executor: Executor, checkpoint: str | None
+    ) -> Iterator[tuple[int, Outputs]]:
+        return batches.outputs(executor, checkpoint)
 
     def _predict_once(
         self, executor: Executor, checkpoint: str | None, task: Task, examples: Sequence[Any]

@@ -14,12 +14,13 @@ from mtf_bert.storage.run_folder import RunFolder
 from mtf_bert.weights.source import Source
 
 BY_CONTENT, BY_POSITION = "content", "position"
+_JOBS_WITH_LABELS = {"finetuning", "distillation"}
 _CHECKPOINT = re.compile(rf"({run_folder.CHECKPOINT_STEM}|{run_folder.BEST_STEM})-\d+")
 
 
 @dataclass(frozen=True)
 class Lineage:
-    """The run that trained the weights, if it is of the same job: pre-training on a text shows no label."""
+    """The run that trained the weights, unless only one of the two is pre-training, which shows no label."""
 
     folder: RunFolder | None = None
     description: Mapping[str, Any] = field(default_factory=dict)
@@ -33,7 +34,8 @@ class Lineage:
         if not (_CHECKPOINT.fullmatch(name) and files.exists(files.join(path, run_folder.DESCRIPTION))):
             return cls()
         description = RunFolder(path).description() or {}
-        return cls(RunFolder(path), description) if description.get("task") == run.job else cls()
+        jobs = {description.get("task"), run.job}
+        return cls(RunFolder(path), description) if jobs == {run.job} or jobs <= _JOBS_WITH_LABELS else cls()
 
     @property
     def settings(self) -> dict[str, Any]:

@@ -24,7 +24,7 @@ _FLAGS_OF_FILES = {run_folder.VOCABULARY: "vocab_file", TOKENIZER: "vocab_file",
 
 @dataclass(frozen=True)
 class RunResult:
-    """Holds the outcome of `pretrain` or `finetune`."""
+    """Holds the outcome of `pretrain`, `finetune` or `distill`."""
 
     output_dir: str
     """Path of the run folder."""
@@ -38,6 +38,8 @@ class RunResult:
     """The `step` and the results of the best evaluation, if the run keeps its best checkpoint."""
     process_index: int = 0
     """Rank of the process. Only process 0 writes files and gets the `predictions`."""
+    comparison: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    """After distillation, the scores, sizes and speeds of the `teacher` and of the `student`."""
 
 
 @dataclass(frozen=True)

@@ -278,17 +278,39 @@ def _wanted(settings: TableSettings) -> Wanted:
     return Wanted(QUERIES[0], others=POSITIVES[:1], is_header=is_pairs_header, names_for=headerless.pair_columns)
 
 
-def read_pairs(
-    path: str, settings: TableSettings, encoding: str | None, needs_triplets: bool = False
-) -> list[Triplet] | list[LabelledText]:
-    """Returns a table's triplets, or its scored pairs. Labels of 0 and 1 make triplets of queries and passages."""
+def read_pairs_table(path: str, settings: TableSettings, encoding: str | None) -> Table:
     table = read_table(path, encoding, _wanted(settings))
     if not table.rows:
         raise UserError(f"{table.path} has a header and no rows.")
     if len(settings.label_column) > 1:
         raise UserError("a pair has one score. Name one column with --label_column.")
     _spread_selected(table)
+    return table
+
+
+def passages_by_row(table: Table, settings: TableSettings) -> tuple[list[tuple[str, list[str]]], bool]:
+    """Returns each row's query and its passages, positives first, and whether any column says which ones match."""
     first, second = _two_columns(table, settings)
+    others = [key for key in table.columns if _POSITIVE.fullmatch(key) and key not in table.taken]
+    others += _negative_keys(table, second.key)
+    columns = [second, *(_take(table, key, "", PASSAGES, MAYBE_MISSING) for key in others)]
+    rows = [
+        (_required(first, cells, place)[0], [text for each in columns for text in _filled(each.texts(cells, place))])
+        for line, cells in table.rows
+        for place in [table.place(line)]
+    ]
+    return rows, bool(others or second.key in POSITIVES or table.first_of((*settings.label_column, *_SCORES)))
+
+
+def read_pairs(
+    path: str, settings: TableSettings, encoding: str | None, needs_triplets: bool = False
+) -> list[Triplet] | list[LabelledText]:
+    return pairs_in(read_pairs_table(path, settings, encoding), settings, needs_triplets)
+
+
+def pairs_in(table: Table, settings: TableSettings, needs_triplets: bool) -> list[Triplet] | list[LabelledText]:
+    """Returns a table's triplets, or its scored pairs. Labels of 0 and 1 make triplets of queries and passages."""
+    path, (first, second) = table.path, _two_columns(table, settings)
     negative_keys = _negative_keys(table, second.key)
     if settings.label_column != (USUAL_LABEL,):
         label: str | None = settings.label_column[0]

@@ -120,6 +120,15 @@ def _training(call):
         _check_run_predictions(folder, flags["predict_file"])
 
 
+def _distill(call):
+    folder = Path(call.flags["output_dir"])
+    check_trained(folder, int(call.flags["num_train_steps"]))
+    compared = json.loads((folder / "comparison.json").read_text())
+    assert all(f"{compared[who]['parameters']:,}" in call.printed for who in ("teacher", "student"))
+    for name, value in RunFolder(str(folder)).eval_results().items():
+        assert name in ("eval_loss", "global_step") or compared["student"][name] == pytest.approx(value, abs=1e-4)
+
+
 def _vocab(call):
     tokens = Path(call.flags["output"]).read_text().splitlines()
     assert set(SPECIAL_TOKENS) < set(tokens) and len(set(tokens)) == len(tokens) == int(call.flags["vocab_size"])
@@ -236,6 +245,7 @@ EFFECT_CHECKS = {
     "run_classifier": _training,
     "run_squad": _training,
     "finetune": _training,
+    "distill": _distill,
     "vocab": _vocab,
     "build_pretraining_dataset": _records,
     "predict": _predict,

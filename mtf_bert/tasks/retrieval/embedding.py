@@ -62,7 +62,7 @@ class Embedding(HeadTask):
         else:
             numbers = inputs["numbers"] * mtf.to_int32(is_real)
             loss = context.whole_batch_loss(functools.partial(graphs.in_batch_negatives, **how), vectors, numbers)
-        return TaskOutput({f"{self.name}_loss": loss})
+        return TaskOutput({f"{self.name}_loss": loss}, {"vector": vectors})
 
     @property
     def export_name(self) -> str:

@@ -40,7 +40,7 @@ class Reranking(HeadTask):
         batch, texts = inputs["lengths"].shape.dims
         logits = mtf.reshape(logits, [batch, texts]) + mtf.to_float(mtf.equal(inputs["lengths"], 0)) * ops.MASKED
         losses = ops.cross_entropy(logits, mtf.zeros(logits.mesh, [batch], tf.int32), texts)
-        return TaskOutput({f"{self.name}_loss": Loss.of(losses, inputs["is_real"])})
+        return TaskOutput({f"{self.name}_loss": Loss.of(losses, inputs["is_real"])}, {"logits": logits})
 
     def encode(self, example: Group | Ranking, tokenizer: Tokenizer) -> list[Row]:
         query = self.head.prompted(example.query)

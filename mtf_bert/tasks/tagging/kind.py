@@ -34,7 +34,7 @@ from mtf_bert.text.unsupported import is_conllu, refuse_lookalikes
 from mtf_bert.tokenization.words import learn_whole_words
 
 
-def _named(settings: Any) -> table_reader.Named:
+def named_columns(settings: Any) -> table_reader.Named:
     words, tags = settings.text_column, ",".join(getattr(settings, "label_column", [USUAL_LABEL]))
     return table_reader.Named(None if words == "text" else words, None if tags == USUAL_LABEL else tags)
 
@@ -53,7 +53,7 @@ def _has_texts(start: str, path: str, settings: Any) -> bool:
 
 
 def _conll_sentences(text: str, path: str, settings: Any, has_tags: bool) -> Sequence[reader.Sentence]:
-    words, tags = _named(settings)
+    words, tags = named_columns(settings)
     if is_conllu(text):
         return conllu_reader.parse_conllu(text, path, (tags or conllu_reader.USUAL_COLUMN) if has_tags else None)
     refuse_lookalikes(text, path)
@@ -66,7 +66,7 @@ def _conll_sentences(text: str, path: str, settings: Any, has_tags: bool) -> Seq
 def _whole_inputs(content: RowStream | str, path: str, settings: Any) -> list[InferenceInput]:
     """Returns the sentences of a file in which one spans several lines or rows."""
     with accounting(settings.ignore_columns, has_labels=False, takes_pairs=False):
-        named = _named(settings)
+        named = named_columns(settings)
         table = table_reader.table_in(content, path, named) if isinstance(content, str) else table_of(content)
         if not table:
             return list(map(InferenceInput, _conll_sentences(str(content), path, settings, has_tags=False)))
@@ -85,7 +85,7 @@ def _listed_words(stream: RowStream, column: str, settings: Any) -> Iterable[Inf
 def _inputs(
     path: str, settings: Any, encoding: str | None, is_conll: Callable[[str], bool]
 ) -> Iterable[InferenceInput]:
-    named, texts = _named(settings), wanted_inputs(settings, False)
+    named, texts = named_columns(settings), wanted_inputs(settings, False)
     wanted = replace(texts, is_header=named.is_header)
     with open_inputs(
         path, settings, encoding, lambda start: not is_json_table(start) and is_conll(start), wanted
@@ -108,7 +108,7 @@ def _inputs(
 
 class _Files(FileRules):
     def recognises_row(self, row: Mapping[str, Any], settings: Any) -> bool:
-        return table_reader.has_tagged_words(row, _named(settings))
+        return table_reader.has_tagged_words(row, named_columns(settings))
 
     def column_flags(self, settings: Any) -> Collection[str]:
         return "text_column", "label_column"
@@ -179,7 +179,7 @@ class TaggingKind(TaskKind):
         return 2 if re.search(r"conll|\.(iob|bio)", name) and reader.could_be_conll(start) else 0
 
     def read(self, path: str, settings: Any, encoding: str | None, has_labels: bool) -> Sequence[Any]:
-        named = _named(settings)
+        named = named_columns(settings)
         if not has_labels:  # a run's file of lines is CoNLL, with or without its tags
             inputs = _inputs(path, settings, encoding, lambda start: not _has_texts(start, path, settings))
             return [each.example for each in inputs]

@@ -52,6 +52,8 @@ class Tagging(HeadTask):
             "loss": mtf.reduce_sum(losses * weights, reduced_dim=model.seq_dim),
             "weight": mtf.reduce_sum(weights, reduced_dim=model.seq_dim),
         }
+        if context.is_training:  # for distillation; an evaluation would fetch them all
+            outputs["logits"] = logits
         return TaskOutput({f"{self.name}_loss": Loss.of(losses, weights * inputs["is_real"])}, outputs)
 
     def exported(self, logits: Any, input_mask: Any) -> dict[str, Any]:
