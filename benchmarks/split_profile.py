@@ -36,10 +36,12 @@ def _profile(arguments):
         started = time.perf_counter()
         step()
         seconds.append(time.perf_counter() - started)
-    step.processors.start_trace()
+    step.processors.devices.start_trace()
     step()
     events = [
-        each for each in json.loads(step.processors.stop_trace())["traceEvents"] if "hlo_op" in each.get("args", {})
+        each
+        for each in json.loads(step.processors.devices.stop_trace())["traceEvents"]
+        if "hlo_op" in each.get("args", {})
     ]
     kinds = collections.Counter()
     for event in events:

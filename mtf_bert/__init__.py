@@ -29,43 +29,26 @@ _HOMES = {
     "pretrain": "pretraining.job",
     "register_layout": "layout.registry",
 }
-__all__ = [
-    "BertConfig",
-    "BertModel",
-    "ExtraEncoder",
-    "Loss",
-    "Pretrained",
-    "QuickMeshImpl",
-    "RunResult",
-    "SimulatedTPU",
-    "Task",
-    "TaskOutput",
-    "UserError",
-    "create_optimizer",
-    "distill",
-    "finetune",
-    "load",
-    "pretrain",
-    "register_layout",
-]
+__all__ = sorted(_HOMES)
 
 if TYPE_CHECKING:
-    from mtf_bert.backends.quick_mesh import QuickMeshImpl
-    from mtf_bert.backends.simulator import SimulatedTPU
-    from mtf_bert.commands.inference import load
-    from mtf_bert.commands.pretrained import Pretrained
-    from mtf_bert.config.bert_config import BertConfig
-    from mtf_bert.config.extra_encoder import ExtraEncoder
-    from mtf_bert.distillation.job import distill
-    from mtf_bert.finetuning.job import finetune
-    from mtf_bert.graph.loss import Loss
-    from mtf_bert.graph.task import Task, TaskOutput
-    from mtf_bert.layout.registry import register_layout
-    from mtf_bert.messages import UserError
-    from mtf_bert.model.bert_model import BertModel
-    from mtf_bert.optim.update import create_optimizer
-    from mtf_bert.pretraining.job import pretrain
-    from mtf_bert.run_setup.request import RunResult
+    from mtf_bert.backends.quick_mesh import QuickMeshImpl as QuickMeshImpl
+    from mtf_bert.backends.simulator import SimulatedTPU as SimulatedTPU
+    from mtf_bert.commands.inference import load as load
+    from mtf_bert.commands.pretrained import Pretrained as Pretrained
+    from mtf_bert.config.bert_config import BertConfig as BertConfig
+    from mtf_bert.config.extra_encoder import ExtraEncoder as ExtraEncoder
+    from mtf_bert.distillation.job import distill as distill
+    from mtf_bert.finetuning.job import finetune as finetune
+    from mtf_bert.graph.loss import Loss as Loss
+    from mtf_bert.graph.task import Task as Task
+    from mtf_bert.graph.task import TaskOutput as TaskOutput
+    from mtf_bert.layout.registry import register_layout as register_layout
+    from mtf_bert.messages import UserError as UserError
+    from mtf_bert.model.bert_model import BertModel as BertModel
+    from mtf_bert.optim.update import create_optimizer as create_optimizer
+    from mtf_bert.pretraining.job import pretrain as pretrain
+    from mtf_bert.run_setup.request import RunResult as RunResult
 
 
 def __getattr__(name: str) -> Any:

@@ -60,6 +60,20 @@ def default_variables(defaults: Mapping[str, str]) -> Iterator[None]:
                     del os.environ[name]
 
 
+def in_background(function: Callable[[], R]) -> Future[R]:
+    """Calls `function` on a thread that the process can leave behind. A pool's threads are waited for at exit."""
+    outcome: Future[R] = Future()
+
+    def call() -> None:
+        try:
+            outcome.set_result(function())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=call, daemon=True).start()
+    return outcome
+
+
 def read_ahead(read: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
     """Yields `read` of each item, and meanwhile reads the next on a thread."""
     with ThreadPoolExecutor(1) as pool:

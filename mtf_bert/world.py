@@ -53,6 +53,10 @@ class World:
     def name(self, index: int) -> str:
         return f"process {index} ({self.machines[index]['host']})"
 
+    def count_on_host(self, index: int) -> int:
+        """Counts the processes on that one's machine."""
+        return sum(each["host"] == self.machines[index]["host"] for each in self.machines) or 1
+
     @contextlib.contextmanager
     def expecting(self, seconds: float) -> Iterator[None]:
         self.expected = time.monotonic(), seconds

@@ -49,7 +49,7 @@ from mtf_bert.tokenization.vocabulary import SPECIAL_TOKENS, UNK, Vocabulary
 from mtf_bert.tokenization.vocabulary_files import read_tokens
 from mtf_bert.weights.finding import open_source
 from tests.support.formats import FORMATS, as_json_lines
-from tests.support.reading import problem_of
+from tests.support.reading import problem_of, read_conll
 from tests.support.settings import FinetuneSettings
 
 pytestmark = pytest.mark.slow
@@ -105,7 +105,7 @@ def check_table(path):
 
 
 def check_conll(path):
-    sentences = conll.read_conll(path, None, True)
+    sentences = read_conll(path)
     conll.check_tags(sentences, conll.find_tags(sentences))
     lines = dict(enumerate(text_of(path).replace("\n\ufeff", "\n").split("\n"), 1))
     for each in sentences:

@@ -52,7 +52,7 @@ def _check(given):
     entry = entry._replace(step=replace(entry.step, text=text))
     with _ours(given.folder, entry, given) as (processors, steps):
         difference = np.abs(steps(len(entry.losses)) - entry.losses).max()
-        print(f"{entry.devices} x {processors.device_kind}")
+        print(f"{entry.devices} x {processors.devices.kind}")
         print(f"{len(entry.losses)} float32 losses differ from TensorFlow's on one CPU by {difference:.1e} at most.")
         if not difference <= _TOLERANCE:
             return f"the losses should agree to {_TOLERANCE:g}"
@@ -85,7 +85,9 @@ def _time(given, name):
             started = time.perf_counter()
             losses[code] = steps(given.steps)
             seconds[code].append((time.perf_counter() - started) / given.steps)
-        machine = this_cpu() if given.platform == "cpu" else accelerator_of_kind(given.platform, processors.device_kind)
+        machine = (
+            this_cpu() if given.platform == "cpu" else accelerator_of_kind(given.platform, processors.devices.kind)
+        )
     for code, job in jobs.items():
         step, devices = statistics.median(seconds[code]), job.batch * entry.devices // entry.job.batch
         peak = given.peak_tflops * 1e12 if given.peak_tflops else machine.flops_16

@@ -1,17 +1,16 @@
 """Notices a TPU host that has gone, however it went. TensorFlow alone may wait for one for ever."""
 
-import contextlib
 import socket
 import sys
-import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
 from mtf_bert.compat import tf
 from mtf_bert.layout.addresses import split_address
 from mtf_bert.messages import DeviceLost
+from mtf_bert.process import in_background
 
 T = TypeVar("T")
 
@@ -57,33 +56,20 @@ class Watch:
 
     def call(self, function: Callable[[], T]) -> T:
         """Run `function` on a thread that can be left behind."""
-        outcome: dict[str, Any] = {}
-
-        def run() -> None:
-            try:
-                outcome["value"] = function()
-            except BaseException as error:
-                outcome["error"] = error
-
         if self._loss:
             raise DeviceLost(self._loss)
         self._heard = dict.fromkeys(self._addresses, time.monotonic())
-        thread = threading.Thread(target=run, daemon=True)
-        thread.start()
-        thread.join(_PROBE_SECONDS)
-        while thread.is_alive():
+        outcome = in_background(function)
+        while wait([outcome], _PROBE_SECONDS).not_done:
             self.check(SILENCE_SECONDS)
-            thread.join(_PROBE_SECONDS)
-        error = outcome.get("error")
+        error = outcome.exception()
         if isinstance(error, tf.errors.OpError) and not isinstance(error, tf.errors.OutOfRangeError):
             self.check(SILENCE_SECONDS)  # a death surfaces as one of many errors
         if isinstance(error, tf.errors.UnavailableError | tf.errors.AbortedError):
             where = ", ".join(self._addresses) or "the TPU"
             self._loss = f"a server restarted or was pre-empted among {where} ({error.message.splitlines()[0]})"
             raise DeviceLost(self._loss) from error
-        if error:
-            raise error
-        return outcome["value"]
+        return outcome.result()
 
     def session(self, target: str = "", graph: Any = None, config: Any = None) -> tf.Session:
         return _WatchedSession(self, target, graph, config)
@@ -110,8 +96,4 @@ class _WatchedSession(tf.Session):
         except DeviceLost:
             if self not in _abandoned:
                 _abandoned.append(self)
-                threading.Thread(target=self._close_if_possible, daemon=True).start()
-
-    def _close_if_possible(self) -> None:
-        with contextlib.suppress(tf.errors.OpError):  # frees this run's variables on the servers that are left
-            super().close()
+                in_background(super().close)  # frees this run's variables on the servers that are left

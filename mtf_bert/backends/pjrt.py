@@ -45,7 +45,7 @@ class PjrtBackend(Backend):
                 continue
             if fault := attention_check.disagreement(self.processors, list(self.plan.mesh.values()), call):
                 warn(
-                    f"cuDNN's fused attention failed its check on this {self.processors.device_kind}: {fault}.\n"
+                    f"cuDNN's fused attention failed its check on this {self.processors.devices.kind}: {fault}.\n"
                     "Using mtf-bert's own attention, which is slower and needs more memory."
                 )
                 self.written_for = self.written_for._replace(fuses_attention=False)
@@ -57,13 +57,13 @@ class PjrtBackend(Backend):
         """Describes the devices to the planner."""
         processors, size = self.processors, self.plan.size
         if processors.platform != "cpu":
-            found = accelerator_of_kind(processors.platform, processors.device_kind)
+            found = accelerator_of_kind(processors.platform, processors.devices.kind)
             if not found.is_known:
                 say(f"The rates of a {found.name} are not known here: plans are rough, and the log has no `mfu`.")
             share = pool_share() if processors.platform == "gpu" else 1  # JAX reports its pool
-            return replace(found, memory=(processors.device_memory or math.inf) / share, devices=size)
-        hosts = [each["host"] for each in world.current().machines] or [""]
-        return replace(shared_by(this_cpu(), size // len(hosts) * hosts.count(hosts[0])), devices=size)
+            return replace(found, memory=(processors.devices.memory or math.inf) / share, devices=size)
+        processes = world.current()
+        return replace(shared_by(this_cpu(), size // processes.size * processes.count_on_host(0)), devices=size)
 
 
 def open_pjrt(settings: LayoutSettings, plan_for: Callable[[int], Plan]) -> PjrtBackend:
@@ -73,7 +73,7 @@ def open_pjrt(settings: LayoutSettings, plan_for: Callable[[int], Plan]) -> Pjrt
         with contextlib.suppress(RuntimeError):  # too late, if the user's own TensorFlow code has run
             tf2.config.set_visible_devices([], "GPU")
     processors = Processors(platform, plan_for(processes).size // processes)
-    count = processors.device_count
+    count = processors.devices.count
     plan, found = plan_for(count), f"{count} {platform.upper()} device{'s' * (count > 1)}"
     if plan.size > count or (plan.size < count and (processes > 1 or platform == "tpu")):
         raise UserError(

@@ -130,11 +130,6 @@ class SharedMeshImpl(_Stock):  # type: ignore[misc, valid-type]
             [mtf.pnum_to_processor_coordinates(self.shape, pnum)[mesh_axis] for pnum in range(self.size)]
         )
 
-    def _for_each_distinct_slice(self, shape: mtf.Shape, make: Callable[[list[int]], tf.Tensor]) -> list[tf.Tensor]:
-        begins = [tuple(self.slice_begin(shape, pnum)) for pnum in range(self.size)]
-        made = {begin: make(list(begin)) for begin in dict.fromkeys(begins)}
-        return [made[begin] for begin in begins]
-
     def make_slices(self, tf_tensor: tf.Tensor, tensor_shape: mtf.Shape) -> list[tf.Tensor]:
         slices = [tf_tensor] * self.size
         with tf.device(tf_tensor.device):
@@ -146,9 +141,10 @@ class SharedMeshImpl(_Stock):  # type: ignore[misc, valid-type]
         return slices
 
     def random(self, shape: mtf.Shape, tf_fn: Callable[..., tf.Tensor], kwargs: dict[str, Any]) -> Any:
-        return self.LaidOutTensor(
-            self._for_each_distinct_slice(shape, lambda _: tf_fn(self.slice_shape(shape), **kwargs))
-        )
+        """Processors that hold the same slice get the same draw."""
+        begins = [tuple(self.slice_begin(shape, pnum)) for pnum in range(self.size)]
+        drawn = {begin: tf_fn(self.slice_shape(shape), **kwargs) for begin in dict.fromkeys(begins)}
+        return self.LaidOutTensor([drawn[begin] for begin in begins])
 
     def _collective_with_groups(self, x: Any, mesh_axes: list[int], collective: Callable[..., Any]) -> Any:
         done: dict[Hashable, list[tf.Tensor]] = {}

@@ -2,9 +2,7 @@
 
 import logging
 import os
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import Any
 
 import jax
@@ -13,6 +11,7 @@ from mtf_bert.cluster.rendezvous import Meeting
 from mtf_bert.cluster.signing import Unsigned, signed, verified
 from mtf_bert.layout.addresses import split_address
 from mtf_bert.messages import DeviceLost, UserError
+from mtf_bert.process import in_background
 from mtf_bert.xla import jax_internals, tuning
 
 SILENCE_SECONDS = 45
@@ -30,17 +29,10 @@ class SignedStore:
 
     def _call(self, method: Callable[..., Any], key: str, *arguments: Any) -> Any:
         """Calls it on a thread, since Python can't act on a signal while a native call waits."""
-        outcome: Future[Any] = Future()
-
-        def call() -> None:
-            try:
-                outcome.set_result(method(_PREFIX + key, *arguments))
-            except jax.errors.JaxRuntimeError as error:
-                is_taken = "ALREADY_EXISTS" in str(error)
-                outcome.set_exception(KeyError(key) if is_taken else DeviceLost("process 0 is lost."))
-
-        threading.Thread(target=call, daemon=True).start()
-        return outcome.result()
+        try:
+            return in_background(lambda: method(_PREFIX + key, *arguments)).result()
+        except jax.errors.JaxRuntimeError as error:
+            raise KeyError(key) if "ALREADY_EXISTS" in str(error) else DeviceLost("process 0 is lost.") from None
 
     def set(self, key: str, value: Any) -> None:
         """Raises `KeyError` if the key has a value."""

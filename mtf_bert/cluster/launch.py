@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 from mtf_bert.config.run import RunSettings
 from mtf_bert.families.architectures import ARCHITECTURES
 from mtf_bert.families.registry import FAMILIES
-from mtf_bert.layout.registry import registered_layouts
+from mtf_bert.layout.registry import REGISTERED_LAYOUTS
 from mtf_bert.run_setup.claim import FolderClaim
 from mtf_bert.run_setup.request import Request, RunResult, make_request
 from mtf_bert.storage.run_folder import RunFolder
@@ -24,12 +24,12 @@ class Extensions(NamedTuple):
 
     @classmethod
     def of_this_process(cls) -> Self:
-        return cls(KINDS, FAMILIES, ARCHITECTURES, registered_layouts())
+        return cls(KINDS, FAMILIES, ARCHITECTURES, REGISTERED_LAYOUTS)
 
     def register(self) -> None:
         KINDS[:], FAMILIES[:] = self.kinds, self.families
         ARCHITECTURES.update(self.architectures)
-        registered_layouts().update(self.layouts)
+        REGISTERED_LAYOUTS.update(self.layouts)
 
 
 @dataclass(frozen=True)

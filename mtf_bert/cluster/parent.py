@@ -29,7 +29,7 @@ from mtf_bert.layout.addresses import join_address
 from mtf_bert.layout.launchers import LOOPBACK, Rank
 from mtf_bert.messages import OUT_OF_MEMORY_FIX, RESUME_FIX, DeviceLost, UserError, error_with_code, quote, stop_by
 from mtf_bert.run_setup.request import RunResult
-from mtf_bert.signals import call_handler, first_signal_to
+from mtf_bert.signals import SIGNALS, call_handler, first_signal_to
 
 _KEPT_LINES, _SHOWN_LINES = 200, 8
 _ABORTED_BY_JAX = "JAX distributed service detected fatal errors"
@@ -103,7 +103,7 @@ class _Child:
             return error_with_code(f"the system killed {name} for want of memory. {OUT_OF_MEMORY_FIX}", 128 + number)
         if number == signal.SIGKILL:
             return DeviceLost(f"{name} is lost: it was killed. {RESUME_FIX}")
-        if number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number in SIGNALS:
             return stop_by(number)
         if self.service and not self.names:
             return UserError(f"not all processes reached JAX's service at {self.service}. Open all ports between them.")

@@ -11,7 +11,7 @@ from mtf_bert.cluster.terms import terms_of
 from mtf_bert.config.declare import declared, parsed_apart
 from mtf_bert.config.run import RunSettings
 from mtf_bert.layout.addresses import join_address
-from mtf_bert.layout.backend_choice import check_backend_flags, plan_for
+from mtf_bert.layout.backend_choice import plan_for
 from mtf_bert.layout.launchers import POD_PORT, Rank, find_rank, refuse_lone_rank
 from mtf_bert.messages import COMMAND_LINE, UserError, say
 from mtf_bert.process import QUIET_LOG, default_variables
@@ -74,7 +74,6 @@ def run_job(job: Job, given: Mapping[str, Any], examples: Mapping[str, Sequence[
         chosen["platform"] = platform
     settings = cls(**chosen)
     plan_for(settings)  # every process refuses wrong flags by itself, without waiting for the others
-    check_backend_flags(settings)
     refuse_lone_rank(settings)
     if settings.platform:
         require_jax(settings.platform)

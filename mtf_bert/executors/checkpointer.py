@@ -1,7 +1,6 @@
 """Writes checkpoints in the background. Each process writes its own part, and the first lists them when all are."""
 
 import functools
-import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ import numpy as np
 
 from mtf_bert import world
 from mtf_bert.hardware import this_machine
+from mtf_bert.process import in_background
 from mtf_bert.storage import checkpoints, lease
 from mtf_bert.storage.run_folder import RunFolder
 from mtf_bert.weights.bundle import Listing, Part, data_path, write_data, write_index
@@ -45,8 +45,7 @@ class Checkpointer:
     def _can_copy(self, own_bytes: int) -> bool:
         """It asks once, since the first copy's memory is kept for the next."""
         if self._has_room is None:
-            hosts = [each["host"] for each in self._processes.machines] or [""]
-            needed = own_bytes * hosts.count(hosts[self._processes.index])
+            needed = own_bytes * self._processes.count_on_host(self._processes.index)
             has_room = needed < _SHARE_OF_FREE_MEMORY * this_machine.free_memory()
             self._has_room = all(world.all_gather("room for a copy", has_room))
         return self._has_room
@@ -59,16 +58,7 @@ class Checkpointer:
         self.wait()
         is_copied = not waits and self._can_copy(own_bytes)
         parts = [*map(self._copied, parts)] if is_copied else parts
-        self._writing = writing = Future[None]()
-
-        def write() -> None:
-            try:
-                self._write(step, parts, prepare)
-                writing.set_result(None)
-            except Exception as error:
-                writing.set_exception(error)
-
-        threading.Thread(target=write, name="mtf-bert checkpoint", daemon=True).start()
+        self._writing = in_background(lambda: self._write(step, parts, prepare))
         if not is_copied:
             self.wait()
 

@@ -67,7 +67,7 @@ class PjrtExecutor(Executor):
         """Gives the devices those of the program's variables that they lack, one at a time."""
         processors = self._processors
         if prefix != self._checkpoint:
-            processors.forget_variables()
+            processors.devices.forget_slices()
             self._checkpoint, self._held = prefix, set()
         lacking = {name: each for name, each in live.step.written.variables.items() if name not in self._held}
         if lacking and prefix:
@@ -96,10 +96,10 @@ class PjrtExecutor(Executor):
         monitor = self.program.monitor
         if monitor and monitor.traced_step == self.step + 1:
             finished = self.finish_steps()
-            self._processors.start_trace()
+            self._processors.devices.start_trace()
             self._start_step()
             finished += self.finish_steps()
-            monitor.record_trace(self._processors.stop_trace())
+            monitor.record_trace(self._processors.devices.stop_trace())
             return finished
         self._start_step()
         return [self._finish_oldest()] if len(self._running) > 1 else []
@@ -113,7 +113,7 @@ class PjrtExecutor(Executor):
         if self._running and self._processors.platform == "cpu":
             self._running[-1][0]()  # there a queued step takes its working memory at once, beside the running one's
         running = self._processors.start(live.compiled, batch | {STEP: self.step})
-        self._running.append((running, self._processors.start_sum(self._counts(batch, live.rows))))
+        self._running.append((running, self._processors.start_all_reduce("add", self._counts(batch, live.rows))))
         self.step += 1
 
     def _counts(self, batch: Batch, rows: Slicing) -> list[int]:
@@ -142,7 +142,7 @@ class PjrtExecutor(Executor):
         """The exchange is queued behind the running step, so its answer is taken at the next call."""
         if world.current().size == 1:
             return requests
-        earlier, self._agreeing = self._agreeing, self._processors.start_maximum(requests)
+        earlier, self._agreeing = self._agreeing, self._processors.start_all_reduce("maximum", requests)
         return earlier() if earlier else [0] * len(requests)
 
     def save(self, waits: bool) -> None:

@@ -27,15 +27,6 @@ def backend_name(settings: MeshSettings) -> str:
     return "tpu" if settings.use_tpu else "local"
 
 
-def check_backend_flags(settings: MeshSettings) -> None:
-    """Refuses what the backend can't do."""
-    backend = backend_name(settings)
-    if settings.precision == "float16" and (backend.endswith("tpu") or settings.platform == "tpu"):
-        raise UserError("a TPU does not compute in float16. Use --precision bfloat16.")
-    if backend == "tpu" and not (settings.tpu_name or settings.master):
-        refuse_later_tpu(os.environ.get(TPU_VARIABLE, ""))
-
-
 def simulated_topology(settings: MeshSettings) -> Topology:
     if settings.tpu_topology:
         return topology_named(settings.tpu_topology)
@@ -44,7 +35,7 @@ def simulated_topology(settings: MeshSettings) -> Topology:
 
 
 def plan_for(settings: MeshSettings, devices: int | None = None) -> Plan:
-    """`devices` is the number found, once TensorFlow has looked."""
+    """Refuses what the backend can't do. `devices` is the number found, once TensorFlow has looked."""
     name = backend_name(settings)
     if name == "simulated_tpu":
         devices = simulated_topology(settings).cores
@@ -57,4 +48,8 @@ def plan_for(settings: MeshSettings, devices: int | None = None) -> Plan:
             f"the mesh {plan.mesh_shape} has {plan.size} processors, which {expected} processes can't share equally. "
             f"Use a mesh whose sizes multiply to a multiple of {expected}."
         )
+    if settings.precision == "float16" and (name.endswith("tpu") or settings.platform == "tpu"):
+        raise UserError("a TPU does not compute in float16. Use --precision bfloat16.")
+    if name == "tpu" and not (settings.tpu_name or settings.master):
+        refuse_later_tpu(os.environ.get(TPU_VARIABLE, ""))
     return plan

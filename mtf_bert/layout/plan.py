@@ -1,6 +1,6 @@
 """A mesh and a layout, settled and checked against a model before anything is built."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mtf_bert.config.bert_config import BertConfig
@@ -121,7 +121,7 @@ def make_plan(mesh_shape: str | None, layout: str | None, devices: int = 1) -> P
         axes = list(found.axes if isinstance(found, NamedLayout) else dict.fromkeys(found.values())) or ["all"]
         mesh = dict.fromkeys(axes, 1) | {axes[0]: devices}
     plan = Plan(mesh, found.on(mesh) if isinstance(found, NamedLayout) else found)
-    _check_rules(plan, TENSORS)
+    _check_rules(plan)
     return plan
 
 
@@ -132,7 +132,7 @@ def _for_any_job(mesh: Mesh) -> Plan:
     return Plan(mesh, {name: axis for names, axis in groups for name in names}, is_provisional=True)
 
 
-def _check_rules(plan: Plan, tensors: Mapping[str, tuple[str, ...]]) -> None:
+def _check_rules(plan: Plan) -> None:
     for dimension, axis in plan.rules.items():
         if dimension not in DIMENSIONS:
             raise UserError(
@@ -144,7 +144,7 @@ def _check_rules(plan: Plan, tensors: Mapping[str, tuple[str, ...]]) -> None:
                 f"layout '{dimension}:{axis}' names an axis that the mesh {plan.mesh_shape} lacks."
                 f"{suggest(axis, plan.mesh)} Use one of: {', '.join(plan.mesh)}."
             )
-    for tensor, dimensions in tensors.items():
+    for tensor, dimensions in TENSORS.items():
         on_axis: dict[str, str] = {}
         for dimension in filter(plan.rules.__contains__, dimensions):
             axis = plan.rules[dimension]

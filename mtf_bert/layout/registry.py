@@ -1,6 +1,5 @@
 """Named layouts: those we ship, those in a user's file, and those registered by a call."""
 
-import functools
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -38,12 +37,8 @@ class NamedLayout:
         return {dimension: mesh_axis[axis] for dimension, axis in self.rules.items()}
 
 
-_registered: dict[str, NamedLayout] = {}
-
-
-def registered_layouts() -> dict[str, NamedLayout]:
-    """Returns those that calls have added, which a job's other processes need too."""
-    return _registered
+REGISTERED_LAYOUTS: dict[str, NamedLayout] = {}
+"""Those that calls have added, which a job's other processes need too."""
 
 
 def _make(name: str, rules: object, axes: object, description: object) -> NamedLayout:
@@ -74,7 +69,7 @@ def register_layout(
     layout = _make(name, rules, axes, description)
     if name == AUTO or named_layouts().get(name, layout) != layout:
         raise UserError(f"the layout name '{name}' is taken. Choose another.")
-    _registered[name] = layout
+    REGISTERED_LAYOUTS[name] = layout
 
 
 def read_layout(path: str) -> NamedLayout:
@@ -88,7 +83,6 @@ def read_layout(path: str) -> NamedLayout:
         raise UserError(f"{path}: {error}") from None
 
 
-@functools.cache
 def _shipped_folder() -> Path:
     in_wheel = Path(__file__).with_name("named")
     return in_wheel if in_wheel.is_dir() else Path(__file__).parents[2] / "layouts"
@@ -97,7 +91,7 @@ def _shipped_folder() -> Path:
 def named_layouts() -> dict[str, NamedLayout]:
     folders = [_shipped_folder(), *map(Path, filter(None, os.environ.get(PATH_VARIABLE, "").split(os.pathsep)))]
     found = [read_layout(str(path)) for folder in folders for path in sorted(folder.glob("*.toml"))]
-    return {layout.name: layout for layout in found} | _registered
+    return {layout.name: layout for layout in found} | REGISTERED_LAYOUTS
 
 
 def find_layout(text: str) -> NamedLayout | Rules:

@@ -35,15 +35,9 @@ class Monitor:
     """Only the first process has one."""
 
     def __init__(
-        self,
-        folder: RunFolder,
-        last_step: int,
-        log_every: int,
-        started: float,
-        traced_step: int | None = None,
-        peak_seconds_per_step: float | None = None,
+        self, folder: RunFolder, last_step: int, log_every: int, started: float, traced_step: int | None = None
     ) -> None:
-        self.peak_seconds_per_step = peak_seconds_per_step
+        self.peak_seconds_per_step: float | None = None
         """How long a step's matmuls would take at the devices' peak rate, if that is known."""
         self._folder, self._last_step, self._log_every, self._started = folder, last_step, log_every, started
         self.traced_step, self._drawn_at = traced_step, time.monotonic()

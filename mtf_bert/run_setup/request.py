@@ -8,12 +8,13 @@ from typing import Any, Generic, Self, TypeVar
 from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.config.run import RunSettings
 from mtf_bert.families.registry import read_config
-from mtf_bert.layout.backend_choice import check_backend_flags, plan_for
+from mtf_bert.layout.backend_choice import plan_for
 from mtf_bert.layout.plan import Plan
 from mtf_bert.messages import UserError
 from mtf_bert.run_setup import resuming
 from mtf_bert.run_setup.earlier import Difference, Earlier
-from mtf_bert.run_setup.scorer import Scorer, load_scorer
+from mtf_bert.run_setup.scorer import Scorer
+from mtf_bert.run_setup.user_code import load_callable
 from mtf_bert.storage import checkpoints, files, run_folder
 from mtf_bert.storage.run_folder import RunFolder
 from mtf_bert.tokenization.vocabulary_files import TOKENIZER
@@ -159,12 +160,11 @@ def make_request(
     if step and source and resuming.is_own_source(source, folder, step, remembered.get("init_checkpoint")):
         del chosen["init_checkpoint"]
     settings = cls(**remembered | chosen)
-    plan_for(settings)  # refuses a wrong layout
-    check_backend_flags(settings)
+    plan_for(settings)  # again, since a remembered setting may not suit this backend
     returns = description.get("went_back", [])
     if asked := resuming.asked_return(settings, folder, returns):
         returns = [*(each for each in returns if each["step"] < asked["step"]), asked]
-    scorer = load_scorer(settings.scorer) if settings.scorer else None
+    scorer = load_callable(settings.scorer, "--scorer", "function") if settings.scorer else None
     config, is_fixed = read_config(settings.bert_config_file) if settings.bert_config_file else (None, False)
     run = Request(
         job=job,

@@ -5,14 +5,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from mtf_bert.messages import UserError
-from mtf_bert.run_setup.user_code import load_callable
 
 Scorer = Callable[[list[dict[str, Any]]], Mapping[str, float]]
 _TAKEN = ("step", "global_step", "evaluated_on")
-
-
-def load_scorer(name: str) -> Scorer:
-    return load_callable(name, "--scorer", "function")
 
 
 def run_scorer(scorer: Scorer, records: list[dict[str, Any]]) -> dict[str, float]:

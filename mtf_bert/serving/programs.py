@@ -83,4 +83,4 @@ class PjrtPrograms:
         return predict
 
     def close(self) -> None:
-        self._backend.processors.forget_variables()
+        self._backend.processors.devices.forget_slices()

@@ -60,12 +60,12 @@ class RunFolder:
         self.path = path
 
     @classmethod
-    def fresh(cls, stem: str = "mtf-bert-run") -> "RunFolder":
+    def fresh(cls) -> "RunFolder":
         """Picks an unused name under the current folder. Nothing is created yet."""
-        name, number = stem, 1
+        name, number = "mtf-bert-run", 1
         while files.exists(name):
             number += 1
-            name = f"{stem}-{number}"
+            name = f"mtf-bert-run-{number}"
         return cls(files.absolute(name))
 
     def file(self, name: str) -> str:
@@ -80,9 +80,9 @@ class RunFolder:
 
     def describe(self, **description: Any) -> None:
         """Replaces the whole description. To change a part, use `editing`."""
-        files.make_folder(self.path)
-        with taking_turns(self.file(DESCRIPTION)):
-            self._write_description(description)
+        with self.editing() as stored:
+            stored.clear()
+            stored.update(description)
 
     @contextlib.contextmanager
     def editing(self) -> Iterator[dict[str, Any]]:
@@ -93,10 +93,7 @@ class RunFolder:
             after = copy.deepcopy(before)
             yield after
             if after != before:
-                self._write_description(after)
-
-    def _write_description(self, description: Mapping[str, Any]) -> None:
-        write_json(self.file(DESCRIPTION), {**description, "format": FORMAT, "format_version": FORMAT_VERSION})
+                write_json(self.file(DESCRIPTION), {**after, "format": FORMAT, "format_version": FORMAT_VERSION})
 
     def chosen_thresholds(self) -> dict[str, dict[str, float]]:
         """Returns the decision thresholds that evaluations chose, by step and then by head."""

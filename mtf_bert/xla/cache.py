@@ -4,9 +4,10 @@ import contextlib
 import hashlib
 import json
 import os
-import tempfile
 from pathlib import Path
 from typing import Any
+
+from mtf_bert.storage import files
 
 FOLDER_VARIABLE = "MTF_BERT_CACHE"
 MOST_BYTES = 2 << 30
@@ -43,10 +44,7 @@ class CacheEntry:
             return
         with contextlib.suppress(OSError):
             self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=self._path.parent) as scratch:  # others may be writing the same file
-                partial = Path(scratch, "partial")
-                partial.write_bytes(hashlib.sha256(content).digest() + content)
-                partial.replace(self._path)
+            files.write(str(self._path), hashlib.sha256(content).digest() + content)
             _remove_least_recently_used(self._path.parent)
 
 

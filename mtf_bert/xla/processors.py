@@ -40,9 +40,6 @@ class Refused(Exception):
 class Compiled(NamedTuple):
     loaded: Any
     inputs: Mapping[str, Slicing]
-    was_cached: bool
-    working_bytes: int
-    """What a device needs to run it, beside its variables."""
 
 
 class Processors:
@@ -53,18 +50,15 @@ class Processors:
             from mtf_bert.xla.devices import Devices, RuntimeFault
 
         self.platform, self._world, self._fault = platform, world.current(), RuntimeFault
-        self._devices = Devices(platform, cpu_devices)
-        self.device_count: int = self._devices.count
-        self.device_kind: str = self._devices.kind
-        self.device_memory = self._devices.memory
+        self.devices = Devices(platform, cpu_devices)
         self._have_run: set[int] = set()
         self._longest_wait = 0.0
 
     def arrange(self, mesh_sizes: Sequence[int], deterministic: bool = False) -> list[str]:
         """Gives each processor of the mesh a device, and returns their names."""
-        placed = self._devices.arrange(mesh_sizes, deterministic)
+        placed = self.devices.arrange(mesh_sizes, deterministic)
         self._process_of = [process for process, _ in placed]
-        self.own: list[int] = self._devices.own
+        self.own: list[int] = self.devices.own
         self._reductions: dict[tuple[str, int], Compiled] = {}
         return [name for _, name in placed]
 
@@ -100,11 +94,11 @@ class Processors:
     def put(self, name: str, slicing: Slicing, values: np.ndarray) -> None:
         """Gives each of this process's processors its slice of a variable."""
         with self._plain_errors():
-            self._devices.put(name, slicing.cut(values, self.own))
+            self.devices.put(name, slicing.cut(values, self.own))
 
     def get(self, name: str, slicing: Slicing, processor: int) -> np.ndarray:
         """Returns one of this process's slices. On a CPU it is a view, which the next step overwrites."""
-        return slicing.without_padding(self._devices.get(name, processor), processor)
+        return slicing.without_padding(self.devices.get(name, processor), processor)
 
     def slices_to_write(self, variables: Mapping[str, Slicing]) -> list[tuple[str, int]]:
         """Returns this process's share of a checkpoint. A slice that several hold goes to the least busy of them."""
@@ -117,30 +111,27 @@ class Processors:
                     own.append((name, processor))
         return sorted(own)
 
-    def forget_variables(self) -> None:
-        self._devices.forget_slices()
-
     def compile(self, program: PortableProgram, inputs: Mapping[str, Slicing], is_trial: bool = False) -> Compiled:
         """A trial that the compiler refuses raises `Refused`, and the processes can go on."""
         digest = hashlib.sha256(program.text.encode()).hexdigest()
         world.require_same("the step that they built", digest, "Give all the same code, data and settings.")
-        executable = self._devices.find_compiled(program)
+        executable = self.devices.find_compiled(program)
         # All compile or none: GPUs share out the tuning of kernels, and would wait for one that had the program.
         was_cached, refusal = all(world.all_gather("the cache", executable is not None)), None
         try:
             with self._plain_errors():
-                loaded = self._devices.load(program, executable if was_cached else None)
+                loaded = self.devices.load(program, executable if was_cached else None)
         except self._fault as error:
             if not is_trial:
                 raise
             refusal = str(error).strip().partition("\n")[0][:200]
         if refusal := next(filter(None, world.all_gather("compiling", refusal)), None):
             raise Refused(refusal)
-        return Compiled(loaded, inputs, was_cached, loaded.executable.get_compiled_memory_stats().temp_size_in_bytes)
+        return Compiled(loaded, inputs)
 
     def _start(self, compiled: Compiled, slices: Mapping[str, list[np.ndarray]]) -> Running:
         with self._timed(compiled):
-            running = self._devices.start(compiled.loaded, slices)
+            running = self.devices.start(compiled.loaded, slices)
 
         def finish() -> dict[str, np.ndarray]:
             with self._timed(compiled):
@@ -162,14 +153,8 @@ class Processors:
     def run(self, compiled: Compiled, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
         return self.start(compiled, inputs)()
 
-    def start_sum(self, values: Sequence[int]) -> Callable[[], list[int]]:
-        """Starts to add up the values of all processes, on their devices, so that no host waits for another."""
-        return self._start_reduction("add", values)
-
-    def start_maximum(self, values: Sequence[int]) -> Callable[[], list[int]]:
-        return self._start_reduction("maximum", values)
-
-    def _start_reduction(self, operation: str, values: Sequence[int]) -> Callable[[], list[int]]:
+    def start_all_reduce(self, operation: str, values: Sequence[int]) -> Callable[[], list[int]]:
+        """Starts to `add` all processes' values, or to find their `maximum`. The devices do it, so no host waits."""
         if self._world.size == 1:
             return lambda: list(values)
         key, count = (operation, len(values)), len(self._process_of)
@@ -181,9 +166,3 @@ class Processors:
         given[0] = values
         running = self._start(self._reductions[key], {"x": list(given)})
         return lambda: running()["y"].tolist()
-
-    def start_trace(self) -> None:
-        self._devices.start_trace()
-
-    def stop_trace(self) -> str:
-        return self._devices.stop_trace()

@@ -14,7 +14,7 @@ from mtf_bert.backends import one_processor
 from mtf_bert.compat import mtf, stablehlo, tf
 from mtf_bert.config.target import Target
 from mtf_bert.xla.processors import Processors
-from tests.support.meshes import on_pjrt, tensor
+from tests.support.meshes import on_pjrt, tensor, working_bytes
 from tests.support.processes import needs_jax
 from tests.support.recipes import ALONE, DROPOUT, TOGETHER, assert_same, settings_for
 from tests.support.samples import CONFIG, copy_as_of_step_3, logged, placement, saved, write_config
@@ -130,7 +130,7 @@ def test_recomputation_survives_the_compiler(inputs, compiled):
     settings = inputs | {"bert_config_file": write_config("config.json", num_hidden_layers=6), "num_train_steps": 1}
     for recompute in (False, True):
         pretrain(**settings | {"train_batch_size": 64}, platform="cpu", mode="train", recompute=recompute)
-    assert compiled[1].working_bytes < 0.7 * compiled[0].working_bytes
+    assert working_bytes(compiled[1]) < 0.7 * working_bytes(compiled[0])
 
 
 def test_load_takes_a_platform_and_outlives_an_interrupted_call(one_device, monkeypatch):

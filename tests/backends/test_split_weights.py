@@ -12,6 +12,7 @@ from mtf_bert.config.weight_record import Place, Role, Weight
 from mtf_bert.layout.plan import make_plan
 from mtf_bert.xla import tuning
 from tests.backends.test_pjrt import compiled  # noqa: F401
+from tests.support.meshes import working_bytes
 from tests.support.processes import needs_jax
 from tests.support.recipes import DROPOUT, assert_same, settings_for
 from tests.support.samples import copy_as_of_step_3, logged, placement, saved, write_config
@@ -115,7 +116,7 @@ def test_the_compiler_holds_few_blocks_at_once(inputs, options, compiled, monkey
     settings |= {"max_seq_length": 24, "train_batch_size": 8 * options.get("num_accumulation_steps", 1)}
     is_evaluated = options.get("mode") == "eval"
     run = pretrain(**settings | ({"eval_batch_size": 8} if is_evaluated else {"mode": "train", **options}))
-    assert compiled[-1].working_bytes < 4 * placement(run)["parameters"] * (0.4 if is_evaluated else 0.9)
+    assert working_bytes(compiled[-1]) < 4 * placement(run)["parameters"] * (0.4 if is_evaluated else 0.9)
 
 
 def test_without_a_split_batch_it_warns(one_device, capsys):

@@ -160,10 +160,10 @@ def _exchange_after(action):
     def work():
         processors = Processors("cpu")
         processors.arrange([2])
-        assert processors.start_sum([1])() == [2]
+        assert processors.start_all_reduce("add", [1])() == [2]
         if world.current().index == 1:
             action()
-        processors.start_sum([1])()
+        processors.start_all_reduce("add", [1])()
 
     return work
 

@@ -24,7 +24,8 @@ NEED_NO_STEP = (Change.LAUNCH, Change.FREE)
 NEED_A_STEP = (Change.NEXT_STEP, Change.NEXT_STEP_OR_EVAL, Change.LENGTH)
 CHANGES_THE_EXAMPLES = {"long_texts", "doc_stride", "max_query_length", "random_negatives", "version_2_with_negative"}
 NAMED_OTHERWISE = {"bert_config_file": "num_blocks", "vocab_file": "other_vocab", "name": "'mine'"}
-NAMED_OTHERWISE |= {"task_name": "reranking", "tasks": "'two'"}
+NAMED_OTHERWISE |= {"task_name": "reranking", "tasks": "'two'", "text_pair_column": "has two texts"}
+NAMED_OTHERWISE |= {"label_column": "which training never saw", "label_separator": "no multilabel head"}
 _numbers = itertools.count()
 
 
@@ -149,6 +150,8 @@ def test_a_finished_run_follows_or_refuses_the_rest(name, case):
     if name == "profile_step":
         with pytest.raises(UserError, match="--profile_step has no effect"):
             again(profile_step=case.value)
+    elif name == "mode":  # with or without evaluation, there is nothing left to do
+        assert outcome(again(mode=case.value)) == outcome(again())
     else:
         assert outcome(again(**{name: case.value})) != outcome(again())
 

@@ -94,6 +94,10 @@ def test_a_write_that_fails_leaves_the_last_checkpoint_whole(one_device):
     assert logged(pretrain(output_dir=folder)) == logged(one_device)
 
 
+def is_saving():
+    return any(name.startswith(".model.ckpt-") and name.endswith(".partial") for name in os.listdir("run"))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("command", "kills"), [("run_pretraining", 20), ("run_classifier", 5)])
 def test_killed_at_random_it_ends_as_an_unbroken_run(inputs, command, kills):
@@ -107,10 +111,10 @@ def test_killed_at_random_it_ends_as_an_unbroken_run(inputs, command, kills):
         process, before = start(command, settings | {"output_dir": "run"}), steps_logged()
         wait_for(process, lambda step=step, before=before: step <= steps_logged() != before)
         if number % 2:
-            wait_for(process, lambda: any("_temp" in name for name in os.listdir("run")))
+            wait_for(process, is_saving)
         process.kill()
         assert process.wait() == -signal.SIGKILL
-        inside_a_save += any("_temp" in name for name in os.listdir("run"))
+        inside_a_save += is_saving()
     assert start(command, settings | {"output_dir": "run"}).wait() == 0
     print(f"{inside_a_save} of {kills} kills fell inside a save")
     assert inside_a_save

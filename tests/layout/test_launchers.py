@@ -11,7 +11,7 @@ from mtf_bert import UserError, pretrain
 from mtf_bert.cluster import processes
 from mtf_bert.config.mesh import MeshSettings
 from mtf_bert.config.run import RunSettings
-from mtf_bert.layout.backend_choice import check_backend_flags, plan_for
+from mtf_bert.layout.backend_choice import plan_for
 from mtf_bert.layout.launchers import Rank, find_rank, first_slurm_host, refuse_lone_rank
 from tests.support.processes import needs_jax
 
@@ -121,7 +121,6 @@ def test_mistakes(monkeypatch, environment, flags, message):
     monkeypatch.setattr(os, "environ", environment)
     with pytest.raises(UserError, match=message):
         settings = RunSettings(**{"platform": "cpu"} | flags)
-        check_backend_flags(settings)
         plan_for(settings)
 
 

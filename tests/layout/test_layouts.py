@@ -58,7 +58,7 @@ def test_a_batch_that_does_not_divide_gets_the_nearest_sizes():
 
 
 def test_users_add_layouts_by_call_file_or_folder(monkeypatch):
-    monkeypatch.setattr(registry, "_registered", {})
+    monkeypatch.setattr(registry, "REGISTERED_LAYOUTS", {})
     register_layout("mine", {"vocab": "x"})
     Path("wide.toml").write_text('\ufeff[rules]\r\nintermediate = "x"\r\n')
     assert make_plan("all:2", "mine").layout == "vocab:all"

@@ -17,8 +17,9 @@ from mtf_bert.xla.processors import Processors
 from tests.families.test_heads import DEBERTA
 from tests.support.coreference import write_documents
 from tests.support.finetuning import from_nothing, write_conll, write_squad, write_table
+from tests.support.models import write_model
 from tests.support.retrieval import triplets, write_rows
-from tests.support.samples import make_corpus, write_config
+from tests.support.samples import make_corpus, make_vocabulary, write_config
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not has_gpu_plugin(), reason="needs JAX's CUDA plugin")]
 SIZES = {"hidden_size": 128, "num_attention_heads": 8, "intermediate_size": 256, "num_hidden_layers": 2}
@@ -35,7 +36,7 @@ def compiled(monkeypatch):
     from mtf_bert.xla.ahead_of_time import compile_ahead, target_devices
 
     def compile_for_h100(self, program, inputs):
-        devices = target_devices(find_machine("h100")[0], self.device_count)
+        devices = target_devices(find_machine("h100")[0], self.devices.count)
         raise Compiled(compile_ahead(program.text, devices, "gpu").traffic.bytes_moved)
 
     def first_program(job, **settings):
@@ -109,6 +110,12 @@ def test_each_task(compiled, task, stage):
         run = finetune(**settings, num_train_steps=1)  # in a session, which compiles no program
         settings = {"output_dir": run.output_dir, "do_eval": True, "eval_file": settings["train_file"]}
     assert compiled(finetune, **settings)["matmuls"]
+
+
+def test_lora_with_frozen_matrices_in_16_bits(compiled):
+    model = write_model("model", vocabulary=make_vocabulary(), **SIZES)
+    settings = {"train_file": TASKS["classification"](), "max_seq_length": 32, "pack": False, "mesh_shape": "all:2"}
+    assert compiled(finetune, init_checkpoint=model, lora_rank=8, split_weights=True, **settings)["fused_attention"]
 
 
 @pytest.mark.parametrize("split_weights", [False, True])

@@ -8,10 +8,11 @@ from mtf_bert.reporting import monitor
 from mtf_bert.storage.run_folder import RunFolder
 
 
-def run_steps(monkeypatch, count, **options):
+def run_steps(monkeypatch, count, peak_seconds_per_step=None):
     """Step n has a loss of n, and takes n seconds for 100 tokens."""
     monkeypatch.setattr(monitor, "draw_curves", lambda folder: None)
-    with contextlib.closing(monitor.Monitor(RunFolder("."), 100, 4, 0.0, **options)) as watching:
+    with contextlib.closing(monitor.Monitor(RunFolder("."), 100, 4, 0.0)) as watching:
+        watching.peak_seconds_per_step = peak_seconds_per_step
         watching.start(0)
         for step in range(1, count + 1):
             watching.record_steps([{"loss": step, "tokens": 100, "examples": 2, "is_taken": 1, "update_norm": 1}], step)

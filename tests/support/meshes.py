@@ -69,3 +69,8 @@ def on_pjrt(build, mesh_shape, layout, target, steps=(0,)):
 
 def variable(mesh, name, dims, initializer):
     return weight(mesh, Weight.of_users(name, tuple(dims)), initializer)
+
+
+def working_bytes(compiled):
+    """What a device needs to run a program, beside its variables."""
+    return compiled.loaded.executable.get_compiled_memory_stats().temp_size_in_bytes

@@ -69,6 +69,9 @@ def saved(folder):
 def copy_as_of_step_3(run, folder):
     """What a kill between steps 6 and its checkpoint would have left."""
     shutil.copytree(run.output_dir, folder, ignore=shutil.ignore_patterns("model.ckpt-6*", "eval_results.txt"))
+    if best := [*Path(folder).glob("best.ckpt-6.*")]:
+        for path in (*best, Path(folder, "best.json")):
+            path.unlink()
     Path(folder, "checkpoint").write_text(
         'model_checkpoint_path: "model.ckpt-3"\nall_model_checkpoint_paths: "model.ckpt-3"\n'
     )

@@ -29,6 +29,7 @@ from mtf_bert.text.labelled import read_texts
 from mtf_bert.tokenization.tokenizer import Tokenizer
 from mtf_bert.tokenization.vocabulary import SPECIAL_TOKENS, Vocabulary
 from mtf_bert.tokenization.vocabulary_files import read_tokens
+from tests.support.reading import read_conll
 from tests.support.settings import TaskSettings
 
 WORDS = st.text('abé中,"#', min_size=1, max_size=5)
@@ -111,7 +112,7 @@ def test_conll_reads_back(sentences, separator, gap, encoding):
     with_quotes = [word for each in sentences for word, _ in each if '"' in word]
     assume(not (with_quotes and all(word[2:] and word[0] == word[-1] == '"' for word in with_quotes)))  # as if quoted
     text = f"{gap}\r\n".join("".join(f"{word}{separator}{tag}\r\n" for word, tag in each) for each in sentences)
-    found = conll.read_conll(saved(text, encoding=encoding), None, True)
+    found = read_conll(saved(text, encoding=encoding))
     assert [list(zip(each.words, each.tags, strict=True)) for each in found] == sentences
 
 
@@ -119,7 +120,7 @@ def test_conll_reads_back(sentences, separator, gap, encoding):
 def test_conll_that_a_spreadsheet_saved(words, quoting, separator):
     file = io.StringIO()
     csv.writer(file, delimiter=separator, quoting=quoting).writerows((word, "O") for word in words)
-    assert [each.words for each in conll.read_conll(saved(file.getvalue()), None, True)] == [tuple(words)]
+    assert [each.words for each in read_conll(saved(file.getvalue()))] == [tuple(words)]
 
 
 def test_quotes_and_hashes_that_are_words():
@@ -220,7 +221,7 @@ def test_formulas_stay_text_in_written_tags(tmp_path):
     words = formulas + plain
     texts = TaggingKind().prediction_files((), [{"words": words, "tags": ["O"] * 17}])
     (tmp_path / "predictions.conll").write_text(texts["predictions.conll"])
-    (found,) = conll.read_conll("predictions.conll", None, True)
+    (found,) = read_conll("predictions.conll")
     assert list(found.words) == [f"'{word}" for word in formulas] + plain
     written = predictions_as_conll([Document("d", 0, (tuple(words),), ())], [{"clusters": []}])
     assert list(parse_coref(written, "f")[0].words) == list(found.words)

@@ -18,6 +18,7 @@ from mtf_bert.tasks.tagging.tags import entities
 from mtf_bert.text.labelled import read_texts
 from mtf_bert.text.rows import Wanted
 from mtf_bert.text.tables import looks_like_table, parse_table
+from tests.support.reading import read_conll
 
 
 def read(content, name="t.csv", **flags):
@@ -164,7 +165,7 @@ def test_benchmarks(shared, name, counts):
 
 def test_wnut(shared):
     names = ("wnut17train.conll", "emerging.dev.conll", "emerging.test.annotated")
-    assert [len(conll.read_conll(str(shared / "wnut17" / name), None, True)) for name in names] == [3394, 1009, 1287]
+    assert [len(read_conll(str(shared / "wnut17" / name))) for name in names] == [3394, 1009, 1287]
 
 
 def test_conll():

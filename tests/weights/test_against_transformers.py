@@ -5,7 +5,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from mtf_bert import finetune, load
 from mtf_bert.commands.shipping import convert
-from mtf_bert.tasks.tagging.reader import read_conll
+from tests.support.reading import read_conll
 from tests.support.samples import make_vocabulary
 
 pytestmark = pytest.mark.slow
@@ -115,7 +115,7 @@ def test_a_released_answerer(shared):
 
 def test_a_released_tagger(peer, shared):
     name = "dslim/bert-base-NER"
-    texts = [" ".join(each.words) for each in read_conll(str(shared / "wnut17/emerging.dev.conll"), None, True)[:100]]
+    texts = [" ".join(each.words) for each in read_conll(str(shared / "wnut17/emerging.dev.conll"))[:100]]
     inputs, outputs = theirs(peer, name, texts, "AutoModelForTokenClassification")
     names = peer.AutoConfig.from_pretrained(name).id2label
     for number, found in enumerate(load(name).predict(texts)):

@@ -95,7 +95,7 @@ def test_several_processes_go_on_after_a_kernel_is_refused():
     def work():
         processors = Processors("cpu")
         processors.arrange([2])
-        return attention_check.disagreement(processors, [2], PLAIN), processors.start_sum([3])()
+        return attention_check.disagreement(processors, [2], PLAIN), processors.start_all_reduce("add", [3])()
 
     refusal, total = on_processes(2, work)
     assert "XLA refused it" in refusal and total == [6]

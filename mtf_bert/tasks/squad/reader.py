@@ -17,7 +17,6 @@ from mtf_bert.text.rows import RowStream, Table, TableRow, Wanted
 from mtf_bert.text.tables import is_json, is_json_table, json_table, parse_table, read_content
 from mtf_bert.text.unsupported import naming_json_format, refuse_lookalikes
 
-MAX_CHARACTERS = 2 << 30
 _NEARBY_CHARACTERS = 100
 _WRAPPED_LIST = r'\s*\{[^{\[]*"data"\s*:\s*\['
 _NESTED = re.compile(rf'\A{_WRAPPED_LIST}|(?<!\\)"paragraphs"\s*:\s*\[')

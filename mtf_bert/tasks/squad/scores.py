@@ -9,8 +9,9 @@ import numpy as np
 
 from mtf_bert.messages import UserError, warn
 from mtf_bert.storage.structured import read_json
-from mtf_bert.tasks.squad.reader import MAX_CHARACTERS, Question, read_squad, require_answers
+from mtf_bert.tasks.squad.reader import Question, read_squad, require_answers
 from mtf_bert.tasks.unit_scores import UnitScores
+from mtf_bert.text.rows import MAX_CHARACTERS
 
 _WITHOUT_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ARTICLES = re.compile(r"\b(?:an?|the)\b")

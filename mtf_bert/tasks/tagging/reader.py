@@ -12,7 +12,7 @@ from mtf_bert.tasks.tagging.tags import scheme_of
 from mtf_bert.text.cells import mostly
 from mtf_bert.text.delimited import QUOTED_FIELD
 from mtf_bert.text.labelled import warn_of_stray_labels
-from mtf_bert.text.tables import is_json_table, read_table_text
+from mtf_bert.text.tables import is_json_table
 
 _PREFIXED = re.compile(r"([BIESLU])[-_](.+)")
 _JOINED = re.compile(r"([BIESLUM]-.+?|O)\s*[,;|+/ ]\s*([BIESLUM]-.+|O)")
@@ -140,10 +140,6 @@ def parse_conll(text: str, path: str, has_tags: bool, column: int | None = None)
         unused = ", ".join(str(number) for number in range(2, width + 1) if number != (column or width))
         note(f"{path} has {width} columns. The words are in 1 and the tags in {column or width}; not used: {unused}.")
     return sentences
-
-
-def read_conll(path: str, encoding: str | None, has_tags: bool, column: int | None = None) -> list[Sentence]:
-    return parse_conll(read_table_text(path, encoding), path, has_tags, column)
 
 
 def _are_numbers(tags: Collection[str]) -> bool:

@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 
 from mtf_bert.cli.main import mtf_bert
 from mtf_bert.messages import UserError
-from mtf_bert.tasks.coreference import scores as coref_scores
 from mtf_bert.tasks.coreference.document import Document
 from mtf_bert.tasks.coreference.reader import looks_like_coref, parse_coref, read_coref
 from mtf_bert.tasks.coreference.scores import METRICS, count_document, score_clusters
@@ -91,9 +90,7 @@ def test_documents_are_summed_before_dividing():
     assert set(score_clusters([]).values()) == {0}
 
 
-@pytest.mark.parametrize("dense_cells", [0, 100])
-def test_the_alignment_is_the_best_of_all(dense_cells, monkeypatch):
-    monkeypatch.setattr(coref_scores, "_MAX_DENSE_CELLS", dense_cells)
+def test_the_alignment_is_the_best_of_all():
     rng = random.Random(0)
     for _ in range(30):
         key, response = [set() for _ in range(5)], [set() for _ in range(5)]
