@@ -1,6 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
-EXTRAS ?= dev,cluster,onnx,s3
+EXTRAS ?= dev,cluster,onnx,s3,mlflow,wandb
 BIN = $(VENV)/bin
 
 .PHONY: demo test test-slow test-tools test-gpu-compiler test-tf215 test-tf220 lint bench bench-finetuning docs

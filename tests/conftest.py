@@ -3,6 +3,7 @@ import uuid
 import pytest
 from hypothesis import HealthCheck, settings
 
+from mtf_bert.messages import as_command
 from mtf_bert.xla import fingerprint
 from tests.support import s3
 from tests.support.samples import SHARED, make_corpus, make_vocabulary
@@ -11,6 +12,9 @@ settings.register_profile(
     "quick", max_examples=60, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+NO_TELEMETRY = {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true"}
+NO_TELEMETRY |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 
 
 @pytest.fixture(autouse=True)
@@ -42,6 +46,21 @@ def _without_a_cloud():
     with pytest.MonkeyPatch.context() as patch:
         for name, value in s3.NO_CLOUD.items():
             patch.setenv(name, value)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _without_calls_home():
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in NO_TELEMETRY.items():
+            patch.setenv(name, value)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _with_a_commands_messages():
+    """Most tests call Python and read the messages as a command words them. test_logging.py has Python's own."""
+    with as_command():
         yield
 
 

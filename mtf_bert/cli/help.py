@@ -14,7 +14,7 @@ FIRST = "Most used"
 # A class that is not here gives its flags a group of its own name.
 _GROUPS = {
     "Data": (
-        "EvalData File Benchmark HeldOut Task Finetune Column Table Corpus Record",
+        "EvalData File Benchmark HeldOut Task Finetune Column Table Corpus Record Mixture",
         r"input_|shuffle_size|single_pass",
     ),
     "Classes": ("Class Threshold ZeroShot", ""),
@@ -25,7 +25,7 @@ _GROUPS = {
     "Masking": ("Masking", ""),
     "Optimizer": ("Optimizer", ""),
     "Evaluation": ("Evaluation", r"(eval|predict)_batch|max_eval"),
-    "Saving, logging and resuming": ("", r"output_dir|save_|keep_|log_|resume_|skip_|profile_|verbose_"),
+    "Saving, logging and resuming": ("", r"output_dir|save_|keep_|log_|resume_|skip_|report_|profile_|verbose_"),
     "Speed and memory": ("Pack", r"num_accumulation|recompute|split_"),
     "Devices": ("Layout Mesh", ""),
     "Question answering": ("Answer", ""),

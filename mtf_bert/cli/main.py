@@ -12,7 +12,7 @@ from mtf_bert.cli.definitions import SCRIPTS, SUBCOMMANDS, Command
 from mtf_bert.cli.flags import parse_flags
 from mtf_bert.cli.help import help_text
 from mtf_bert.cli.streams import checked_output, outliving_its_reader
-from mtf_bert.messages import COMMAND_LINE, DeviceLost, Stopped, UserError, quote, suggest
+from mtf_bert.messages import COMMAND_LINE, DeviceLost, Stopped, UserError, as_command, quote, suggest
 
 _INTERRUPTED = 130
 
@@ -62,7 +62,7 @@ def _with_notes(message: str, error: Exception) -> str:
 
 def _exit_code(action: Callable[[], None]) -> int:
     try:
-        with checked_output():
+        with as_command(), checked_output():
             action()
     except UserError as error:
         message, code = _with_notes(str(error), error), error.exit_code

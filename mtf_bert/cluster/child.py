@@ -6,6 +6,7 @@ import gc
 import io
 import os
 import pickle
+import queue
 import signal
 import sys
 import threading
@@ -18,7 +19,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import cloudpickle
 
-from mtf_bert import process, signals, world
+from mtf_bert import messages, process, signals, world
 from mtf_bert.cluster import ending, rendezvous
 from mtf_bert.cluster.launch import Launch
 from mtf_bert.layout.launchers import Rank
@@ -45,6 +46,9 @@ class Assignment(NamedTuple):
     """Whether each of the parent's streams is a terminal."""
     has_tensorflow: bool
     """Whether the parent has loaded it, so that the job may refer to it."""
+    is_command: bool
+    shows_progress: bool
+    has_callbacks: bool
 
 
 class _Parent:
@@ -52,18 +56,26 @@ class _Parent:
         os.set_inheritable(descriptor, False)
         self._connection, self._sending = Connection(descriptor), threading.RLock()
         self.receive = self._connection.recv_bytes
+        self._answers = queue.SimpleQueue[bytes]()
 
     def tell(self, kind: str, content: Any) -> None:
         message = cloudpickle.dumps((kind, content))
         with self._sending, contextlib.suppress(OSError):
             self._connection.send_bytes(message)
 
+    def call_back(self, line: dict[str, Any]) -> bool:
+        """The callbacks run in the user's own process, where what they change can be seen."""
+        self.tell("line", line)
+        return pickle.loads(self._answers.get())
+
     def die_together(self) -> None:
         with contextlib.suppress(AttributeError):  # Linux does it at once, even while a native call holds Python's lock
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
         def watch() -> None:
-            self._connection.poll(None)
+            with contextlib.suppress(EOFError, OSError):
+                while True:
+                    self._answers.put(self.receive())
             os._exit(1)
 
         threading.Thread(target=watch, daemon=True).start()
@@ -210,7 +222,8 @@ class _Process:
                 for number in signals.SIGNALS:
                     if signal.getsignal(number) != signal.SIG_IGN:
                         signal.signal(number, self._on_signal)
-                result = self._join(self._unpickled(job)).run()
+                callbacks = self._parent.call_back if self._assignment.has_callbacks else None
+                result = self._join(self._unpickled(job)).run(callbacks)
                 self._is_signalled = True  # the work is done
                 world.all_gather("the end", None)
             finally:
@@ -232,7 +245,8 @@ def main(descriptor: int) -> NoReturn:
     gc.set_threshold(process.ALLOCATIONS_A_COLLECTION)
     if assignment.rank.index == 0:  # the others would say the same
         sys.stdout, sys.stderr = (_Stream(parent, name, assignment.terminals[name]) for name in ("stdout", "stderr"))
-    with process.default_variables(process.QUIET_LOG):
+        messages.send_to(lambda *message: parent.tell("log", message), assignment.shows_progress)
+    with process.default_variables(process.QUIET_LOG), messages.as_command(assignment.is_command):
         _Process(parent, assignment).run(job)
 
 

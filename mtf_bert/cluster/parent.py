@@ -22,6 +22,7 @@ from typing import Any
 
 import cloudpickle
 
+from mtf_bert import messages
 from mtf_bert.cluster.child import Assignment
 from mtf_bert.cluster.launch import Extensions, Launch
 from mtf_bert.cluster.rendezvous import Terms, free_port
@@ -30,6 +31,7 @@ from mtf_bert.layout.launchers import LOOPBACK, Rank
 from mtf_bert.messages import OUT_OF_MEMORY_FIX, RESUME_FIX, DeviceLost, UserError, error_with_code, quote, stop_by
 from mtf_bert.run_setup.request import RunResult
 from mtf_bert.signals import SIGNALS, call_handler, first_signal_to
+from mtf_bert.storage.logs import Follower
 
 _KEPT_LINES, _SHOWN_LINES = 200, 8
 _ABORTED_BY_JAX = "JAX distributed service detected fatal errors"
@@ -65,8 +67,8 @@ class _Child:
             self.process = subprocess.Popen(command, env=environment, pass_fds=[theirs.fileno()], **streams)
         self._connection = Connection(ours.detach())
 
-    def start(self, *messages: bytes) -> None:
-        threading.Thread(target=self._converse, args=messages, daemon=True).start()
+    def start(self, *first: bytes) -> None:
+        threading.Thread(target=self._converse, args=first, daemon=True).start()
 
     def _keep_native_output(self) -> None:
         assert self.process.stdout
@@ -76,17 +78,21 @@ class _Child:
                 if self._is_verbose:
                     self._events.put((self, "stderr", line))
 
-    def _converse(self, *messages: bytes) -> None:
+    def _converse(self, *first: bytes) -> None:
         keeper = threading.Thread(target=self._keep_native_output, daemon=True)
         keeper.start()
         with self._connection, contextlib.suppress(EOFError, OSError):
-            for message in messages:
+            for message in first:
                 self._connection.send_bytes(message)
             while True:
                 self._events.put((self, "message", self._connection.recv_bytes()))
         self.process.wait()
         keeper.join(1)  # its own children may still hold the pipe
         self._events.put((self, "exit", None))
+
+    def answer(self, value: bool) -> None:
+        with contextlib.suppress(OSError):  # it has ended, and its exit will say why
+            self._connection.send_bytes(pickle.dumps(value))
 
     def kill(self) -> None:
         self.process.kill()
@@ -122,7 +128,9 @@ def _pickled(launch: Launch) -> bytes:
         ) from None
 
 
-def _outcome(children: list[_Child], events: queue.SimpleQueue[_Event]) -> RunResult | BaseException:
+def _outcome(
+    children: list[_Child], events: queue.SimpleQueue[_Event], callbacks: Follower | None
+) -> RunResult | BaseException:
     """Shows what the children print until all have ended, or one has died. The first child's outcome counts most."""
     running, seconds = set(children), None
     with contextlib.suppress(queue.Empty):
@@ -132,6 +140,10 @@ def _outcome(children: list[_Child], events: queue.SimpleQueue[_Event]) -> RunRe
                 kind, content = pickle.loads(content)
             if kind in ("stdout", "stderr"):
                 print(content, end="", file=getattr(sys, kind), flush=True)
+            elif kind == "log":
+                messages.emit(*content)
+            elif kind == "line":
+                child.answer(bool(callbacks and callbacks(content)))
             elif kind != "exit":
                 setattr(child, kind, content)
             else:
@@ -143,7 +155,9 @@ def _outcome(children: list[_Child], events: queue.SimpleQueue[_Event]) -> RunRe
     return next(each.outcome for each in children if each.outcome)
 
 
-def run_in_children(launch: Launch, rank: Rank, terms: Terms, patience: float) -> RunResult:
+def run_in_children(
+    launch: Launch, rank: Rank, terms: Terms, patience: float, callbacks: Follower | None = None
+) -> RunResult:
     """Starts the process of a launcher's `rank`, or else all the job's processes."""
     ranks = [rank]
     if rank.coordinator is None:
@@ -165,9 +179,20 @@ def run_in_children(launch: Launch, rank: Rank, terms: Terms, patience: float) -
         with first_signal_to(pass_on):
             children += [_Child(each.index, events, is_verbose) for each in ranks]
             for child, each in zip(children, ranks, strict=True):
-                assignment = Assignment(each, terms, patience, platform, sys.argv, terminals, has_tensorflow)
+                assignment = Assignment(
+                    each,
+                    terms,
+                    patience,
+                    platform,
+                    sys.argv,
+                    terminals,
+                    has_tensorflow,
+                    messages.is_command(),
+                    messages.shows_progress(),
+                    bool(callbacks),
+                )
                 child.start(pickle.dumps(assignment), job)
-            outcome = _outcome(children, events)
+            outcome = _outcome(children, events, callbacks)
     finally:
         for child in children:
             child.kill()

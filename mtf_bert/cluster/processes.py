@@ -4,7 +4,7 @@ import contextlib
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from mtf_bert.cluster.launch import Job, Launch
 from mtf_bert.cluster.terms import terms_of
@@ -15,7 +15,9 @@ from mtf_bert.layout.backend_choice import plan_for
 from mtf_bert.layout.launchers import POD_PORT, Rank, find_rank, refuse_lone_rank
 from mtf_bert.messages import COMMAND_LINE, UserError, say
 from mtf_bert.process import QUIET_LOG, default_variables
+from mtf_bert.run_setup.callbacks import Callbacks
 from mtf_bert.run_setup.request import RunResult
+from mtf_bert.run_setup.scorer import Scorer
 from mtf_bert.storage import checkpoints, files
 from mtf_bert.storage.literal import require_tensorflows
 from mtf_bert.storage.run_folder import RunFolder
@@ -65,7 +67,24 @@ def _refuse_pipes(cls: type, chosen: Mapping[str, Any]) -> None:
             files.require_rereadable(paths, f"with several processes --{name} is")
 
 
-def run_job(job: Job, given: Mapping[str, Any], examples: Mapping[str, Sequence[Any]] | None = None) -> RunResult:
+class Functions(NamedTuple):
+    """The keywords that only Python can give."""
+
+    callbacks: Callbacks
+    scorer: Scorer | None
+
+
+def without_functions(given: Mapping[str, Any], callbacks: Any) -> tuple[dict[str, Any], Functions]:
+    """Returns the settings, in which a scorer that is a function stands as its name, and the functions."""
+    settings, scorer = dict(given), given.get("scorer") if callable(given.get("scorer")) else None
+    if scorer:
+        settings["scorer"] = getattr(scorer, "__qualname__", type(scorer).__name__)
+    return settings, Functions(Callbacks(callbacks), scorer)
+
+
+def run_job(
+    job: Job, given: Mapping[str, Any], functions: Functions, examples: Mapping[str, Sequence[Any]] | None = None
+) -> RunResult:
     """`examples` are the data given in memory."""
     cls = job.settings_class()
     from_file, flags = parsed_apart(cls, given)
@@ -80,16 +99,18 @@ def run_job(job: Job, given: Mapping[str, Any], examples: Mapping[str, Sequence[
     rank, folder = _rank(settings), RunFolder(settings.output_dir) if settings.output_dir else RunFolder.fresh()
     if settings.use_tpu or settings.simulate_tpu:
         require_tensorflows(folder.path)
-    launch = Launch(job, chosen, from_file.keys() - flags.keys(), folder.path)
+    launch = Launch(job, chosen, from_file.keys() - flags.keys(), folder.path, functions.scorer)
     with contextlib.nullcontext() if rank.index else _saying_how_to_resume(folder, bool(settings.output_dir)):
         if rank.size == 1:
             if settings.platform == "cpu":
                 tuning.keep_freed_memory()
-            return launch.run()
+            result = launch.run(functions.callbacks)
+        else:
+            from mtf_bert.cluster.parent import run_in_children
 
-        from mtf_bert.cluster.parent import run_in_children
-
-        _refuse_pipes(cls, chosen)
-        terms = terms_of(cls, chosen, job.name, examples or {}) if rank.coordinator else {}
-        result = run_in_children(launch, rank, terms, chosen.get("retry_seconds", _PATIENCE_SECONDS))
+            _refuse_pipes(cls, chosen)
+            terms = terms_of(cls, chosen, job.name, examples or {}) if rank.coordinator else {}
+            patience = chosen.get("retry_seconds", _PATIENCE_SECONDS)
+            result = run_in_children(launch, rank, terms, patience, functions.callbacks)
+        functions.callbacks.raise_error(result.output_dir, result.step)
         return replace(result, process_index=rank.index)

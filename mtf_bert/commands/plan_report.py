@@ -10,7 +10,7 @@ from mtf_bert.commands.plan_settings import ALL_PLAN_SETTINGS, PlanSettings
 from mtf_bert.config.bert_config import check_length
 from mtf_bert.config.declare import parse_values, plain_key, spellings
 from mtf_bert.config.lora import LoraSettings
-from mtf_bert.config.pretraining import learns_next_sentence_unasked
+from mtf_bert.families.registry import learns_next_sentence_unasked
 from mtf_bert.hardware.machines import Machine, find_machine, shared_by
 from mtf_bert.layout.notation import parse_mesh, processor_count
 from mtf_bert.layout.plan import Plan, make_plan

@@ -57,6 +57,11 @@ def convert(source_name: str, destination: str, **given: Any) -> None:
         name, head = source.head(settings.head)
         source = replace(source, heads={name: head} if head.kind in ARCHITECTURES else {})
     (check_google if settings.to == "google" else checked_family)(source)
+    if any(head.modules and not head.is_pair and head.labels[1:] for head in source.heads.values()):
+        warn(
+            "this classifier reads the model's pooled vectors, so it opens in sentence-transformers. "
+            "`transformers` would give it a random head. For `pipeline`, train it with --nofrom_vectors."
+        )
     if source.head_fault:
         warn(f"no head is written: {source.head_fault.splitlines()[0]}")
     if source.embedder_fault:

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from mtf_bert.config.effects import Change, FixedIf, Need
 from mtf_bert.config.transformers_flags import suggest_setting
-from mtf_bert.messages import UserError, quote, suggest
+from mtf_bert.messages import KEYWORDS, UserError, quote, suggest
 from mtf_bert.storage import files
 from mtf_bert.storage.structured import read_yaml
 
@@ -94,7 +94,7 @@ class Setting:
         one = dataclasses.replace(self, kind=str)
         items: list[Any] = []
         if self.takes_numbers and isinstance(value, Mapping):
-            value = [f"{name}={one.parse(number, label)}" for name, number in value.items()]
+            value = [f"{name}={'/'.join(self._parse_list(numbers, label))}" for name, numbers in value.items()]
         value = value.tolist() if self.takes_numbers and hasattr(value, "tolist") else value
         for item in value if isinstance(value, list | tuple) else [value]:
             is_several = isinstance(item, str) and not (self.is_path and os.path.exists(item))
@@ -159,6 +159,7 @@ def _declared(cls: Any) -> dict[str, Setting]:
             default=field.default,
             owner=owner,
         )
+    KEYWORDS.update({name: tuple(each.choices) or each.kind for name, each in found.items()})
     return found
 
 

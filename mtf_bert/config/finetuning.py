@@ -234,7 +234,7 @@ class EpochSettings(FileSettings, RunSettings):
     )
     num_train_epochs: float = setting(
         3.0,
-        "Passes over the training data.",
+        "Passes over the training data. Unless it is given, a new head on a small set gets more.",
         above=0,
         at_most=1e6,
         change=Change.LENGTH,
@@ -266,6 +266,14 @@ class EpochSettings(FileSettings, RunSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class FinetuneSettings(LoraSettings, TaskSettings, EpochSettings):
+    from_vectors: bool | None = setting(
+        None,
+        "Start a classifier as logistic regression on an embedding model's vectors. `transformers` has no class for "
+        "that head. Default: with up to 64 examples a label.",
+        change=Change.FIXED,
+        neutral=False,
+        of_head=lambda head: bool(head.modules),
+    )
     tasks: tuple[str, ...] = setting(
         (),
         "YAML files, each with the settings of one task, to train together on one encoder.",

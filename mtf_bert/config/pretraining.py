@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.config.declare import setting
 from mtf_bert.config.effects import (
     EVAL_STAGE,
@@ -14,6 +13,7 @@ from mtf_bert.config.effects import (
     FixedIf,
     Need,
     chosen,
+    given,
 )
 from mtf_bert.config.limits import MAX_STEPS
 from mtf_bert.config.run import RunSettings
@@ -21,6 +21,8 @@ from mtf_bert.config.text import RecordSettings, VocabularyKindSettings
 from mtf_bert.config.training import MaskingSettings
 
 DEFAULT_STEPS = 10_000
+NONE = "none"
+"""Clears a list that a run remembers."""
 
 _RANDOM_START = Need("a run without --init_checkpoint", lambda x: not x.settings.init_checkpoint, ("init_checkpoint",))
 _POSITION_TABLE = Need(
@@ -41,7 +43,30 @@ class NextSentenceSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class PretrainSettings(NextSentenceSettings, MaskingSettings, VocabularyKindSettings, RecordSettings, RunSettings):
+class MixtureSettings:
+    corpus_weights: tuple[str, ...] = setting(
+        (),
+        "Mix the entries of --corpus, or of --input_train_files, in these shares of the tokens, such as 70,30. "
+        "Default: none, which reads them as one corpus.",
+        takes_numbers=True,
+        change=Change.NEXT_STEP,
+        needs=(TRAINING,),
+        neutral=(NONE,),
+    )
+    corpus_stages: tuple[str, ...] = setting(
+        (),
+        "Other shares after some steps, such as 8000=20/80,9500=0/100. Default: none.",
+        takes_numbers=True,
+        change=Change.NEXT_STEP,
+        needs=(TRAINING, given("corpus_weights")),
+        neutral=(NONE,),
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PretrainSettings(
+    MixtureSettings, NextSentenceSettings, MaskingSettings, VocabularyKindSettings, RecordSettings, RunSettings
+):
     input_train_files: tuple[str, ...] = setting(
         (),
         "A folder from build_pretraining_dataset, or records in Google's format.",
@@ -109,8 +134,3 @@ class PretrainSettings(NextSentenceSettings, MaskingSettings, VocabularyKindSett
     single_pass: bool = setting(
         False, "Stop when every example has been seen once.", change=Change.NEXT_STEP, needs=(TRAINING,)
     )
-
-
-def learns_next_sentence_unasked(config: BertConfig) -> bool:
-    """The families that came after BERT dropped this task, so they take it up only when asked."""
-    return not (config.position_offset or config.head_transform)

@@ -104,6 +104,15 @@ class RunSettings(EvaluationSettings, OptimizerSettings, PackSettings, MeshSetti
     log_every_steps: int = setting(
         10, "Steps between lines of metrics.jsonl.", at_least=1, change=Change.NEXT_STEP, needs=(TRAINING,)
     )
+    report_to: tuple[str, ...] = setting(
+        (),
+        "Trackers that get the settings, metrics and scores. Their own environment variables say where. TensorBoard's "
+        "files are always written.",
+        choices=("mlflow", "wandb", "tensorboard", "none"),
+        change=Change.FREE,
+        needs=(TRAINING,),
+        neutral=("none",),
+    )
     save_checkpoints_steps: int = setting(
         1000, "Steps between checkpoints.", at_least=1, change=Change.NEXT_STEP, needs=(TRAINING,)
     )

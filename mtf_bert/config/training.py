@@ -59,6 +59,14 @@ class OptimizerSettings:
         change=Change.NEXT_STEP,
         needs=(TRAINING,),
     )
+    skip_spikes: bool | None = setting(
+        None,
+        "Skip a step whose loss or gradient norm is far above those of recent steps. Default: in pre-training.",
+        change=Change.NEXT_STEP,
+        needs=(TRAINING,),
+        neutral=False,
+        fixed_if=FixedIf("from off to on", lambda before, now: now.skip_spikes),
+    )
     lr_decay: str = setting(
         "polynomial",
         "How the rate falls after warm-up.",
@@ -195,7 +203,8 @@ class EvaluationSettings:
     # Not stored, since opening someone's run folder must not run their code.
     scorer: str | None = setting(
         None,
-        "file.py:function or module:function, which turns those predictions into more results.",
+        "file.py:function or module:function, which turns those predictions into more results. In Python, it may be "
+        "the function.",
         change=Change.LAUNCH,
         needs=(EVALUATIONS,),
     )

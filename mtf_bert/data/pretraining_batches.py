@@ -6,6 +6,7 @@ from mtf_bert.data import google_records
 from mtf_bert.data.examples import GUEST_FEATURES
 from mtf_bert.data.features import SAMPLE_SEEDS
 from mtf_bert.data.masking import Masking, sample_seeds
+from mtf_bert.data.mixture import Mixture
 from mtf_bert.data.records import RecordSet
 from mtf_bert.data.stream import WHOLE, Features, Order, Share, batches, random_key
 from mtf_bert.ops.lookup import require_below
@@ -88,7 +89,7 @@ def _assemble(rows: Features, vocabulary: Vocabulary, length: int, is_packed: bo
 
 
 def own_batches(
-    records: RecordSet,
+    records: RecordSet | Mixture,
     order: Order,
     batch_size: int,
     first_step: int,

@@ -89,6 +89,12 @@ class SeenTexts:
 
         return cls(paths(TRAIN), paths(HELD_OUT))
 
+    @classmethod
+    def joined(cls, parts: Sequence["SeenTexts"]) -> "SeenTexts":
+        return cls(
+            [path for each in parts for path in each.trained], [path for each in parts for path in each.held_out]
+        )
+
     def trained_among(self, digests: Iterable[int]) -> set[int]:
         return found_in(chunks_in(self.trained), as_array(digests))
 

@@ -4,17 +4,23 @@ Each epoch permutes the index's blocks and cuts them into windows; each window i
 examples at any position follow from the seed alone, and starting there costs one window.
 """
 
+import functools
+import math
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from mtf_bert.compat import tf
+import numpy as np
+
+from mtf_bert.compat import tf, tf2
+from mtf_bert.data.mixture import Mixture
 from mtf_bert.data.records import RecordSet
 from mtf_bert.data.remote_records import RemoteRecords
 from mtf_bert.storage import files
 
 Features = dict[str, tf.Tensor]
+PrepareWindow = Callable[[tf.Tensor, tf.Tensor], Features]
 IS_REAL = "is_real"
 """The feature that is 0 for the rows that pad the last batch."""
 
@@ -111,23 +117,8 @@ def _read(records: RecordSet, blocks: tf.Tensor, threads: int) -> tf.Tensor:
     return read.unbatch().batch(tf.reduce_sum(blocks[:, 2])).get_single_element()
 
 
-@as_written
-def batches(
-    records: RecordSet,
-    order: Order,
-    batch_size: int,
-    first_step: int,
-    parse: Callable[[Features, tf.Tensor], Features],
-    prepare_window: Callable[[tf.Tensor, tf.Tensor], Features] = lambda window, _: {"record": window},
-    share: Share = WHOLE,
-) -> tf.data.Dataset:
-    """Returns the batches from `first_step` on.
-
-    Args:
-        parse: makes a batch's features from its rows and its step.
-        prepare_window: makes rows from a shuffled window of records and its position.
-    """
-    start, remote = first_step * batch_size, share.remote(records)
+def _rows(records: RecordSet, order: Order, start: int, prepare_window: PrepareWindow, share: Share) -> tf.data.Dataset:
+    remote = share.remote(records)
 
     def windows(epoch: tf.Tensor) -> tf.data.Dataset:
         return _windows(records, remote.blocks() if remote else _blocks(records), order, epoch)
@@ -138,6 +129,51 @@ def batches(
         consumed = tf.maximum(start - position, 0)
         return {name: rows[consumed:] for name, rows in prepare_window(window, position).items()}
 
+    return (
+        tf.data.Dataset.range(start // records.count, 1 if order.single_pass else _FOREVER)
+        .flat_map(windows)
+        .filter(lambda position, blocks: position + tf.reduce_sum(blocks[:, 2]) > start)
+        .map(load)
+        .prefetch(1)
+        .unbatch()
+    )
+
+
+def _mixed_rows(
+    mixture: Mixture, order: Order, start: int, prepare_window: PrepareWindow, share: Share
+) -> tf.data.Dataset:
+    sources = []
+    for name, position in mixture.positions(start).items():
+        # With one seed, sources of one size, such as translations, would be read side by side.
+        own_order = replace(order, seed=(order.seed + zlib.crc32(name.encode())) % 2**31)
+        sources.append(_rows(mixture.sources[name], own_order, position, prepare_window, share))
+    choices = []
+    for stage, end in mixture.spans():
+        first = max(start, stage.first_row)
+        if first < end:
+            numbers = np.array([list(mixture.sources).index(name) for name in stage.rows], np.int64)
+            turn = tf.data.Dataset.from_tensor_slices(np.roll(numbers[stage.pattern], stage.first_row - first))
+            choices.append(turn.repeat().take(-1 if math.isinf(end) else int(end) - first))
+    return tf2.data.Dataset.choose_from_datasets(sources, functools.reduce(tf2.data.Dataset.concatenate, choices))
+
+
+@as_written
+def batches(
+    records: RecordSet | Mixture,
+    order: Order,
+    batch_size: int,
+    first_step: int,
+    parse: Callable[[Features, tf.Tensor], Features],
+    prepare_window: PrepareWindow = lambda window, _: {"record": window},
+    share: Share = WHOLE,
+) -> tf.data.Dataset:
+    """Returns the batches from `first_step` on.
+
+    Args:
+        parse: makes a batch's features from its rows and its step.
+        prepare_window: makes rows from a shuffled window of records and its position.
+    """
+
     def finish(step: tf.Tensor, rows: Features) -> Features:
         real = tf.shape(next(iter(rows.values())))[0]
         places, size = share.places(batch_size), share.size(batch_size)
@@ -146,19 +182,11 @@ def batches(
         features[IS_REAL] = tf.cast(places < real, tf.float32)
         return {name: tf.ensure_shape(x, [size, *x.shape.as_list()[1:]]) for name, x in features.items()}
 
-    dataset = (
-        tf.data.Dataset.range(start // records.count, 1 if order.single_pass else _FOREVER)
-        .flat_map(windows)
-        .filter(lambda position, blocks: position + tf.reduce_sum(blocks[:, 2]) > start)
-        .map(load)
-        .prefetch(1)
-        .unbatch()
-        .batch(batch_size)
-        .enumerate(first_step)
-        .map(finish, order.threads)
-        .prefetch(2)
-    )
-    return repeatable(dataset)
+    if isinstance(records, Mixture):
+        rows = _mixed_rows(records, order, first_step * batch_size, prepare_window, share)
+    else:
+        rows = _rows(records, order, first_step * batch_size, prepare_window, share)
+    return repeatable(rows.batch(batch_size).enumerate(first_step).map(finish, order.threads).prefetch(2))
 
 
 @as_written

@@ -8,7 +8,7 @@ from mtf_bert import world
 from mtf_bert.compat.environment import no_collection
 from mtf_bert.config.weight_record import Part
 from mtf_bert.distillation.lessons.lesson import Lesson, scores_of
-from mtf_bert.distillation.passes import Pass, forward
+from mtf_bert.finetuning.passes import Pass, forward
 from mtf_bert.finetuning.scoring import evaluation_named
 from mtf_bert.graph.task import decoded, in_order
 from mtf_bert.messages import say

@@ -2,11 +2,11 @@
 
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mtf_bert.cluster.launch import Job
-from mtf_bert.cluster.processes import run_job
+from mtf_bert.cluster.processes import run_job, without_functions
 from mtf_bert.config.declare import parsed_apart
 from mtf_bert.config.distillation import DistillSettings
 from mtf_bert.distillation.lessons.choice import choose_lesson, student_task
@@ -16,6 +16,7 @@ from mtf_bert.finetuning.job import checked_tasks, for_lora, resolved
 from mtf_bert.finetuning.reading import read_problems, tables_in_memory, tasks_asked
 from mtf_bert.layout.backend_choice import plan_for
 from mtf_bert.messages import UserError
+from mtf_bert.run_setup.callbacks import Callback
 from mtf_bert.run_setup.claim import FolderClaim
 from mtf_bert.run_setup.lineage import Lineage
 from mtf_bert.run_setup.request import Request, RunResult
@@ -31,6 +32,8 @@ def distill(
     train_examples: Any = (),
     eval_examples: Any = (),
     predict_examples: Any = (),
+    *,
+    callbacks: Sequence[Callback] = (),
     **settings: Any,
 ) -> RunResult:
     """Does what `mtf-bert distill` does. It takes the settings of `finetune`, and those of distillation.
@@ -38,17 +41,20 @@ def distill(
     The examples stand in for files, as in `finetune`. Those to train on may be a list of texts.
     """
     examples = {"train_examples": train_examples, "eval_examples": eval_examples, "predict_examples": predict_examples}
+    settings, functions = without_functions(settings, callbacks)
     settings_class = functools.partial(with_task_settings, DistillSettings)
     from_file, flags = parsed_apart(settings_class(), settings | {"teacher": teacher})
     tables = tables_in_memory(examples, {"text_column": (from_file | flags).get("text_column")})
     job = Job("distillation", settings_class, (), functools.partial(_distill, tables))
-    return run_job(job, flags | {"config": from_file}, {str(table): table.rows for table in tables.values()})
+    return run_job(job, flags | {"config": from_file}, functions, {str(table): table.rows for table in tables.values()})
 
 
 def _distill(tables: Mapping[str, InMemory], run: Request[Any], claim: FolderClaim) -> RunResult:
     settings = run.with_settings(**tables).settings
     if settings.tasks or settings.task_name[1:]:
         raise UserError("a student learns one task at a time. Leave out --tasks, and choose a head with --name.")
+    if settings.from_vectors:
+        raise UserError("--from_vectors is for fine-tuning: a student learns from its teacher. Leave it out.")
     if not (settings.train_file or settings.data_dir or run.saved_step):
         raise UserError("give the texts to teach with: --train_file.")
     if settings.teacher and files.exists(settings.teacher):  # so that a resume finds it from any folder

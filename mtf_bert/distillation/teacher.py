@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from mtf_bert.config.heads import Head, heads_to_json
-from mtf_bert.finetuning.head_choice import with_head, with_heads_of
 from mtf_bert.messages import UserError
 from mtf_bert.run_setup.request import Request
 from mtf_bert.run_setup.resolution import Model
 from mtf_bert.serving.encoder import served_length
+from mtf_bert.tasks.head_choice import with_head, with_heads_of
 from mtf_bert.tasks.problem import Problem
 from mtf_bert.tasks.registry import head_kinds, kind_named, kind_of_head
 from mtf_bert.weights.finding import open_source

@@ -14,12 +14,12 @@ from mtf_bert.compat.environment import no_collection
 from mtf_bert.distillation import comparison
 from mtf_bert.distillation.lessons.lesson import KNOWN, Lesson
 from mtf_bert.distillation.losses import IS_LABELLED, TEACHER
-from mtf_bert.distillation.passes import Pass, forward, timed
 from mtf_bert.executors.executor import Executor
 from mtf_bert.finetuning.feeds import Batches
+from mtf_bert.finetuning.passes import Pass, forward, timed
 from mtf_bert.finetuning.training import FineTuning
 from mtf_bert.graph.task import Outputs, Task
-from mtf_bert.messages import each_warning_once, say
+from mtf_bert.messages import say
 from mtf_bert.run_setup.request import Request, RunResult
 from mtf_bert.run_setup.resolution import Model
 from mtf_bert.run_setup.run_plan import RunPlan
@@ -107,10 +107,9 @@ class Distillation(FineTuning):
         return enumerate(done.outputs)
 
     def _on_devices(self) -> RunResult:
-        with each_warning_once():  # each pass opens the backend again
-            if self._train_rows and self._run.steps > self._run.saved_step:
-                self._add_targets()
-            result = super()._on_devices()
-            return replace(
-                result, comparison=comparison.compare(self._run, self._problems[0], self._lesson, self._evaluated)
-            )
+        if self._train_rows and self._run.steps > self._run.saved_step:
+            self._add_targets()
+        result = super()._on_devices()
+        return replace(
+            result, comparison=comparison.compare(self._run, self._problems[0], self._lesson, self._evaluated)
+        )

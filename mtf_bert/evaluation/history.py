@@ -84,7 +84,7 @@ class Evaluations:
         def evaluate(step: int) -> bool:
             nonlocal values
             values = self._evaluate(step, is_training=True)
-            return self._has_stalled()
+            return self._has_stalled() or self._is_asked_to_stop()
 
         if checkpoint := self._resume(executor.step):
             assert self._evaluator
@@ -93,9 +93,11 @@ class Evaluations:
             self._choose_best_again(None)
         if 0 < executor.step < last_step and self._lacks_evaluation(executor.step, every):
             evaluate(executor.step)
-        if executor.step < last_step and not self._has_stalled():
+        if executor.step < last_step and not (self._has_stalled() or (executor.step and self._is_asked_to_stop())):
             loop.train(executor, feed(), self._schedule(last_step, every), evaluate)
-        if executor.step < last_step:
+        if executor.step < last_step and self._is_asked_to_stop():
+            say(f"A callback stopped the run at step {executor.step:,}, which is saved.")
+        elif executor.step < last_step:
             best_step = self._folder.best()["step"]
             say(f"Stopped early, at step {executor.step:,}: no evaluation has beaten that of step {best_step:,}.")
         return self._evaluate(executor.step, is_training=True) if values is None else values
@@ -112,9 +114,10 @@ class Evaluations:
 
     @world.on_first
     def _keep_start(self, values: Mapping[str, float]) -> None:
-        assert self._evaluator
+        assert self._evaluator and self._monitor
         self._record(self._evaluator.scoring, values, 0)
-        logs.StepLog(self._path, -1).append(self._evaluator.scoring.stamped(0, values))
+        logs.StepLog(self._path, -1).append(entry := self._evaluator.scoring.stamped(0, values))
+        self._monitor.pass_on(entry)
 
     @world.on_first
     def _resume(self, step: int) -> str | None:
@@ -164,6 +167,10 @@ class Evaluations:
         patience = self._settings.early_stopping_patience
         return bool(patience and self._best and self._best.evaluations_since() >= patience)
 
+    @world.on_first
+    def _is_asked_to_stop(self) -> bool:
+        return bool(self._monitor and self._monitor.is_asked_to_stop)
+
     def _is_in(self, history: logs.StepLog, step: int) -> bool:
         assert self._evaluator
         is_comparable = not self._best or digest_in(history.last) == self._evaluator.scoring.digest
@@ -199,6 +206,7 @@ class Evaluations:
             if exported == "latest" or (is_best and exported):
                 self._export(self._folder.checkpoint(step))
             history.append(entry)
+            self._monitor.pass_on(entry)
             self._monitor.draw_now_and_then()
         self.set_aside_stale_results()
         return values

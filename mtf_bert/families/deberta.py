@@ -22,6 +22,7 @@ _CONVOLUTION, _THEIR_CONVOLUTION = "bert/encoder/block_{}/convolution/", "encode
 
 
 class DebertaV2(Family):
+    has_next_sentence = False
     model_type, class_name, prefix = "deberta-v2", "DebertaV2", "deberta."
     implied = {"position_signal": "disentangled"}
     free = ("position_buckets", "farthest_distance", "convolution_size", "convolution_activation", "pooler_activation")

@@ -33,6 +33,8 @@ def their_activation(ours: str) -> str:
 
 
 class Family:
+    has_next_sentence = True
+    """Whether further pre-training learns that task by default."""
     model_type, class_name, prefix = "bert", "Bert", "bert."
     encoder: Mapping[str, str] = BERT_ENCODER
     """Our scopes, and theirs after the prefix. Several of ours under one of their names are fused, in order."""

@@ -113,3 +113,8 @@ def config_of(keys: Mapping[str, Any], source: str) -> tuple[Family, BertConfig]
     config = _checked_config(ours, source)
     warn_of_unknown_keys(keys, list(filter(family.knows, keys)), f"the config of {source}")
     return family, config if family_for(config) is family else config.replace(family=family.model_type)
+
+
+def learns_next_sentence_unasked(config: BertConfig) -> bool:
+    """The families that came after BERT dropped this task, so they take it up only when asked."""
+    return family_for(config).has_next_sentence and not (config.position_offset or config.head_transform)

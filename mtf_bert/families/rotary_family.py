@@ -19,6 +19,7 @@ LLAMAS_LAYERS = {
 
 
 class RotaryFamily(Family):
+    has_next_sentence = False
     lacked_heads = ("ForQuestionAnswering",)
     modules = LLAMAS_LAYERS
     usual_theta = 10_000.0

@@ -5,16 +5,17 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from mtf_bert.cluster.launch import Job
-from mtf_bert.cluster.processes import run_job
+from mtf_bert.cluster.processes import run_job, without_functions
 from mtf_bert.config.declare import parsed_apart
 from mtf_bert.config.finetuning import FinetuneSettings, TaskSettings
 from mtf_bert.config.lora import Lora
-from mtf_bert.finetuning import batch_sizes, task_settings
+from mtf_bert.finetuning import batch_sizes, from_vectors, task_settings
 from mtf_bert.finetuning.reading import read_problems, tables_in_memory, tasks_asked
 from mtf_bert.layout.backend_choice import plan_for
 from mtf_bert.messages import UserError, say, warn
 from mtf_bert.plain.weights import weight_records
 from mtf_bert.run_setup import resuming
+from mtf_bert.run_setup.callbacks import Callback
 from mtf_bert.run_setup.claim import FolderClaim
 from mtf_bert.run_setup.request import Request, RunResult
 from mtf_bert.run_setup.resolution import Model, check_model, open_weights, resolve_config, resolve_vocabulary
@@ -22,7 +23,7 @@ from mtf_bert.tasks.head_choice import with_heads_of
 from mtf_bert.tasks.kind import TaskKind
 from mtf_bert.tasks.problem import Problem
 from mtf_bert.tasks.registry import kind_of_head, with_task_settings
-from mtf_bert.text.memory import InMemory
+from mtf_bert.text.memory import InMemory, rows_of_columns
 from mtf_bert.tokenization.tokenizer import Tokenizer
 from mtf_bert.weights import adapters
 from mtf_bert.weights.length import max_length, with_asked_length
@@ -40,25 +41,31 @@ def finetune(
     train_examples: Any = (),
     eval_examples: Any = (),
     predict_examples: Any = (),
+    *,
+    callbacks: Sequence[Callback] = (),
     **settings: Any,
 ) -> RunResult:
     """Does what `mtf-bert finetune` does. Settings have the flags' names, and `config` names a YAML file of more.
 
-    For the built-in tasks, the examples stand in for files. Each is a list of dicts, a data frame or a
-    `datasets.Dataset`, with the columns that a file would have. A `task` of your own takes lists of what it encodes.
+    For the built-in tasks, the examples stand in for files. Each is a list of dicts, a dict of columns, a data frame or
+    a `datasets.Dataset`, with the columns that a file would have. A `task` of your own takes lists of what it encodes.
+
+    `callbacks` are as in `pretrain`.
     """
     examples = {"train_examples": train_examples, "eval_examples": eval_examples, "predict_examples": predict_examples}
+    settings, functions = without_functions(settings, callbacks)
     settings_class = functools.partial(with_task_settings, FinetuneSettings)
     from_file, flags = parsed_apart(settings_class(), settings)
     settings = flags | {"config": from_file}  # the file may be a pipe, so it is read once
     own, tables = None, {}
     if task:
+        examples = {name: rows_of_columns(rows, name) for name, rows in examples.items()}
         own = _own_problem(task, examples, from_file | flags)
     else:
         tables = tables_in_memory(examples, settings)
         examples = {str(table): table.rows for table in tables.values()}
     job = Job("finetuning", settings_class, ("tasks", "task_name"), functools.partial(_finetune, own, tables))
-    return run_job(job, settings, examples)
+    return run_job(job, settings, functions, examples)
 
 
 def _own_problem(task: "Task", examples: Mapping[str, Any], chosen: Mapping[str, Any]) -> Problem:
@@ -87,7 +94,10 @@ def _finetune(
     if lora := run.settings.lora:
         source = for_lora(run, source, lora)
     problems = [own] if own else read_problems(run, tasks, source)
+    problems = from_vectors.with_vector_head(run, source, problems)
     run, model = resolved(run, claim, source, problems, kinds)
+    if from_vectors.starts_from_vectors(problems):
+        run = run.with_defaults(learning_rate=from_vectors.learning_rate(run.settings))
     assert model.vocabulary
     tokenizer = Tokenizer(model.vocabulary, model.max_seq_length)
     problems = [

@@ -1,21 +1,25 @@
 """Fixes a fine-tuning launch's steps, and makes the checks that need them, before anything is written."""
 
+import math
 from collections.abc import Sequence
 
 from mtf_bert.config.finetuning import FinetuneSettings
+from mtf_bert.finetuning import from_vectors
 from mtf_bert.finetuning.batch_sizes import counted_steps
 from mtf_bert.finetuning.task_settings import check_problems
 from mtf_bert.graph.accumulation_check import check_accumulation
 from mtf_bert.graph.task import Task
-from mtf_bert.messages import UserError, quote, warn
+from mtf_bert.messages import UserError, quote, say, warn
 from mtf_bert.run_setup import resuming
 from mtf_bert.run_setup.request import Request
 from mtf_bert.run_setup.resolution import Model
 from mtf_bert.run_setup.run_plan import RunPlan
 from mtf_bert.tasks.multitask import MultiTask
 from mtf_bert.tasks.problem import Problem
+from mtf_bert.tasks.registry import kind_of_head
 from mtf_bert.tokenization.tokenizer import Row
 
+_MOST_EPOCHS, _MOST_EVALUATIONS = 30, 5
 _UNCHECKED = "If it compares the rows of a batch, it sees one micro-batch at a time, unless it uses whole_batch_loss."
 
 
@@ -49,6 +53,25 @@ def _check_own_losses(run: Request[FinetuneSettings], model: Model, tasks: Seque
         raise UserError(message)
 
 
+def _long_enough(run: Request[FinetuneSettings], problems: Sequence[Problem], rows: int) -> Request[FinetuneSettings]:
+    """Gives a new head on a small set more epochs. Three would end before it has learned (Mosbach et al., 2021)."""
+    settings = run.settings
+    heads = [each.head for each in problems if each.head and each.train and not each.head_in_source]
+    if run.saved_step or run.given.keys() & {"num_train_epochs", "num_train_steps"} or not (rows and heads):
+        return run
+    fewest = max(kind_of_head(head).training.fewest_steps for head in heads)
+    if from_vectors.starts_from_vectors(problems):
+        fewest = from_vectors.FEWEST_STEPS
+    an_epoch = math.ceil(rows / settings.train_batch_size)
+    epochs = min(math.ceil(fewest / an_epoch), _MOST_EPOCHS)
+    if epochs <= settings.num_train_epochs:
+        return run
+    say(f"There are few examples, so this run takes {epochs} epochs. --num_train_epochs changes that.")
+    if settings.keeps_best:  # each evaluation saves, and counts against any patience
+        run = run.with_defaults(steps_per_eval=an_epoch * math.ceil(epochs / _MOST_EVALUATIONS))
+    return run.with_settings(num_train_epochs=float(epochs))
+
+
 def planned(
     run: Request[FinetuneSettings],
     model: Model,
@@ -57,7 +80,7 @@ def planned(
     rows: Sequence[Row],
 ) -> RunPlan[FinetuneSettings]:
     """Returns the plan of a launch that trains on these `rows`, if any."""
-    run, steps = counted_steps(run, len(rows))
+    run, steps = counted_steps(_long_enough(run, problems, len(rows)), len(rows))
     if rows:
         resuming.check_takes_effect(run, steps, run.asked_config)
     check_problems(run, problems, range(run.first_step + 1, steps + 1 if rows else 0))

@@ -19,8 +19,10 @@ from mtf_bert.evaluation.history import Evaluations, Evaluator, Measured
 from mtf_bert.evaluation.scoring import origin_of
 from mtf_bert.executors.executor import Executor
 from mtf_bert.executors.feed import Feed
+from mtf_bert.finetuning import from_vectors
 from mtf_bert.finetuning.feeds import Batches, Feeds
 from mtf_bert.finetuning.launch import planned
+from mtf_bert.finetuning.passes import forward
 from mtf_bert.finetuning.scoring import evaluation_named, metrics_of, own_prefix, scoring_of
 from mtf_bert.finetuning.splitting import keep_sides
 from mtf_bert.graph.task import Outputs, Task, Trained, all_features, decoded, in_order
@@ -37,10 +39,12 @@ from mtf_bert.tasks import own_task
 from mtf_bert.tasks.breakdown import Breakdown
 from mtf_bert.tasks.class_report import report
 from mtf_bert.tasks.head_task import HeadTask
+from mtf_bert.tasks.inspection import HeadLogits
 from mtf_bert.tasks.kind import TaskKind
 from mtf_bert.tasks.multitask import MultiTask
 from mtf_bert.tasks.problem import Problem
 from mtf_bert.tasks.registry import kind_of_head
+from mtf_bert.tasks.vectors import unit_vectors
 from mtf_bert.tokenization.tokenizer import Row, Tokenizer, warn_of_lost_text
 from mtf_bert.trainer.execution import execute
 from mtf_bert.weights.finding import open_run
@@ -137,14 +141,26 @@ class FineTuning:
                 kind_of_head(problem.head).heads.keep_settings(run, problem)
         return self._on_devices()
 
+    def _fit_to_vectors(self) -> None:
+        """Gives the source the head's first weights."""
+        run, (problem,) = self._run, self._problems
+        assert run.model.source and problem.head
+        source = from_vectors.with_embedders_layers(run.model.source, problem)
+        task = HeadLogits(problem.name, from_vectors.without_classifier(problem.head))
+        outputs = forward(run, run.model._replace(source=source), task, self._train_rows).outputs
+        vectors = unit_vectors(np.array([each["logits"] for each in outputs], np.float64))
+        layer = world.on_first(lambda: from_vectors.fitted_layer(problem, vectors).tolist())()
+        source = from_vectors.with_layer(source, problem, np.array(layer))
+        self._run = replace(run, model=run.model._replace(source=source))
+
     def _on_devices(self) -> RunResult:
+        if from_vectors.starts_from_vectors(self._problems):
+            self._fit_to_vectors()
         run = self._run
         longest = max((len(row["input_ids"]) for row in self._train_rows), default=1)
         segments = math.ceil(longest / self._tokenizer.max_seq_length)
         with contextlib.ExitStack() as stack:
-            if (
-                not self._train_rows
-            ):  # such a launch holds no lock, so it keeps clear of the records that others are reading
+            if not self._train_rows:  # such a launch holds no lock, so it keeps clear of the records that others read
                 scratch = files.scratch_folder(run.folder.file("records/launch"))
                 self._records = world.on_first(stack.enter_context)(scratch)
             return execute(run, self._whole, self._work, segments=segments)

@@ -16,6 +16,7 @@ from mtf_bert.optim.muon import muon
 from mtf_bert.optim.norms import global_norm, root_of_total
 from mtf_bert.optim.parameter import Parameter, UpdateScalars, state_dims
 from mtf_bert.optim.schedule import Recipe
+from mtf_bert.optim.spikes import find_spike
 
 _RULES = {"adam": adam, "lamb": lamb, "adafactor": adafactor, "muon": muon}
 
@@ -86,6 +87,10 @@ class Optimizer:
             scale, figures["loss_scale"] = scale / loss_scale.value, loss_scale.value
             operations.append(loss_scale.adjust(is_taken))
         with tf.variable_scope(mesh.graph.captured_variable_scope):
+            if recipe.settings.skip_spikes:
+                is_spike, keeping = find_spike(loss, excess)
+                scale, is_taken, figures["is_spike"] = scale * (1.0 - is_spike), is_taken - is_spike, is_spike
+                operations.append(keeping)
             # Counted apart from the step, since a skipped step must not count.
             updates = state(mesh, "optimizer/updates", [], tf.zeros_initializer())
             count = updates + is_taken

@@ -1,1 +1,1 @@
-"""`pretrain`: `job` checks the settings, `data` finds or builds the records, and `training` trains."""
+"""`pretrain`: `job` checks settings, `data` finds or builds records, `mixing` weighs them, and `training` trains."""

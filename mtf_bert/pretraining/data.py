@@ -1,20 +1,23 @@
 """Finds the records that a pre-training run reads, and checks them against its model."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from mtf_bert import world
 from mtf_bert.config.bert_config import BertConfig
-from mtf_bert.config.pretraining import PretrainSettings, learns_next_sentence_unasked
+from mtf_bert.config.pretraining import PretrainSettings
 from mtf_bert.data.google_records import GoogleFormat, inspect_google_records
 from mtf_bert.data.manifest import RecordFolder
 from mtf_bert.data.records import RecordSet, index_files
-from mtf_bert.data.seen import HELD_OUT, TRAIN, SeenTexts, chunks_in, found_in
+from mtf_bert.data.seen import HELD_OUT, TRAIN, chunks_in, found_in
 from mtf_bert.evaluation.metrics import Metrics
+from mtf_bert.families.registry import learns_next_sentence_unasked
 from mtf_bert.messages import UserError, warn
 from mtf_bert.objectives.registry import objective_of, student_of
 from mtf_bert.plain.trace import Trace
 from mtf_bert.plain.weights import weight_records
 from mtf_bert.pretraining import own_records
+from mtf_bert.pretraining.source_weights import SourceWeights, source_weights, with_sources
 from mtf_bert.run_setup.claim import FolderClaim
 from mtf_bert.run_setup.lineage import Lineage
 from mtf_bert.run_setup.request import Request
@@ -41,6 +44,8 @@ class RecordSource:
     """What the run built it from, if it did."""
     is_other_corpus: bool = False
     """Whether it was built only to be scored."""
+    in_mixture: str = ""
+    """Its name among the sources of a mixture."""
 
     @property
     def label(self) -> str:
@@ -55,6 +60,10 @@ class RecordSource:
     def is_packed(self) -> bool:
         return bool(self.folder and self.folder.parts[self.part].get("packed"))
 
+    def count(self, name: str) -> int:
+        """Returns one of the manifest's counts, such as that of the tokens. Google's format has none."""
+        return self.folder.parts[self.part][name] if self.folder else 0
+
     def held_out(self) -> "RecordSource | None":
         return replace(self, part=HELD_OUT) if self.folder and HELD_OUT in self.folder.parts else None
 
@@ -64,8 +73,11 @@ class RecordSource:
 
 @dataclass(frozen=True)
 class PretrainingData:
-    train: RecordSource | None
-    evaluation: RecordSource | None
+    """Each stage has one source or none, unless they are those of a mixture."""
+
+    train: Sequence[RecordSource]
+    evaluation: Sequence[RecordSource]
+    weights: SourceWeights | None = None
 
 
 def _listed(paths: tuple[str, ...]) -> str:
@@ -73,12 +85,11 @@ def _listed(paths: tuple[str, ...]) -> str:
 
 
 @world.on_first
-def _warn_of_seen_text(data: PretrainingData, lineage: Lineage) -> None:
+def _warn_of_seen_text(evaluation: RecordSource, train: Sequence[RecordSource], lineage: Lineage) -> None:
     """The builder keeps a run's own held-out text unseen. Of any other text, a sample is looked up."""
-    evaluation, train = data.evaluation, data.train
-    if not (evaluation and evaluation.folder):
+    if not evaluation.folder:
         return
-    is_own_part = evaluation.part == HELD_OUT and train is not None and evaluation.name == train.name
+    is_own_part = evaluation.part == HELD_OUT and any(each.name == evaluation.name for each in train)
     if is_own_part and lineage.is_resumed and lineage.is_by_position and evaluation.folder.is_split_by_content:
         warn(
             f"this run has no record of the text that it has trained on, which may include {evaluation.label}. "
@@ -86,9 +97,10 @@ def _warn_of_seen_text(data: PretrainingData, lineage: Lineage) -> None:
         )
     if is_own_part and evaluation.corpus and not evaluation.is_other_corpus:
         return
-    trained = lineage.seen()
-    own = train.folder.texts() if train and train.folder else SeenTexts()
-    paths = trained.trained_beyond(own) if is_own_part else [*trained.trained, *own.trained]
+    paths = lineage.seen().trained_beyond(evaluation.folder.texts()) if is_own_part else list(lineage.seen().trained)
+    for each in train:
+        if each.folder and not (is_own_part and each.name == evaluation.name):
+            paths += each.folder.texts().trained
     sample = next(chunks_in(evaluation.folder.digests(evaluation.part)), None)
     if sample is None:
         return
@@ -108,7 +120,8 @@ def _find(patterns: tuple[str, ...], flag: str) -> RecordSource | None:
             paths.append(path)
         elif folder := RecordFolder.find(path):
             if len(matched) > 1:
-                raise UserError(f"--{flag} takes one build_pretraining_dataset folder. Build the corpora together.")
+                fix = "Build the corpora together" + (", or mix them with --corpus_weights" if "train" in flag else "")
+                raise UserError(f"--{flag} takes one build_pretraining_dataset folder. {fix}.")
             return RecordSource(path, folder)
         else:
             inside = [name for name in files.names_in(path) if "record" in name.lower() and name[0] != "."]
@@ -118,6 +131,21 @@ def _find(patterns: tuple[str, ...], flag: str) -> RecordSource | None:
     for path in paths:
         require_utf_8(path)
     return RecordSource(paths[0], paths=tuple(paths), google=inspect_google_records(paths))
+
+
+def _find_training(settings: PretrainSettings, weights: SourceWeights | None) -> list[RecordSource]:
+    if not (weights and settings.input_train_files):
+        return list(filter(None, [_find(settings.input_train_files, "input_train_files")]))
+    sources = []
+    for name, entry in weights.sources.items():
+        found = _find((entry,), "input_train_files")
+        if not (found and found.folder):
+            raise UserError(
+                f"--corpus_weights goes by counts of tokens, and {entry} is in Google's format, which has none. "
+                "Give its text as --corpus, or build it with build_pretraining_dataset."
+            )
+        sources.append(replace(found, in_mixture=name))
+    return sources
 
 
 def _check_records(run: Request[PretrainSettings], found: RecordSource, config: BertConfig, length: int) -> None:
@@ -145,22 +173,28 @@ def learns_next_sentence(run: Request[PretrainSettings], config: BertConfig) -> 
     return run.settings.next_sentence and ("next_sentence" in run.given or learns_next_sentence_unasked(config))
 
 
+def weights_in_use(run: Request[PretrainSettings]) -> SourceWeights | None:
+    """A launch that only evaluates has no use for the run's weights if it is given other text."""
+    is_other_text = run.settings.mode == "eval" and run.new_values.keys() & {"corpus", "input_train_files"}
+    return None if is_other_text else source_weights(run.settings)
+
+
 def prepare_data(
     run: Request[PretrainSettings], source: Source | None, claim: FolderClaim
 ) -> tuple[Model, PretrainingData]:
-    settings, lineage = run.settings, Lineage.of(run, source)
+    settings, lineage, weights = run.settings, Lineage.of(run, source), weights_in_use(run)
     if settings.mode not in ("eval", "train"):
-        Metrics(run, objective_of(settings).metric_directions()).check()
+        Metrics(run, with_sources(objective_of(settings).metric_directions(), weights)).check()
     if settings.corpus and settings.input_train_files:
         raise UserError("give --corpus or --input_train_files, not both.")
     asks_for_a_corpus = settings.mode == "eval" and "corpus" in run.chosen and "input_eval_files" not in run.chosen
     is_new = asks_for_a_corpus and settings.corpus != lineage.settings.get("corpus")
     evaluation = None if is_new else _find(settings.input_eval_files, "input_eval_files")
     only_evaluates = settings.mode == "eval" and evaluation is not None
-    train = None if only_evaluates else _find(settings.input_train_files, "input_train_files")
+    train = [] if only_evaluates else _find_training(settings, weights)
     if evaluation and not (train or only_evaluates or settings.corpus):
         raise UserError("--input_eval_files needs --corpus or --input_train_files to train on, or --mode eval.")
-    found = [each for each in (train, evaluation) if each]
+    found = [each for each in (*train, evaluation) if each]
     source, vocabulary = resolve_vocabulary(run, source, *((x.name, x.folder.vocabulary()) for x in found if x.folder))
     if vocabulary:
         vocabulary.framing(f"the tokenizer of {source.name}" if source else "this tokenizer")
@@ -187,26 +221,33 @@ def prepare_data(
         raise UserError("next-sentence prediction needs a type_vocab_size of 2. Raise it, or pass --nonext_sentence.")
 
     corpus = _listed(settings.corpus) or "Python's language reference"
-    if train is None and not only_evaluates and own_records.scores_other_corpus(run, lineage):
+    if not train and not only_evaluates and own_records.scores_other_corpus(run, lineage):
         folder = RecordFolder(own_records.build_other_corpus(run, model, claim))
         evaluation, vocabulary = (
             RecordSource(folder.path, folder, corpus=corpus, is_other_corpus=True),
             folder.vocabulary(),
         )
-    elif train is None and not only_evaluates:
+    elif not train and not only_evaluates:
         if evaluation and evaluation.google and vocabulary is None:
             raise UserError("--input_eval_files are in Google's format: give their vocabulary with --vocab_file.")
-        folder = RecordFolder(own_records.build(run, model, claim, evaluation is not None))
+        if weights:
+            places = own_records.build_sources(run, model, claim, evaluation is not None, weights.sources)
+            for (name, entry), place in zip(weights.sources.items(), places, strict=True):
+                train.append(RecordSource(place, folder := RecordFolder(place), corpus=entry, in_mixture=name))
+        else:
+            folder = RecordFolder(own_records.build(run, model, claim, evaluation is not None))
+            train = [RecordSource(folder.path, folder, corpus=corpus)]
         vocabulary = vocabulary or (source.required_vocabulary() if source else folder.vocabulary())
-        train = RecordSource(folder.path, folder, corpus=corpus)
         source, config = resolve_config(run, source, len(vocabulary))
     if not source:
         config = student_of(settings).for_new_model(config)
     if evaluation:
-        evaluation = evaluation.held_out() or evaluation
-    elif train:
-        evaluation = train.held_out()
-    data = PretrainingData(train, evaluation)
+        scored = [evaluation.held_out() or evaluation]
+    else:
+        scored = [held_out for each in train if (held_out := each.held_out())]
     if settings.mode != "train":
-        _warn_of_seen_text(data, lineage)
-    return Model(source, config, vocabulary, length), data
+        for each in scored:
+            _warn_of_seen_text(each, train, lineage)
+        if not evaluation and scored and (lacking := [each.in_mixture for each in train if not each.held_out()]):
+            warn(f"nothing is held out of {', '.join(lacking)}, so evaluations leave that out.")
+    return Model(source, config, vocabulary, length), PretrainingData(train, scored, weights)

@@ -3,13 +3,13 @@
 import functools
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from mtf_bert import world
 from mtf_bert.cluster.launch import Job
-from mtf_bert.cluster.processes import run_job
+from mtf_bert.cluster.processes import run_job, without_functions
 from mtf_bert.cluster.terms import require_same_files
 from mtf_bert.config.bert_config import BertConfig
 from mtf_bert.config.declare import declared
@@ -21,11 +21,14 @@ from mtf_bert.data.ratios import ratios_text, read_ratios
 from mtf_bert.layout.backend_choice import backend_name
 from mtf_bert.messages import UserError, quote, say, suggest, warn
 from mtf_bert.objectives.registry import ALL_PRETRAIN_SETTINGS, objective_of, student_of
-from mtf_bert.pretraining.data import PretrainingData, RecordSource, learns_next_sentence, prepare_data
+from mtf_bert.pretraining import mixing
+from mtf_bert.pretraining.data import PretrainingData, RecordSource, learns_next_sentence, prepare_data, weights_in_use
 from mtf_bert.pretraining.given_texts import SendableIterator, with_texts
 from mtf_bert.pretraining.own_records import commit_to
+from mtf_bert.pretraining.source_weights import with_sources
 from mtf_bert.run_setup import resuming
 from mtf_bert.run_setup.batch_changes import with_place_in_data
+from mtf_bert.run_setup.callbacks import Callback
 from mtf_bert.run_setup.claim import FolderClaim
 from mtf_bert.run_setup.earlier import Difference
 from mtf_bert.run_setup.idle_settings import check_needs, warn_of_repeats
@@ -41,20 +44,27 @@ _LOCAL_START_WIDTHS = range(64, 257)
 _RATIOS = "records/masking-ratios.txt"
 
 
-def pretrain(*, texts: Iterable[Any] | None = None, **settings: Any) -> RunResult:
+def pretrain(*, texts: Iterable[Any] | None = None, callbacks: Sequence[Callback] = (), **settings: Any) -> RunResult:
     """Does what `run_pretraining` does. Settings have the flags' names; `config` names a YAML file of more.
 
     In place of a `corpus`, `texts` is any iterable of documents: texts, or the rows of a data frame or a
     `datasets.Dataset`. It is read once, and kept in the run folder.
 
+    Each of the `callbacks` gets every new line of `metrics.jsonl` and `evaluations.jsonl`, as a dict. One that returns
+    True stops the run.
+
     Raises `UserError` for what the command would report as an error.
     """
     work = functools.partial(_pretrain, SendableIterator(texts) if isinstance(texts, Iterator) else texts)
-    return run_job(Job("pretraining", lambda: ALL_PRETRAIN_SETTINGS, ("corpus", "input_train_files"), work), settings)
+    job = Job("pretraining", lambda: ALL_PRETRAIN_SETTINGS, ("corpus", "input_train_files"), work)
+    return run_job(job, *without_functions(settings, callbacks))
 
 
 def _checked_recipe(run: Request[PretrainSettings]) -> Request[PretrainSettings]:
-    settings, names = run.settings, list(objective_of(run.settings).metric_directions())
+    settings, weights = run.settings, weights_in_use(run)
+    names = list(with_sources(objective_of(settings).metric_directions(), weights))
+    if weights and settings.mode != "eval":
+        mixing.check_new_weights(run, weights)
     if settings.best_metric and settings.mode != "eval" and not settings.scorer and settings.best_metric not in names:
         raise UserError(
             f"--best_metric {quote(settings.best_metric)} is not a result of this run."
@@ -159,11 +169,13 @@ def _pretrain(texts: Iterable[Any] | None, run: Request[PretrainSettings], claim
         raise UserError("--mode eval needs weights: a run in --output_dir, or --init_checkpoint.")
     run = run if texts is None else _with_new_texts(run, texts, claim)
     model, data = prepare_data(run, source, claim)
-    if mode in ("eval", "train_and_eval") and data.evaluation is None:
+    if mode in ("eval", "train_and_eval") and not data.evaluation:
         raise UserError(f"--mode {mode} needs data to evaluate on: --input_eval_files, or a --held_out_fraction.")
-    data = PretrainingData(None if mode == "eval" else data.train, None if mode == "train" else data.evaluation)
+    data = replace(
+        data, train=() if mode == "eval" else data.train, evaluation=() if mode == "train" else data.evaluation
+    )
 
-    inputs = [each for each in (data.train, data.evaluation) if each]
+    inputs = [*data.train, *data.evaluation]
     facts = replace(facts, evaluates=bool(data.evaluation), draws_masks=not all(each.google for each in inputs))
     check_needs(run, replace(facts, steps=range(run.first_step + 1, _last_step(run) + 1)))
     ratios = _ratios(run, model)
@@ -172,21 +184,30 @@ def _pretrain(texts: Iterable[Any] | None, run: Request[PretrainSettings], claim
     for flag in ("input_train_files", "input_eval_files"):
         if flag not in run.chosen:
             require_same_files(getattr(run.settings, flag), flag)
-    run = _plan(run, model, data.train, records[data.train].count if data.train else 0)
+    run = _plan(run, model, data.train, sum(records[each].count for each in data.train))
     if data.train:
         resuming.check_takes_effect(run, run.steps)  # a single pass may end sooner
         run = run.resumed()
+    mixture = None
+    if data.train and data.weights:
+        sources, tokens = (
+            {x.in_mixture: records[x] for x in data.train},
+            {x.in_mixture: x.count("tokens") for x in data.train},
+        )
+        run, mixture = mixing.planned_mixture(run, data.weights, sources, tokens)
+        if run.steps > run.saved_step:
+            mixing.report(run, data.weights, mixture, tokens)
     if data.train and run.steps <= run.saved_step:
         say(f"Nothing to do: {run.folder.path} is at step {run.saved_step:,}, and --num_train_steps is {run.steps:,}.")
         if (results := _stored_results(run, data)) is not None:
             return run.result(results)
     elif data.train:
         _keep_ratios(run, ratios)
-        commit_to(run, data.train.name)
+        commit_to(run, [each.name for each in data.train])
 
     from mtf_bert.pretraining.training import train_and_evaluate
 
-    return run.result(train_and_evaluate(run, data, records, ratios))
+    return run.result(train_and_evaluate(run, data, records, ratios, mixture))
 
 
 def _last_step(run: Request[PretrainSettings]) -> int:
@@ -199,7 +220,7 @@ def _last_step(run: Request[PretrainSettings]) -> int:
 
 
 def _plan(
-    run: Request[PretrainSettings], model: Model, train: RecordSource | None, examples: int
+    run: Request[PretrainSettings], model: Model, train: Sequence[RecordSource], examples: int
 ) -> RunPlan[PretrainSettings]:
     settings, config = run.settings, model.config
     steps = _last_step(run)
@@ -210,7 +231,7 @@ def _plan(
     warmup = run.given.get("num_warmup_steps", min(steps // 10, _MOST_WARMUP_STEPS))
     rates = () if model.source else student_of(settings).learning_rates
     rate = next((rate for width, rate in rates if config.d_model <= width), 1e-4)
-    next_sentence = learns_next_sentence(run, config) and (train is None or _has_pairs(train))
+    next_sentence = learns_next_sentence(run, config) and (not train or _has_pairs(train))
     if train and next_sentence and run.remembered.get("next_sentence") is False:
         raise resuming.refusal(Difference(declared(PretrainSettings)["next_sentence"], False, True), run.folder.path)
     local_start = _can_start_locally(config) and run.given.get("local_start", config.d_model in _LOCAL_START_WIDTHS)
@@ -218,15 +239,16 @@ def _plan(
     run = run.with_settings(
         num_train_steps=steps, num_warmup_steps=warmup, local_start=local_start, next_sentence=next_sentence
     )
+    run = run.with_defaults(skip_spikes=not run.saved_step)  # the checkpoints of release 0.4.0 lack its state
     return RunPlan.of(run, model, steps, warmup)
 
 
-def _has_pairs(train: RecordSource) -> bool:
-    part = train.folder.parts[train.part] if train.folder else None
-    if not part or part["pairs"] >= max(2, _FEWEST_PAIRS * part["examples"]):
+def _has_pairs(train: Sequence[RecordSource]) -> bool:
+    pairs, examples = (sum(each.count(name) for each in train) for name in ("pairs", "examples"))
+    if train[0].google or pairs >= max(2, _FEWEST_PAIRS * examples):
         return True
     warn(
-        f"only {part['pairs']:,} of {part['examples']:,} examples hold two sentences of one document, so there can be "
+        f"only {pairs:,} of {examples:,} examples hold two sentences of one document, so there can be "
         "no next-sentence labels, and this run learns masked LM alone. If blank lines in the corpus only separate "
         "sentences, pass --noblanks_separate_docs."
     )

@@ -1,7 +1,7 @@
 """The records that a run builds from a corpus, in its own folder."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -30,7 +30,7 @@ _DEMO_VOCAB_SIZE = 2048
 _HELD_OUT_FRACTION, _MOST_HELD_OUT_BYTES = 0.05, 10e6
 # Other records than the first go in a folder that is not in use. They count only once run.json names it.
 _FIRST, _SPARES = "records", ("records/2", "records/3", "records/4")
-_OTHER_TEXT = "records/evaluation"
+_OTHER_TEXT, _FOR_EVALUATION, _MIXTURE = "records/evaluation", "records/for-evaluation", "records/mixture"
 
 
 def _embedded_corpus(run: Request[PretrainSettings], claim: FolderClaim) -> str:
@@ -124,57 +124,124 @@ def _earlier(settings: PretrainSettings, lineage: Lineage, vocabulary: Vocabular
     return ByPosition(None)
 
 
+def _asks_for_the_same(run: Request[PretrainSettings]) -> bool:
+    """Says whether the launch leaves the settings of the run's records as they are."""
+    before = parse_values(type(run.settings), run.description.get("settings", {}))
+    given = run.chosen.keys() & declared(RecordSettings).keys() - {"num_processes"}
+    return all(run.chosen[name] == before.get(name) for name in given)
+
+
+def _needs_no_corpus(
+    run: Request[PretrainSettings], model: Model, there: RecordFolder, corpus: tuple[str, ...]
+) -> bool:
+    is_usable = model.vocabulary and there.max_seq_length == model.max_seq_length and not there.first_damaged()
+    return bool(is_usable) and ("corpus" not in run.chosen or _is_gone(corpus))
+
+
+def _vocabulary(run: Request[PretrainSettings], model: Model, corpus: Corpus) -> Vocabulary:
+    if model.vocabulary:
+        return model.vocabulary
+    if model.source:
+        return model.source.required_vocabulary()
+    settings = run.settings
+    size = run.asked_config.vocab_size if run.asked_config and run.config_fixes_vocabulary else None
+    size = settings.vocab_size or size or (_DEFAULT_VOCAB_SIZE if settings.corpus else _DEMO_VOCAB_SIZE)
+    resolve_config(run, None, size)
+    say(f"Learning a vocabulary of up to {size:,} tokens.")
+    return train_vocabulary(corpus, size, settings)
+
+
+def _with_fraction(settings: PretrainSettings, corpus: Corpus, has_evaluation: bool) -> PretrainSettings:
+    if settings.held_out_fraction is not None or has_evaluation:
+        return settings
+    return replace(settings, held_out_fraction=min(_HELD_OUT_FRACTION, _MOST_HELD_OUT_BYTES / corpus.total_bytes))
+
+
 @world.on_first
 def build(run: Request[PretrainSettings], model: Model, claim: FolderClaim, has_evaluation: bool) -> str:
     """Returns the folder of the run's records, which it builds unless they are there."""
-    source, _, vocabulary, length = model
-    lineage = Lineage.of(run, source)
-    before = parse_values(type(run.settings), run.description.get("settings", {}))
-    in_use = _in_use(run.folder.description() or {})
+    lineage, in_use = Lineage.of(run, model.source), _in_use(run.folder.description() or {})
     place = run.folder.file(in_use or _FIRST)
     spare = run.folder.file(next(name for name in _SPARES if _is_free(run, name, in_use)))
     there = RecordFolder.find(place) if run.saved_step and in_use else None
-    given = run.chosen.keys() & declared(RecordSettings).keys() - {"num_processes"}
-    if there and all(run.chosen[name] == before.get(name) for name in given):
-        is_usable = there.max_seq_length == length and not there.first_damaged()
-        if vocabulary and is_usable and ("corpus" not in given or _is_gone(run.settings.corpus)):
+    if there and _asks_for_the_same(run):
+        if _needs_no_corpus(run, model, there, run.settings.corpus):
             return there.path
         has_evaluation &= HELD_OUT not in there.parts  # what was held out stays so
     if run.settings.mode == "eval" and run.saved_step:
-        spare = run.folder.file("records/for-evaluation")
+        spare = run.folder.file(_FOR_EVALUATION)
     elif run.settings.mode == "eval" and "held_out_fraction" not in run.chosen:
         run = run.with_settings(held_out_fraction=lineage.settings.get("held_out_fraction"))
     settings, corpus = _corpus(run, claim)
-    if vocabulary is None and source:
-        vocabulary = source.required_vocabulary()
-    if vocabulary is None:
-        size = run.asked_config.vocab_size if run.asked_config and run.config_fixes_vocabulary else None
-        size = settings.vocab_size or size or (_DEFAULT_VOCAB_SIZE if run.settings.corpus else _DEMO_VOCAB_SIZE)
-        resolve_config(run, None, size)
-        say(f"Learning a vocabulary of up to {size:,} tokens.")
-        vocabulary = train_vocabulary(corpus, size, settings)
+    vocabulary = _vocabulary(run, model, corpus)
     earlier = _earlier(settings, lineage, vocabulary, corpus)
-    if settings.held_out_fraction is None and not has_evaluation:
-        fraction = min(_HELD_OUT_FRACTION, _MOST_HELD_OUT_BYTES / corpus.total_bytes)
-        settings = replace(settings, held_out_fraction=fraction)
+    settings = _with_fraction(settings, corpus, has_evaluation)
     claim.make_folder(run)
     if not run.saved_step and (in_use or not RecordFolder.find(place)):  # nothing has been trained on what is there
         with run.folder.editing() as description:
             description["records"] = in_use or _FIRST
         spare = ""
     settings = replace(settings, corpus=run.settings.corpus)
-    return build_records(corpus, vocabulary, length, place, settings, spare, earlier).path
+    return build_records(corpus, vocabulary, model.max_seq_length, place, settings, spare, earlier).path
+
+
+def _corpora(run: Request[PretrainSettings], entries: Mapping[str, str]) -> dict[str, Corpus]:
+    """Opens each source, so that a fault of any is found before the first is built."""
+    corpora, owners = {}, dict[str, str]()
+    for name, entry in entries.items():
+        corpora[name] = Corpus(replace(run.settings, corpus=(entry,)), without=[run.settings.vocab_file])
+        for path in corpora[name].paths:
+            if owners.setdefault(path, entry) != entry:
+                raise UserError(f"{path} is in both {owners[path]} and {entry}, so it has two weights. Part them.")
+    return corpora
 
 
 @world.on_first
-def commit_to(run: RunPlan[PretrainSettings], trained_on: str) -> None:
+def build_sources(
+    run: Request[PretrainSettings], model: Model, claim: FolderClaim, has_evaluation: bool, entries: Mapping[str, str]
+) -> list[str]:
+    """Returns a folder of records for each source of a mixture. None holds out a text that another trains on."""
+    lineage, places = Lineage.of(run, model.source), {name: run.folder.file(f"{_MIXTURE}/{name}") for name in entries}
+    built = {name: there for name, place in places.items() if (there := RecordFolder.find(place))}
+    lacking = dict(entries)
+    if run.saved_step and _asks_for_the_same(run):
+        has_evaluation &= not any(HELD_OUT in there.parts for there in built.values())  # what was held out stays so
+        for name, there in built.items():
+            if _needs_no_corpus(run, model, there, (entries[name],)):
+                del lacking[name]
+    if not lacking:
+        return list(places.values())
+    corpora = _corpora(run, lacking)
+    vocabulary = _vocabulary(
+        run, model, Corpus(replace(run.settings, corpus=tuple(lacking.values())), [run.settings.vocab_file])
+    )
+    if lineage.is_by_position and len(set(entries.values()) & set(lineage.settings.get("corpus", ()))) > 1:
+        raise UserError(
+            "these weights are from an earlier release, which held out one text for all of its corpora and kept no "
+            "record of the rest. To mix them, build each with build_pretraining_dataset, and give --input_eval_files."
+        )
+    claim.make_folder(run)
+    for name, corpus in corpora.items():
+        settings = replace(run.settings, corpus=(entries[name],))
+        earlier = _earlier(settings, replace(lineage, is_resumed=False), vocabulary, corpus)
+        if isinstance(earlier, SeenTexts):
+            earlier = SeenTexts.joined([earlier, *(each.texts() for other, each in built.items() if other != name)])
+        spare = run.folder.file(f"{_FOR_EVALUATION}/{name}") if run.settings.mode == "eval" else ""
+        settings = _with_fraction(settings, corpus, has_evaluation)
+        built[name] = build_records(corpus, vocabulary, model.max_seq_length, places[name], settings, spare, earlier)
+    return [built[name].path for name in entries]
+
+
+@world.on_first
+def commit_to(run: RunPlan[PretrainSettings], trained_on: Sequence[str]) -> None:
     """Describes the run, and only then removes the records that it built for an earlier launch."""
-    earlier, own = _in_use(run.folder.description() or {}), trained_on.removeprefix(run.folder.file(""))
-    records = RecordFolder.find(trained_on)
+    earlier, own = _in_use(run.folder.description() or {}), trained_on[0].removeprefix(run.folder.file(""))
+    own = _MIXTURE if own.startswith(f"{_MIXTURE}/") else own
+    folders = list(filter(None, map(RecordFolder.find, trained_on)))
     Lineage.of(run, run.model.source).pass_on(run.folder)
-    if records:
+    for records in folders:
         records.texts().copy_to(run.folder)
-    split = BY_CONTENT if records and records.is_split_by_content else BY_POSITION
+    split = BY_CONTENT if folders and all(records.is_split_by_content for records in folders) else BY_POSITION
     if run.settings.input_train_files:
         run.write(split=split)
         return
@@ -182,4 +249,8 @@ def commit_to(run: RunPlan[PretrainSettings], trained_on: str) -> None:
     remove_earlier_texts(run)
     for name in {earlier or own, *_SPARES}:
         if _is_free(run, name, own) and (outdated := RecordFolder.find(run.folder.file(name))):
+            outdated.remove()
+    for name in files.names_in(run.folder.file(_MIXTURE)):
+        place = run.folder.file(f"{_MIXTURE}/{name}")
+        if place not in (*trained_on, *run.settings.input_eval_files) and (outdated := RecordFolder.find(place)):
             outdated.remove()

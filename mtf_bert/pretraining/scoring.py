@@ -1,5 +1,6 @@
 """What a pre-training evaluation reads, and whether the weights have seen it."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from mtf_bert.config.declare import declared
@@ -8,7 +9,7 @@ from mtf_bert.config.pretraining import PretrainSettings
 from mtf_bert.config.text import RecordSettings
 from mtf_bert.data.records import RecordSet
 from mtf_bert.evaluation.scoring import Scoring, digest_of, names_stored_data, scorer_digest
-from mtf_bert.pretraining.data import RecordSource
+from mtf_bert.pretraining.data import PretrainingData, RecordSource
 from mtf_bert.run_setup.request import Request
 from mtf_bert.storage import files
 
@@ -39,11 +40,19 @@ def _sample(path: str) -> tuple[int, bytes]:
         return files.size(path), file.read(_SAMPLE_BYTES)
 
 
-def scoring_of(run: Request[PretrainSettings], evaluation: RecordSource, records: RecordSet) -> Scoring:
-    rows = min(records.count, most_rows(run, evaluation) or records.count)
-    size = f"{rows:,} rows" if rows == records.count else f"{rows:,} of its {records.count:,} rows"
-    if rows == records.count and evaluation.folder:
-        size += f", {evaluation.folder.parts[evaluation.part]['tokens']:,} tokens"
+def rows_scored(run: Request[PretrainSettings], evaluation: RecordSource, records: RecordSet) -> int:
+    return min(records.count, most_rows(run, evaluation) or records.count)
+
+
+def scoring_of(
+    run: Request[PretrainSettings], data: PretrainingData, records: Mapping[RecordSource, RecordSet]
+) -> Scoring:
+    sources, evaluation = data.evaluation, data.evaluation[0]
+    rows = sum(rows_scored(run, each, records[each]) for each in sources)
+    count = sum(records[each].count for each in sources)
+    size = f"{rows:,} rows" if rows == count else f"{rows:,} of its {count:,} rows"
+    if rows == count and evaluation.folder:
+        size += f", {sum(each.count('tokens') for each in sources):,} tokens"
     size += f", at length {evaluation.length:,}"
     settings: dict[str, Any] = {
         name: getattr(run.settings, name)
@@ -52,6 +61,10 @@ def scoring_of(run: Request[PretrainSettings], evaluation: RecordSource, records
     }
     settings |= {"rows": rows, "rows_masked_together": rows_masked_together(run, evaluation)}
     settings["scorer"] = scorer_digest(run)
-    digest = digest_of([records.count, *map(_sample, records.paths[:_SAMPLED_FILES])])
+    label = evaluation.label
+    if data.weights and evaluation.in_mixture:
+        settings["corpus_weights"] = data.weights.stages[0]
+        label = f"the held-out parts of {', '.join(each.in_mixture for each in sources)}"
+    samples = [_sample(path) for each in sources for path in records[each].paths[:_SAMPLED_FILES]]
     is_stored = names_stored_data(run, _DATA_FLAGS)
-    return Scoring(evaluation.label, size, digest, settings, is_stored, is_apart=evaluation.is_other_corpus)
+    return Scoring(label, size, digest_of([count, *samples]), settings, is_stored, is_apart=evaluation.is_other_corpus)

@@ -1,7 +1,8 @@
 """The part of pre-training that needs TensorFlow: its task, its batches and its evaluation."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +12,7 @@ from mtf_bert.config.pretraining import NextSentenceSettings, PretrainSettings
 from mtf_bert.config.training import predictions_per_example
 from mtf_bert.config.variable_names import POOLER, WORD_BIAS
 from mtf_bert.data.masking import Masking
+from mtf_bert.data.mixture import Mixture
 from mtf_bert.data.pretraining_batches import google_batches, own_batches
 from mtf_bert.data.records import RecordSet
 from mtf_bert.data.stream import Order, Share, rebatched
@@ -18,19 +20,23 @@ from mtf_bert.evaluation.history import Evaluations, Evaluator, Measured
 from mtf_bert.evaluation.metrics import Metrics
 from mtf_bert.executors.executor import Executor
 from mtf_bert.executors.feed import Feed
-from mtf_bert.graph.task import Task
+from mtf_bert.graph.task import Outputs, Task
 from mtf_bert.objectives.masked_lm import MaskedLM
 from mtf_bert.objectives.registry import objective_of, student_of
 from mtf_bert.pretraining.data import PretrainingData, RecordSource
-from mtf_bert.pretraining.scoring import most_rows, rows_masked_together, scoring_of
+from mtf_bert.pretraining.mixing import row_at
+from mtf_bert.pretraining.scoring import most_rows, rows_masked_together, rows_scored, scoring_of
+from mtf_bert.pretraining.source_weights import on_source, with_sources
 from mtf_bert.run_setup.run_plan import RunPlan
 from mtf_bert.trainer.execution import execute
 
 _STEPS_PER_EVAL = 1000
 
+Records = Mapping[RecordSource, RecordSet]
 
-def _task(settings: PretrainSettings, *sources: RecordSource | None) -> Task:
-    return objective_of(settings, draws_masks=not any(source and source.google for source in sources))
+
+def _task(settings: PretrainSettings, *sources: RecordSource) -> Task:
+    return objective_of(settings, draws_masks=not any(source.google for source in sources))
 
 
 def _masking(run: RunPlan[PretrainSettings], ratios: Sequence[float], trains: bool) -> Masking:
@@ -57,60 +63,106 @@ def _first_task(run: RunPlan[PretrainSettings]) -> Task | None:
     return MaskedLM(NextSentenceSettings(next_sentence=settings.next_sentence and _has_next_sentence_head(run)))
 
 
+def _dataset(
+    run: RunPlan[PretrainSettings],
+    sources: Sequence[RecordSource],
+    records: RecordSet | Mixture,
+    ratios: Sequence[float],
+    trains: bool,
+) -> Callable[[int, int, Share], Any]:
+    """Returns what makes batches of the `records`, in a form that suits all the `sources`."""
+    settings, first = run.settings, sources[0]
+    # Every evaluation sees the same examples and masks, so that they compare.
+    seed, single_pass = (settings.seed, settings.single_pass) if trains else (0, True)
+    order = Order(seed, settings.shuffle_size, settings.input_threads, single_pass)
+    options: dict[str, Any] = {"form": first.google, "config": run.model.config}
+    if not first.google:
+        is_packed = any(each.is_packed for each in sources)
+        options = {"length": first.length, "masking": _masking(run, ratios, trains), "is_packed": is_packed}
+    make: Any = google_batches if first.google else own_batches
+    return functools.partial(make, records, order, next_sentence=settings.next_sentence, **options)
+
+
+def _evaluation_feed(
+    run: RunPlan[PretrainSettings], data: PretrainingData, records: Records, ratios: Sequence[float]
+) -> Feed:
+    """The sources follow one another in one feed, so that they share a graph."""
+    sources, size = data.evaluation, run.settings.evaluation_batch_size
+    whole, most = rows_masked_together(run, sources[0]), (most_rows(run, sources[0]) or 0) // size or -1
+
+    def in_parts(size: int, first_step: int, share: Share) -> Any:
+        """Masks are drawn for whole batches, so that accumulation changes no result."""
+        datasets = (_dataset(run, sources, records[each], ratios, False)(whole, first_step, share) for each in sources)
+        parts = (rebatched(each, whole, size).take(most) for each in datasets)
+        return functools.reduce(lambda earlier, later: earlier.concatenate(later), parts)
+
+    most_batches = most * len(sources) if most > 0 else None
+    return Feed(size, in_parts, most_batches, _task(run.settings, *sources, *data.train))
+
+
+def _measured(
+    run: RunPlan[PretrainSettings], data: PretrainingData, records: Records, task: Task, outputs: Outputs
+) -> Measured:
+    """A mixture's own results are the means of its sources', by the weights of --corpus_weights."""
+
+    def rows() -> list[dict[str, Any]]:
+        return [dict(zip(outputs, row, strict=True)) for row in zip(*outputs.values(), strict=True)]
+
+    if not (data.weights and data.evaluation[0].in_mixture):
+        return Measured(task.metrics(outputs), rows)
+    by_metric, names = defaultdict[str, dict[str, float]](dict), list[str]()
+    for source in data.evaluation:
+        start = len(names)
+        names += [source.in_mixture] * rows_scored(run, source, records[source])
+        for metric, value in task.metrics({name: x[start : len(names)] for name, x in outputs.items()}).items():
+            by_metric[metric][source.in_mixture] = value
+    results = {}
+    for metric, values in by_metric.items():
+        shares = [data.weights.stages[0][name] for name in values]
+        results[metric] = float(np.average(list(values.values()), weights=shares if any(shares) else None))
+        results |= {on_source(metric, name): value for name, value in values.items()}
+    return Measured(results, lambda: [row | {"source": name} for row, name in zip(rows(), names, strict=True)])
+
+
 def train_and_evaluate(
     run: RunPlan[PretrainSettings],
     data: PretrainingData,
-    records: Mapping[RecordSource, RecordSet],
+    records: Records,
     ratios: Sequence[float],
+    mixture: Mixture | None,
 ) -> dict[str, float]:
     if not (data.train or run.saved_step or _has_next_sentence_head(run)):
         run = run.with_settings(next_sentence=False)  # a random head's score would mean nothing
-    settings = run.settings
+    settings, train = run.settings, None
+    if data.train:
+        dataset = _dataset(run, data.train, mixture or records[data.train[0]], ratios, True)
+        train = Feed(settings.train_batch_size, dataset, skipped_batches=run.skipped_batches)
+    evaluation = _evaluation_feed(run, data, records, ratios) if data.evaluation else None
 
-    def feed(source: RecordSource, trains: bool) -> Feed:
-        # Every evaluation sees the same examples and masks, so that they compare.
-        seed, single_pass = (settings.seed, settings.single_pass) if trains else (0, True)
-        order = Order(seed, settings.shuffle_size, settings.input_threads, single_pass)
-        options: dict[str, Any] = {"form": source.google, "config": run.model.config}
-        if not source.google:
-            masking = _masking(run, ratios, trains)
-            options = {"length": source.length, "masking": masking, "is_packed": source.is_packed}
-        make: Any = google_batches if source.google else own_batches
-        dataset = functools.partial(make, records[source], order, next_sentence=settings.next_sentence, **options)
-        if trains:
-            return Feed(settings.train_batch_size, dataset, skipped_batches=run.skipped_batches)
-        whole, size = rows_masked_together(run, source), settings.evaluation_batch_size
-
-        def in_parts(size: int, first_step: int, share: Share) -> Any:
-            """Masks are drawn for whole batches, so that accumulation changes no result."""
-            return rebatched(dataset(whole, first_step, share), whole, size)
-
-        most = (most_rows(run, source) or 0) // size or None
-        return Feed(size, in_parts, most, _task(settings, source, data.train))
-
-    train = feed(data.train, True) if data.train else None
-    evaluation = feed(data.evaluation, False) if data.evaluation else None
+    def epochs(step: int) -> dict[str, float]:
+        counts = mixture.epochs(row_at(run, step)) if mixture else {}
+        return {f"epochs_of_{name}": round(count, 6) for name, count in counts.items()}
 
     def work(executor: Executor) -> dict[str, float]:
         def measure(checkpoint: str | None, batches: Feed | None = evaluation) -> Measured:
             assert batches and batches.task
             found = list(executor.real_outputs(batches, None, checkpoint))
             outputs = {name: np.concatenate([batch[name] for batch in found]) for name in found[0]}
-            rows = zip(*outputs.values(), strict=True)
-            return Measured(batches.task.metrics(outputs), lambda: [dict(zip(outputs, x, strict=True)) for x in rows])
+            return _measured(run, data, records, batches.task, outputs)
 
         evaluator = None
         if data.evaluation:
-            scoring = scoring_of(run, data.evaluation, records[data.evaluation])
-            metrics = Metrics(run, objective_of(settings).metric_directions())
-            evaluator = Evaluator(scoring, metrics, measure, needs_files=False)
+            metrics = Metrics(run, with_sources(objective_of(settings).metric_directions(), data.weights))
+            evaluator = Evaluator(scoring_of(run, data, records), metrics, measure, needs_files=False)
         evaluations = Evaluations(run, executor, evaluator, trains=train is not None)
         if train is None:
             return evaluations.evaluate()
+        if executor.program.monitor:
+            executor.program.monitor.counts_at = epochs
         if evaluation and not run.folder.saved_step() and (task := _first_task(run)):
             evaluations.record_start(lambda: measure(None, replace(evaluation, task=task)))
             executor.close()
         return evaluations.train(lambda: train, run.steps, settings.steps_per_eval or _STEPS_PER_EVAL)
 
     paths = [path for each in records.values() for path in each.paths]
-    return execute(run, _task(settings, data.train), work, paths)
+    return execute(run, _task(settings, *data.train), work, paths)

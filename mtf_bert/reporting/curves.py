@@ -41,7 +41,11 @@ def panels_of(training: Mapping[str, Curve], evaluation: Mapping[str, Curve]) ->
     panels = {title: {TRAINING: smoothed(training[title])} for title in titles.values()}
     for name, curve in evaluation.items():
         prefix, _, score = name.rpartition("eval_")
-        if name.endswith("loss"):
+        whole, _, source = name.partition("_on_")
+        if source and whole in evaluation:  # one source of a mixture
+            if whole.endswith("loss"):
+                panels.setdefault(f"{whole} by source", {})[source] = curve
+        elif name.endswith("loss"):
             own = titles.get(prefix + score)
             title = own or ("loss" if len(first_names) == 1 and "loss" in panels and prefix else name)
             panels.setdefault(title, {})[EVALUATION if own or title == name else name] = curve

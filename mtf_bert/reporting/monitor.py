@@ -9,16 +9,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from mtf_bert import world
-from mtf_bert.messages import UserError, progress_bar, say, warn
+from mtf_bert.messages import UserError, note, progress_bar, say, warn
 from mtf_bert.optim.loss_scale import LOWEST_SCALE
 from mtf_bert.reporting.curves import draw_curves
 from mtf_bert.reporting.events import EventLog
 from mtf_bert.storage import checkpoints, files, run_folder
-from mtf_bert.storage.logs import StepLog
+from mtf_bert.storage.logs import Follower, StepLog, as_stored
 from mtf_bert.storage.run_folder import RunFolder
 from mtf_bert.storage.structured import write_json
 
 MAX_SKIPPED_STEPS = 5  # in a row
+SPIKES = "spikes_skipped"
 _SECONDS_BETWEEN_PICTURES = 60
 _BAR = "{desc} {n_fmt}/{total_fmt} |{bar}| {elapsed}, {remaining} left{postfix}"
 
@@ -35,8 +36,17 @@ class Monitor:
     """Only the first process has one."""
 
     def __init__(
-        self, folder: RunFolder, last_step: int, log_every: int, started: float, traced_step: int | None = None
+        self,
+        folder: RunFolder,
+        last_step: int,
+        log_every: int,
+        started: float,
+        traced_step: int | None = None,
+        followers: Sequence[Follower] = (),
     ) -> None:
+        self._followers, self.is_asked_to_stop = followers, False
+        self.counts_at: Callable[[int], dict[str, Any]] = lambda step: {}
+        """Returns what a job adds to the line of a step."""
         self.peak_seconds_per_step: float | None = None
         """How long a step's matmuls would take at the devices' peak rate, if that is known."""
         self._folder, self._last_step, self._log_every, self._started = folder, last_step, log_every, started
@@ -113,11 +123,18 @@ class Monitor:
         self._step += 1
         self.furthest_step = max(self.furthest_step, self._step)
         counts = {"tokens_seen": round(metrics.pop("tokens")), "examples_seen": round(metrics.pop("examples"))}
+        is_spike = bool(metrics.pop("is_spike", 0))
+        counts[SPIKES] = int(is_spike)
+        if is_spike and self._seen:
+            self._seen.setdefault(SPIKES, 0)
         self._seen = {name: seen + counts[name] for name, seen in self._seen.items()}
         self._unlogged.steps += 1
         self._unlogged.tokens += counts["tokens_seen"]
         self._unlogged.seconds += seconds
-        self._judge(metrics, bool(metrics.pop("is_taken")))
+        self._judge(metrics, bool(metrics.pop("is_taken")) or is_spike)
+        if is_spike:
+            figures = f"loss of {metrics['loss']:.4g} or its gradient norm of {metrics['grad_norm']:.4g}"
+            note(f"step {self._step:,} was skipped: its {figures} is far above those of recent steps.")
         metrics |= self._speed()
         if self._step in (1, self._last_step) or self._step % self._log_every == 0:
             stall = {"save_seconds": round(self._unlogged.save_seconds, 3)} if self._unlogged.save_seconds else {}
@@ -125,13 +142,21 @@ class Monitor:
             elapsed = round(time.time() - self._started, 3)
             if not files.is_remote(self._folder.path):
                 self._check_folder()
-            self._log.append_lazily({"step": self._step, **metrics, **self._seen, **stall, "elapsed_seconds": elapsed})
+            counted = self._seen | self.counts_at(self._step)
+            self._log.append_lazily({"step": self._step, **metrics, **counted, **stall, "elapsed_seconds": elapsed})
+            self.pass_on(self._log.last)
             self._events.add(metrics, self._step, "train")
         shown = f"loss {metrics['loss']:.3f}, {metrics['tokens_per_second']:,.0f} tokens/s"
         if "mfu" in metrics:
             shown += f", {metrics['mfu']:.1%} of peak"
         self._bar.set_postfix_str(shown, refresh=False)
         self._bar.update()
+
+    @world.alone()
+    def pass_on(self, line: Mapping[str, Any]) -> None:
+        """Shows a new line of metrics.jsonl or evaluations.jsonl to those who follow the run."""
+        for follower in self._followers:
+            self.is_asked_to_stop |= follower(as_stored(line))
 
     def _speed(self) -> dict[str, float]:
         """Returns the speed since the last line of the log."""

@@ -15,6 +15,9 @@ def shown_scores(values: Mapping[str, float]) -> str:
     cells: dict[str, dict[str, str]] = {}
     for name, value in sorted(values.items()):
         prefix, mark, metric = name.rpartition("eval_")
+        whole, _, source = name.partition("_on_")
+        if source and whole in values:  # one source of a mixture
+            prefix, mark, metric = source, "", whole
         cells.setdefault(mark + metric, {})[prefix.rstrip("_")] = f"{value:.4f}"
     sets = sorted({prefix for row in cells.values() for prefix in row})
     rows = [[metric, *(cells[metric].get(prefix, "") for prefix in sets)] for metric in sorted(cells)]

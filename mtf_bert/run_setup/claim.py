@@ -19,6 +19,7 @@ class FolderClaim(contextlib.ExitStack):
     """
 
     _needs_lock = False
+    is_for_training = False
 
     def for_training(self, run: Request[Any], source: Source | None) -> None:
         """Checks that the run's vocabulary is intact, and locks its folder as soon as that exists."""
@@ -27,7 +28,7 @@ class FolderClaim(contextlib.ExitStack):
                 f"the run in {run.folder.path} can't resume with another {run_folder.VOCABULARY}. Put the earlier "
                 "one back, or choose another --output_dir and pass this one as --init_checkpoint."
             )
-        self._needs_lock = True
+        self._needs_lock = self.is_for_training = True
         self._lock(run)
 
     @world.on_first

@@ -16,6 +16,7 @@ from mtf_bert.run_setup.earlier import Difference, Earlier
 from mtf_bert.run_setup.scorer import Scorer
 from mtf_bert.run_setup.user_code import load_callable
 from mtf_bert.storage import checkpoints, files, run_folder
+from mtf_bert.storage.logs import Follower
 from mtf_bert.storage.run_folder import RunFolder
 from mtf_bert.tokenization.vocabulary_files import TOKENIZER
 
@@ -41,6 +42,10 @@ class RunResult:
     """Rank of the process. Only process 0 writes files and gets the `predictions`."""
     comparison: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
     """After distillation, the scores, sizes and speeds of the `teacher` and of the `student`."""
+    history: Sequence[Mapping[str, Any]] = field(default=(), repr=False)
+    """The lines of the run's `metrics.jsonl`, from all its launches."""
+    evaluations: Sequence[Mapping[str, Any]] = field(default=(), repr=False)
+    """The lines of its `evaluations.jsonl`."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +79,7 @@ class Request(Generic[S]):
     """What to add to the step, to make up for steps that were taken at other batch sizes."""
     to_store: Mapping[str, Any] = field(default_factory=dict)
     """Further keys for run.json."""
+    followers: Sequence[Follower] = ()
     started: float = field(default_factory=time.time)
 
     @property
@@ -141,7 +147,13 @@ def _remembered(stored: Mapping[str, Any], chosen: Mapping[str, Any], inputs: Se
 
 
 def make_request(
-    cls: type[S], chosen: dict[str, Any], from_file: Set[str], job: str, inputs: Sequence[str], folder: RunFolder
+    cls: type[S],
+    chosen: dict[str, Any],
+    from_file: Set[str],
+    job: str,
+    inputs: Sequence[str],
+    folder: RunFolder,
+    scorer: Scorer | None = None,
 ) -> Request[S]:
     """Merges the given settings with those of the run that is resumed, and checks them.
 
@@ -164,7 +176,8 @@ def make_request(
     returns = description.get("went_back", [])
     if asked := resuming.asked_return(settings, folder, returns):
         returns = [*(each for each in returns if each["step"] < asked["step"]), asked]
-    scorer = load_callable(settings.scorer, "--scorer", "function") if settings.scorer else None
+    if settings.scorer and not scorer:
+        scorer = load_callable(settings.scorer, "--scorer", "function")
     config, is_fixed = read_config(settings.bert_config_file) if settings.bert_config_file else (None, False)
     run = Request(
         job=job,

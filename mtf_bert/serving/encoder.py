@@ -1,9 +1,10 @@
 """What `mtf_bert.load` returns."""
 
 import functools
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol, Self
+from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from mtf_bert.config.limits import MAX_SEQ_LENGTH
 from mtf_bert.config.using import VectorSettings
 from mtf_bert.config.variable_names import POOLER
 from mtf_bert.graph.task import Outputs, Task, decoded, in_order
-from mtf_bert.messages import UserError, quote, warn
+from mtf_bert.messages import UserError, each_warning_once, quote, warn
 from mtf_bert.serving.bootstrap import Evaluation
 from mtf_bert.serving.eval_data import EvalData, Prepared, is_reranker
 from mtf_bert.serving.evaluating import ModelScorer, pieces, reranked, with_progress
@@ -29,6 +30,10 @@ from mtf_bert.text.inputs import as_documents, as_list, as_texts
 from mtf_bert.tokenization.tokenizer import LostText, Row, Tokenizer, warn_of_lost_text
 from mtf_bert.weights.length import max_length, with_asked_length
 from mtf_bert.weights.source import Source
+
+E = TypeVar("E", bound="Encoder")
+P = ParamSpec("P")
+T = TypeVar("T")
 
 CLOSED = "this model has been closed. Load it again."
 
@@ -49,6 +54,17 @@ def reranking_head(source: Source, asked: str | None) -> tuple[str, Head]:
             "Train one with --task_name reranking, or compare the vectors of `embed`."
         )
     return name, head
+
+
+def _warning_once(method: Callable[Concatenate[E, P], T]) -> Callable[Concatenate[E, P], T]:
+    """A model that is called in a loop gives each kind of warning once, whatever the counts in it."""
+
+    @functools.wraps(method)
+    def quiet(self: E, /, *arguments: P.args, **keywords: P.kwargs) -> T:
+        with each_warning_once(self._warned, lambda message: re.sub(r"\d[\d,.]*", "", message)):
+            return method(self, *arguments, **keywords)
+
+    return quiet
 
 
 class Engine(Protocol):
@@ -92,7 +108,7 @@ class Encoder:
         self._extras = {name: kind_of_head(head).heads.read_extras(source, name) for name, head in source.heads.items()}
         self._source = replace(with_asked_length(source, max_seq_length), tensors=dict)
         self._tokenizer = Tokenizer(source.required_vocabulary(), served_length(self._source))
-        self._has_pointed_to_embed = False
+        self._warned: set[str] = set()
         self._label_vectors: tuple[Sequence[str], np.ndarray] = (), np.zeros(0)
         self.config = source.config
 
@@ -103,11 +119,11 @@ class Encoder:
         else:
             warn_of_lost_text(rows, tokenizer, where)
 
+    @_warning_once
     def encode(self, texts: Any) -> Encoded:
         """Returns the hidden states of texts, or of (text, text) pairs. For vectors to compare, use `embed`."""
-        if self._source.embedder and not self._has_pointed_to_embed:
+        if self._source.embedder:
             warn(f"{self._source.name} is an embedding model. Its vectors come from `embed`, not pooled_output.")
-            self._has_pointed_to_embed = True
         tokenizer = self._tokenizer
         rows = tokenizer.rows(list(map(as_texts, as_list(texts))))
         self._count_lost([[row] for row in rows], tokenizer, "to encode")
@@ -124,6 +140,7 @@ class Encoder:
             result.input_ids[number, :length], result.input_mask[number, :length] = rows[number]["input_ids"], 1
         return result
 
+    @_warning_once
     def embed(
         self,
         texts: Any,
@@ -160,6 +177,7 @@ class Encoder:
 
         return finish
 
+    @_warning_once
     def rerank(self, query: str, texts: Any, head: str | None = None) -> list[dict[str, Any]]:
         """Returns each text's `index` and its `score` as an answer to the query, best first.
 
@@ -236,6 +254,7 @@ class Encoder:
             search, lambda pairs: self._pair_logits(pairs, name, "to rerank", shows_progress=True)[:, 0], top
         )
 
+    @_warning_once
     def predict(self, inputs: Any, head: str | None = None, **options: Any) -> list[dict[str, Any]]:
         """Returns one dict for each input, from a fine-tuned head. `options` are flags of `mtf-bert predict`.
 
@@ -280,6 +299,7 @@ class Encoder:
 
         return finish
 
+    @_warning_once
     def classify(
         self,
         texts: Any,
@@ -312,6 +332,7 @@ class Encoder:
 
         return finish
 
+    @_warning_once
     def fill_mask(self, texts: Any, top_k: int = 5) -> list[list[list[dict[str, Any]]]]:
         """Returns the `top_k` likeliest tokens for each [MASK] of each text, as dicts with `token` and `score`."""
         return self._start_filling(texts, top_k)()

@@ -6,13 +6,16 @@ import mmap
 import os
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from mtf_bert.messages import warn
 from mtf_bert.storage import files
 
 SECONDS_BETWEEN_UPLOADS = 120
+
+Follower = Callable[[dict[str, Any]], bool]
+"""Takes each new line of a run's logs, and says whether the run should stop."""
 
 
 def _entry(line: bytes) -> dict[str, Any]:
@@ -46,6 +49,11 @@ def _line(entry: Mapping[str, Any]) -> bytes:
     """Encodes an entry, with null for NaN and infinity, which JSON lacks."""
     finite = {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in entry.items()}
     return json.dumps(finite).encode() + b"\n"
+
+
+def as_stored(entry: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a copy of an entry, as a reader of its log gets it."""
+    return json.loads(_line(entry))
 
 
 def rewrite(path: str, new_entries: Iterable[Mapping[str, Any]]) -> None:

@@ -128,6 +128,8 @@ class TrainingRules:
     """The settings of a stage that may be added to a finished run."""
     training_length = 128
     learning_rate_factor = 1.0
+    fewest_steps = 100
+    """By default, a new head trains for at least so many."""
     trains_alone = False
     """Whether its rows can't share a batch with those of other tasks."""
     has_document_rows = False

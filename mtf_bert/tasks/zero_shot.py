@@ -96,6 +96,7 @@ class Entailment(HeadLogits):
         logits, entails = outputs["logits"], _place(self.head, "entail")
         if len(rows) > 1 and not self._candidates.is_multi_label:
             return self._candidates.prediction(probabilities(logits[:, entails]))
+        assert entails is not None
         contradicts = _place(self.head, "contradict")
         if contradicts is None:
             contradicts = 0 if entails else -1

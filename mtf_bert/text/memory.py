@@ -1,10 +1,10 @@
-"""Takes rows from Python: a list of dicts, a data frame, an Arrow table or a `datasets.Dataset`.
+"""Takes rows from Python: a list of dicts, a dict of columns, a data frame, an Arrow table or a `datasets.Dataset`.
 
 It knows each by its methods, so that none of their libraries is needed.
 """
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 from mtf_bert.messages import UserError, quote
@@ -34,6 +34,29 @@ def is_frame(value: Any) -> bool:
     return any(hasattr(value, method) for method in ("itertuples", "iter_rows", "to_batches"))
 
 
+def _is_column(values: Any) -> bool:
+    is_table = is_frame(values) or hasattr(values, "features")
+    return isinstance(values, Collection) and not (is_table or isinstance(values, str | bytes | Mapping | Set))
+
+
+def rows_of_columns(data: Any, name: str) -> Any:
+    """Returns the rows of a dict of columns, and anything else as it is."""
+    if not isinstance(data, Mapping):
+        return data
+    are_columns = data and all(map(_is_column, data.values()))
+    if not are_columns or all(isinstance(next(iter(values), None), Mapping) for values in data.values()):
+        keys = ", ".join(quote(key, 30) for key in list(data)[:5]) or "nothing"
+        raise UserError(f"{name} is a mapping, of {keys}. Give one split of it, or a dict with a list for each column.")
+    (first, count), *others = ((key, len(values)) for key, values in data.items())
+    for key, length in others:
+        if length != count:
+            raise UserError(
+                f"in {name}, the column {quote(first)} has {count:,} values and {quote(key)} has {length:,}. "
+                "Give each a value for every row."
+            )
+    return [dict(zip(data, row, strict=True)) for row in zip(*data.values(), strict=True)]
+
+
 def memory_rows(rows: Any, name: str, text_column: str) -> RowStream:
     """Reads the rows one at a time. One that is only a text counts as `text_column`."""
     label_names = {}
@@ -51,8 +74,7 @@ def memory_rows(rows: Any, name: str, text_column: str) -> RowStream:
     elif hasattr(features := getattr(rows, "features", None), "to_dict"):
         label_names = class_names(features.to_dict())  # type: ignore[union-attr]
     elif isinstance(rows, Mapping):
-        keys = ", ".join(quote(key, 30) for key in list(rows)[:5])
-        raise UserError(f"{name} is a mapping, of {keys}. Give one split of it, or a list with a dict for each row.")
+        rows = rows_of_columns(rows, name)
     elif isinstance(rows, str | bytes | os.PathLike):
         raise UserError(f"{name} is one text or path, {quote(rows)}. Give a list; a file has a setting of its own.")
     elif not isinstance(rows, Iterable):

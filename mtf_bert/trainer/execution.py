@@ -115,7 +115,9 @@ def execute(
     workload = replace(workload_of(settings, run.model.config, task), segments=segments, lora=run.lora)
     monitor = None
     if world.current().index == 0:
-        monitor = Monitor(run.folder, run.steps, settings.log_every_steps, run.started, settings.profile_step)
+        monitor = Monitor(
+            run.folder, run.steps, settings.log_every_steps, run.started, settings.profile_step, run.followers
+        )
 
     def attempt() -> T:
         backend = _open_backend(run)

@@ -34,7 +34,7 @@ def _finishing_the_save(executor: Executor) -> Iterator[None]:
 
 
 def train(executor: Executor, feed: Feed, schedule: Schedule, evaluate: Callable[[int], bool]) -> None:
-    """Trains until the last step, or until `evaluate` says at some step that the run should end."""
+    """Trains until the last step, or until `evaluate` or a callback says that the run should end."""
     monitor, stop = executor.program.monitor, StopSignal()
 
     def record(finished: Sequence[Finished]) -> None:
@@ -52,8 +52,14 @@ def train(executor: Executor, feed: Feed, schedule: Schedule, evaluate: Callable
             record(executor.train(feed, min(evaluations.next_step, schedule.last_step)))
             executor.checkpointer.check()
             step = executor.step
-            signal, save, evaluation = executor.agree([stop.number, saves.request(), evaluations.request()])
-            is_last = step == schedule.last_step
+            requests = [
+                stop.number,
+                saves.request(),
+                evaluations.request(),
+                int(monitor.is_asked_to_stop) if monitor else 0,
+            ]
+            signal, save, evaluation, is_asked_to_stop = executor.agree(requests)
+            is_last = step == schedule.last_step or bool(is_asked_to_stop)
             evaluates = is_last or evaluations.is_due(step, evaluation)
             if signal or evaluates or saves.is_due(step, save):
                 record(executor.finish_steps())

@@ -42,7 +42,7 @@ def on_processes(count, work, patience=300):
     """Calls `work` on each of a job's processes, and returns what it gives on the first."""
 
     class Plain(Launch):
-        def run(self):
+        def run(self, callbacks):
             return RunResult(self.folder, 0, {}, [work()])
 
     with tempfile.TemporaryDirectory() as folder:

@@ -121,6 +121,8 @@ SHARED = {
 }
 PRETRAINING = {
     "corpus": case("mlm", "b.txt"),
+    "corpus_weights": case("mlm", "1,9", corpus="a.txt,b.txt", corpus_weights="9,1"),
+    "corpus_stages": case("mlm", "4=1/9", corpus="a.txt,b.txt", corpus_weights="9,1"),
     "text_field": case("mlm", "body", corpus="a.jsonl"),
     "blanks_separate_docs": case("mlm", False, held_out_fraction=0),
     "drop_duplicates": case("mlm", True),
@@ -208,6 +210,9 @@ TESTED_ELSEWHERE = {
     "platform deterministic process_count process_index coordinator workers retry_seconds": "tests/xla",
     "use_tpu tpu_name tpu_zone gcp_project master simulate_tpu tpu_topology iterations_per_loop": "tests/backends",
     "encoding ignore_columns language": "tests/text",
+    "skip_spikes": "tests/optim/test_spikes.py",
+    "report_to": "tests/trackers",
+    "from_vectors": "tests/end_to_end/test_few_examples.py",
     "cluster_ranking": "tests/end_to_end/test_coreference.py",
 }
 ONLY_SPEED_OR_MESSAGES = (

@@ -207,7 +207,7 @@ class EmbedderLesson(RerankerLesson):
         scores = ranking_scores(
             ([x.gains[n] for n in order], x.relevant) for x, order in zip(examples, orders, strict=True)
         )
-        return {name: value for name, value in scores.items() if not name.endswith("_100")}
+        return {name: value for name, value in scores.whole().items() if not name.endswith("_100")}
 
     def agreement(self, examples: Sequence[_Found], teacher: Sequence[Any], student: Sequence[Any]) -> dict[str, float]:
         if not examples[0].gains:

@@ -76,6 +76,7 @@ class _RetrievalSplitting(SplitRules):
 
 class _RetrievalTraining(TrainingRules):
     trains_alone = True
+    fewest_steps = 0
 
     def with_tokenizer(self, problem: Problem, tokenizer: Tokenizer) -> Problem:
         return replace(
