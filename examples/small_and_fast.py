@@ -29,8 +29,8 @@ def main(teacher: str, train_file: str, eval_file: str, folder: str, **settings:
         for metric, value in scores[name].items():
             verdict = ""
             if metric in lost:
-                noise = "beyond" if lost[metric].is_beyond_noise else "within"
-                verdict = f" ({lost[metric].value:+.4f}, {noise} noise)"
+                noise = {True: ", beyond noise", False: ", within noise", None: ""}[lost[metric].is_beyond_noise]
+                verdict = f" ({lost[metric].value:+.4f}{noise})"
             print(f"  {metric} {value:.4f}{verdict}")
     return scores
 

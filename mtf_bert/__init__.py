@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from mtf_bert import process  # noqa: F401 - it notes the time
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 _HOMES = {
     "BertConfig": "config.bert_config",

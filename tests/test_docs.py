@@ -197,6 +197,7 @@ def after_the_readme(readers_folder):
 def test_every_command_runs(page, run_command):
     if page.stem == "pretraining":
         shutil.rmtree("my_run")  # the page makes it, and the records
+        Path("web.txt").write_text(make_corpus(60, seed=1))
     else:
         build_dataset(corpus="my_text", vocab_file="pretrained/vocab.txt", output_dir="records", held_out_fraction=0.1)
     if page.stem == "coreference":
@@ -220,7 +221,8 @@ def run_python(page_name, **missing_names):
     """Runs a page's Python blocks in order, and returns their variables."""
     names = {"mtf_bert": mtf_bert, **missing_names}
     for block in python_blocks(PAGE_NAMED[page_name]):
-        run_block(block, names)
+        if not re.match(r"from (optimum|fastembed)\b", block):  # tests/export/test_other_tools.py makes those calls
+            run_block(block, names)
     return SimpleNamespace(**names)
 
 
@@ -303,6 +305,14 @@ def test_the_python_of_runs():
         init_checkpoint="tuned", eval_file="dev.csv", predict_file="dev.csv", scorer="mine.py:score"
     )
     assert run.metrics["sure"] == pytest.approx(np.mean([each["score"] > 0.9 for each in run.predictions]))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("after_the_readme")
+def test_the_python_of_following():
+    page = run_python("following")
+    assert page.lines == [*page.run.history, *page.run.evaluations] and page.run.metrics["count"] == 1
+    assert page.losses and page.stop_when_good({"eval_accuracy": 1}) is True
 
 
 @pytest.mark.slow

@@ -40,7 +40,7 @@ TEXTS = ["the cat sat on the mat on the mat", "cat"]
 
 @pytest.fixture(params=VARIANTS)
 def source(request):
-    return random_source({"topic": Head("classification", ("a", "b", "c"))}, num_blocks=3, **VARIANTS[request.param])
+    return random_source({"topic": Head("classification", ("a", "b", "c"))}, num_blocks=2, **VARIANTS[request.param])
 
 
 def variables_of(config):

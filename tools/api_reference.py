@@ -113,7 +113,10 @@ def _fields(node: ast.ClassDef) -> Iterator[tuple[ast.AnnAssign, str]]:
 
 
 def _field_row(field: ast.AnnAssign, meaning: str) -> str:
-    default = ast.unparse(field.value).replace("field(default_factory=dict)", "{}") if field.value else ""
+    default = ast.unparse(field.value) if field.value else ""
+    default = default.replace("field(default_factory=dict)", "{}").replace(
+        "field(default_factory=list, repr=False)", "[]"
+    )
     cells = [
         f"`{each}`" if each else "" for each in (ast.unparse(field.target), _annotation(field.annotation), default)
     ]

@@ -4,6 +4,7 @@ A reader lists the keys that it knows. It refuses the others where the peer woul
 the peer ignores them too.
 """
 
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -41,11 +42,12 @@ _ONLY_VALUE = {
 # A converted model has these anew, or in another form.
 _NOT_CARRIED = frozenset(
     """
-    architectures auto_map decoder_bias dtype id2label label2id num_labels problem_type
+    architectures auto_map decoder_bias dtype id2label label2id name_or_path num_labels problem_type
     sbert_ce_default_activation_function sentence_transformers tokenizer_class
     torch_dtype transformers_version transformers_weights
     """.split()  # noqa: SIM905
 )
+NEEDS_A_LAYER = "Such a model needs a new layer: see docs/extending.md."
 _ACTIVATION_NAMES = {
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
@@ -74,14 +76,14 @@ def require_values(keys: Mapping[str, Any], only: Mapping[str, Any], file: str) 
     """Refuses a key that is given, but not at the only value that we have."""
     for key, value in only.items():
         if keys.get(key) not in (None, value):
-            raise UserError(f"{file}: {key} is {quote(keys[key])}, and mtf-bert builds only {value!r}.")
+            raise UserError(f"{file}: {key} is {quote(keys[key])}, and mtf-bert builds only {value!r}. {NEEDS_A_LAYER}")
 
 
 def without_foreign_keys(keys: Mapping[str, Any], source: str) -> dict[str, Any]:
     require_values(keys, _ONLY_VALUE, source)
     kept = {}
     for key, value in keys.items():
-        if key in ("hidden_act", "feedforward_intermediate_act", "transform_activation") and isinstance(value, str):
+        if key.endswith(("_act", "_activation")) and not is_common(key) and isinstance(value, str):
             kept[key] = _ACTIVATION_NAMES.get(value, value)
         elif not is_common(key):
             kept[key] = value
@@ -98,4 +100,6 @@ def changes_the_model(key: str) -> bool:
 
 
 def keys_to_carry(keys: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: x for key, x in keys.items() if key not in _NOT_CARRIED and not key.startswith(("_", "mtf_bert_"))}
+    """Returns the keys that a converted model keeps. None holds a path of the machine that wrote them."""
+    kept = {key: x for key, x in keys.items() if key not in _NOT_CARRIED and not key.startswith(("_", "mtf_bert_"))}
+    return {key: x for key, x in kept.items() if not (isinstance(x, str) and re.match(r"[/~]|[A-Za-z]:[/\\]", x))}

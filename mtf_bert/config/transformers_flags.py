@@ -27,7 +27,12 @@ COUNTERPARTS = {
     "model_revision": _use("init_checkpoint NAME@REVISION"),
     "config_name": _use("bert_config_file"),
     "tokenizer_name": _use("vocab_file"),
-    "validation_file": _use("eval_file", "input_eval_files"),
+    "train_file": _use("corpus"),
+    "validation_file": _use("eval_file", "input_eval_files", remark="Pre-training takes records there, and not text."),
+    "do_train do_eval": _use("mode"),
+    "line_by_line": _none("The form of a corpus is recognised."),
+    "run_name": _use("output_dir", remark="A run has its folder's name."),
+    "use_cpu no_cuda": _use("platform cpu"),
     "test_file": _use("predict_file"),
     "dataset_name dataset_config_name": _use(
         "train_file", "corpus", "eval_file", remark="Save the data set as Parquet, or pass it from Python."

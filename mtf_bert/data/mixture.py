@@ -70,7 +70,7 @@ class Mixture:
 
 def continued(earlier: Sequence[Stage], planned: Sequence[Stage]) -> list[Stage]:
     """Joins the stages that a run has been through to those ahead. One that changes nothing is no new stage."""
-    stages = [each for each in earlier if each.step < planned[0].step and each.first_row < planned[0].first_row]
+    stages = [each for each in earlier if each.first_row < planned[0].first_row]
     for stage in planned:
         if not stages or stages[-1].rows != stage.rows:
             stages.append(stage)

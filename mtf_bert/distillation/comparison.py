@@ -1,17 +1,20 @@
 """The scores, sizes and speeds of the teacher and the student, on the same examples and the same devices."""
 
 import math
+import textwrap
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from mtf_bert import world
 from mtf_bert.compat.environment import no_collection
+from mtf_bert.config.limits import MAX_SEQ_LENGTH
 from mtf_bert.config.weight_record import Part
 from mtf_bert.distillation.lessons.lesson import Lesson, scores_of
 from mtf_bert.finetuning.passes import Pass, forward
 from mtf_bert.finetuning.scoring import evaluation_named
 from mtf_bert.graph.task import decoded, in_order
-from mtf_bert.messages import say
+from mtf_bert.messages import aligned, say
 from mtf_bert.plain.weights import embedder_weights, encoder_weights, served_weights
 from mtf_bert.run_setup.resolution import Model
 from mtf_bert.run_setup.run_plan import RunPlan
@@ -86,9 +89,7 @@ def table(results: Mapping[str, Mapping[str, float]]) -> str:
     for name, value in student.items():
         ratio = f"{value / teacher[name]:.3f}" if teacher.get(name, 0) > 0 <= value else ""
         lines.append([name, cell(name, teacher.get(name)), cell(name, value), ratio])
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    aligned = ([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])] for name, *cells in lines)
-    return "\n".join("  ".join(["", *cells]).rstrip() for cells in aligned)
+    return textwrap.indent(aligned(lines), "  ")
 
 
 def compare(
@@ -111,7 +112,8 @@ def compare(
     results = {"student": _shown(scores_of(task, examples, student.predictions)) if problem.evaluations else {}}
     if lesson.teacher:
         asked = lesson.for_teacher(examples, student.predictions)
-        teacher = _measure(run, lesson.teacher_model, lesson.own_task, asked)
+        whole = lesson.teacher.model(model.max_seq_length if run.is_choice("max_seq_length") else MAX_SEQ_LENGTH)
+        teacher = _measure(run, whole, replace(lesson.own_task, max_seq_length=whole.max_seq_length), asked)
         scores = lesson.teacher_scores(asked, teacher.predictions) if problem.evaluations else {}
         results["teacher"] = _shown(scores) | teacher.metrics
         results["student"] |= lesson.agreement(asked, teacher.predictions, student.predictions)

@@ -11,14 +11,13 @@ from mtf_bert.config.declare import parsed_apart
 from mtf_bert.config.distillation import DistillSettings
 from mtf_bert.distillation.lessons.choice import choose_lesson, student_task
 from mtf_bert.distillation.student import open_student
-from mtf_bert.distillation.teacher import open_teacher, with_same_teacher
+from mtf_bert.distillation.teacher import lineage_of, open_teacher, with_same_teacher
 from mtf_bert.finetuning.job import checked_tasks, for_lora, resolved
 from mtf_bert.finetuning.reading import read_problems, tables_in_memory, tasks_asked
 from mtf_bert.layout.backend_choice import plan_for
 from mtf_bert.messages import UserError
 from mtf_bert.run_setup.callbacks import Callback
 from mtf_bert.run_setup.claim import FolderClaim
-from mtf_bert.run_setup.lineage import Lineage
 from mtf_bert.run_setup.request import Request, RunResult
 from mtf_bert.storage import files
 from mtf_bert.tasks.registry import with_task_settings
@@ -73,10 +72,7 @@ def _distill(tables: Mapping[str, InMemory], run: Request[Any], claim: FolderCla
         student = lesson.adapted(student)
     if settings.lora:
         student = for_lora(run, student, settings.lora)
-    lineage = Lineage.of(run, student)
-    if teacher and not lineage.folder:  # what the teacher was trained on can't be held out either
-        lineage = Lineage.of(run, teacher.source)
-    problems = read_problems(run, [task], student, lesson, lineage)
+    problems = read_problems(run, [task], student, lesson, lineage_of(run, student, teacher))
     if any(problem.train for problem in problems):
         lesson.refuse_idle(run.new_values)
     run, model = resolved(run, claim, student, problems, [kind])

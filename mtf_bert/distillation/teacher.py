@@ -9,6 +9,7 @@ import numpy as np
 
 from mtf_bert.config.heads import Head, heads_to_json
 from mtf_bert.messages import UserError
+from mtf_bert.run_setup.lineage import Lineage
 from mtf_bert.run_setup.request import Request
 from mtf_bert.run_setup.resolution import Model
 from mtf_bert.serving.encoder import served_length
@@ -90,6 +91,15 @@ def open_teacher(run: Request[Any]) -> Teacher | None:
         raise UserError(f"the teacher {source.name} has no vocabulary. Put its vocab.txt beside its weights.")
     name, head = _teaching_head(source, settings)
     return Teacher(replace(source, heads={name: head}))
+
+
+def lineage_of(run: Request[Any], student: Source | None, teacher: Teacher | None) -> Lineage:
+    """What the teacher was trained on can't be held out either."""
+    own = Lineage.of(run, student)
+    if not teacher or own.is_resumed:
+        return own
+    theirs = Lineage.of(run, teacher.source)
+    return replace(own, also_trained=theirs.seen().trained) if own.folder else theirs
 
 
 def with_same_teacher(run: Request[Any], teacher: Teacher | None) -> Request[Any]:

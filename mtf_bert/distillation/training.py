@@ -14,12 +14,14 @@ from mtf_bert.compat.environment import no_collection
 from mtf_bert.distillation import comparison
 from mtf_bert.distillation.lessons.lesson import KNOWN, Lesson
 from mtf_bert.distillation.losses import IS_LABELLED, TEACHER
+from mtf_bert.distillation.teacher import lineage_of
 from mtf_bert.executors.executor import Executor
 from mtf_bert.finetuning.feeds import Batches
 from mtf_bert.finetuning.passes import Pass, forward, timed
 from mtf_bert.finetuning.training import FineTuning
-from mtf_bert.graph.task import Outputs, Task
+from mtf_bert.graph.task import Outputs, Task, stacked
 from mtf_bert.messages import say
+from mtf_bert.run_setup.lineage import Lineage
 from mtf_bert.run_setup.request import Request, RunResult
 from mtf_bert.run_setup.resolution import Model
 from mtf_bert.run_setup.run_plan import RunPlan
@@ -89,12 +91,21 @@ class Distillation(FineTuning):
 
     def _add_targets(self) -> None:
         outputs = iter(_teacher_outputs(self._run, self._lesson, [row for own in self._teacher_rows for row in own]))
-        examples = self._problems[0].train
+        examples, order = self._problems[0].train, self._lesson.label_order
         for example, rows, teacher_rows in zip(examples, self._rows_of_examples, self._teacher_rows, strict=True):
-            targets = self._lesson.targets(example, rows, teacher_rows, [next(outputs) for _ in teacher_rows])
+            own = [next(outputs) for _ in teacher_rows]
+            if order and self._lesson.is_labelled(example) and teacher_rows and KNOWN not in teacher_rows[0]:
+                logits = stacked([{"logits": each} for each in own])
+                order.add(example, self._lesson.own_task.decode(example, teacher_rows, logits))
+            targets = self._lesson.targets(example, rows, teacher_rows, own)
             for row, target in zip(rows, targets, strict=True):
                 row[TEACHER] = target
         self._teacher_rows = []
+        if order:
+            order.check()
+
+    def _lineage(self) -> Lineage:
+        return lineage_of(self._run, self._run.model.source, self._lesson.teacher)
 
     def _outputs(
         self, name: str, batches: Batches, executor: Executor, checkpoint: str | None

@@ -28,11 +28,10 @@ def scorer_digest(run: Request[Any]) -> str | None:
     """It changes when the scorer's file is edited."""
     code = getattr(inspect.unwrap(run.scorer), "__code__", None) if run.scorer else None
     path = code.co_filename if code else (run.settings.scorer or "").rpartition(":")[0]
-    if os.path.isfile(path):
-        return digest_of([run.settings.scorer, files.read(path)])
-    if code:  # as in a notebook
-        return digest_of([run.settings.scorer, code.co_code, [x for x in code.co_consts if not inspect.iscode(x)]])
-    return run.settings.scorer
+    parts: list[Any] = [files.read(path)] if os.path.isfile(path) else []
+    if code:  # it may be in a notebook, or one of a file's several lambdas
+        parts += [code.co_code, code.co_names, [each for each in code.co_consts if not inspect.iscode(each)]]
+    return digest_of([run.settings.scorer, *parts]) if parts else run.settings.scorer
 
 
 def names_stored_data(run: Request[Any], flags: Iterable[str]) -> bool:

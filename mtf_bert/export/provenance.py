@@ -1,7 +1,6 @@
 """Where a model came from, as far as that can be published. No path is among it."""
 
 import os
-import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -13,7 +12,6 @@ from mtf_bert.storage.run_folder import RunFolder, step_of
 from mtf_bert.tasks.registry import with_task_settings
 from mtf_bert.weights.source import Source
 
-_CHECKPOINT = re.compile(rf"({run_folder.CHECKPOINT_STEM}|{run_folder.BEST_STEM})-\d+")
 _ALWAYS_SHOWN = ("learning_rate", "optimizer", "train_batch_size", "max_seq_length", "weight_decay_rate", "seed")
 
 
@@ -50,10 +48,8 @@ def _scores(run: RunFolder, step: int) -> dict[str, float]:
 def provenance_of(source: Source) -> Provenance:
     if not (os.path.isabs(source.name) or files.is_remote(source.name)):  # only a hub name is neither
         return Provenance(source.name.partition("@")[0], source.commit)
-    folder, name = os.path.split(source.name)
-    run = RunFolder(folder)
-    if not _CHECKPOINT.fullmatch(name) or not (described := run.description()):
+    if not ((run := RunFolder.of_checkpoint(source.name)) and (described := run.description())):
         return Provenance()
-    base, step = described.get("source") or {}, step_of(name)
+    base, step = described.get("source") or {}, step_of(source.name)
     base_model = base.get("name", "").partition("@")[0] or None
     return Provenance(base_model, base.get("commit"), step, _settings(run, described["settings"]), _scores(run, step))

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mtf_bert.config.bert_config import BertConfig
+from mtf_bert.config.foreign_keys import require_values
 from mtf_bert.config.variable_names import DISTANCES, POOLER, TRANSFORM
 from mtf_bert.families.family import BERT_ENCODER, Family, read_key, their_activation
 from mtf_bert.families.naming import ATTENTION
@@ -62,6 +63,11 @@ class DebertaV2(Family):
                 raise UserError(f"mtf-bert builds DeBERTa only with {key} at {value}, as the released models have.")
         if read_key(keys, "position_buckets", -1) < 1:
             raise UserError("mtf-bert builds DeBERTa only with position_buckets, as the released models have.")
+        width = read_key(keys, "hidden_size", 1536)
+        head_size = width // read_key(keys, "num_attention_heads", 24, at_least=1)
+        require_values(
+            keys, {"embedding_size": width, "conv_groups": 1, "attention_head_size": head_size}, "the config"
+        )
         farthest = read_key(keys, "max_relative_positions", -1)
         farthest = farthest if farthest > 0 else read_key(keys, "max_position_embeddings", 512)
         return super().to_config(keys) | {"farthest_distance": farthest}

@@ -42,13 +42,17 @@ class Gte(RotaryFamily):
 
     def to_config(self, keys: Mapping[str, Any]) -> dict[str, Any]:
         ours = super().to_config(keys)
+        if keys.get("hidden_act", "gelu") != "gelu":  # its masked-LM head has GELU whatever its blocks have
+            ours["transform_activation"] = "gelu"
         return ours | {"feedforward_intermediate_dropout_prob": ours.get("hidden_dropout_prob", 0.1)}
 
     def to_keys(self, config: BertConfig) -> dict[str, Any]:
         return super().to_keys(config) | self.only_values
 
     def refused(self, config: BertConfig) -> list[str]:
-        return [key for key in super().refused(config) if key != "type_vocab_size"]
+        refused = [key for key in super().refused(config) if key not in ("type_vocab_size", "transform_activation")]
+        is_gelu = (config.transform_activation or config.feedforward_intermediate_act) == "gelu"
+        return refused if is_gelu else [*refused, "transform_activation"]
 
     def as_named(self, stored: dict[str, Stored], keys: Mapping[str, Any]) -> dict[str, Stored]:
         return renamed(stored, r"^(gte\.)?new\.", self.prefix)

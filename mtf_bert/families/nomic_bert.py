@@ -78,5 +78,10 @@ class NomicBert(RotaryFamily):
             keys["rotary_scaling_factor"] = config.rope_factor
         return keys | self.only_values | {"n_positions": config.max_position_embeddings, "head_dim": config.head_size}
 
+    def refused(self, config: BertConfig) -> list[str]:
+        """Its older keys can only say SwiGLU."""
+        is_silu = config.feedforward_intermediate_act == "silu"
+        return super().refused(config) + ([] if is_silu else ["feedforward_intermediate_act"])
+
     def as_named(self, stored: dict[str, Stored], keys: Mapping[str, Any]) -> dict[str, Stored]:
         return renamed(stored, r"^bert\.", self.prefix)

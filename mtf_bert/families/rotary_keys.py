@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mtf_bert.config.bert_config import BertConfig
-from mtf_bert.config.foreign_keys import refuse_other_keys, require_values
+from mtf_bert.config.foreign_keys import NEEDS_A_LAYER, refuse_other_keys, require_values
 from mtf_bert.families.family import read_key
 from mtf_bert.messages import UserError, quote
 from mtf_bert.storage.structured import typed
@@ -28,7 +28,12 @@ def read_rotary(keys: Mapping[str, Any], usual_theta: float, head_size: int) -> 
     theta = read_key(rope, "rope_theta", read_key(keys, "rope_theta", usual_theta, above=1), above=1)
     factor = read_key(rope, "factor", 1.0, at_least=1)
     if kind not in ("default", "linear", "dynamic", "ntk", *_TURNS):
-        raise UserError(f"its rotary positions are scaled by {quote(kind)}, which mtf-bert does not have.")
+        raise UserError(
+            f"its rotary positions are scaled by {quote(kind)}, which mtf-bert does not have. "
+            f"It has linear, dynamic, llama3 and yarn. {NEEDS_A_LAYER}"
+        )
+    if kind != "default" and rope.get("factor") is None:
+        raise UserError(f"its rotary positions are scaled by {kind}, with no factor. Add one to its rope_parameters.")
     refuse_other_keys(rope, (*_KNOWN, *_TURNS.get(kind, ())), "its rope_parameters")
     if kind == "ntk":  # GTE's own, which is a longer base and a little linear scaling
         return {"rope_theta": theta * factor, "rope_type": "linear", "rope_factor": factor ** (2 / head_size)}

@@ -39,6 +39,11 @@ def _lack(run: Request[Any], source: Source | None, problems: Sequence[Problem])
 def with_vector_head(run: Request[Any], source: Source | None, problems: list[Problem]) -> list[Problem]:
     """Returns the problems, with a head over the source's vectors if that is asked for or the examples are few."""
     asked, problem = run.settings.from_vectors, problems[0]
+    if asked is False and not run.saved_step and any(each.head and each.head.modules for each in problems):
+        raise UserError(
+            "--nofrom_vectors can't change the head that the source already has. "
+            "Start from the embedding model that it was trained from, or leave the flag out."
+        )
     if run.saved_step or asked is False:
         return problems
     if lack := _lack(run, source, problems):

@@ -165,10 +165,13 @@ class FineTuning:
                 self._records = world.on_first(stack.enter_context)(scratch)
             return execute(run, self._whole, self._work, segments=segments)
 
+    def _lineage(self) -> Lineage:
+        return Lineage.of(self._run, self._run.model.source)
+
     @world.on_first
     def _keep_sides(self) -> str:
         """Stores which texts the run trains on and holds out, and returns how they were split."""
-        lineage = Lineage.of(self._run, self._run.model.source)
+        lineage = self._lineage()
         if lineage.is_resumed and lineage.is_by_position:
             return BY_POSITION
         lineage.pass_on(self._run.folder)

@@ -90,7 +90,8 @@ def _warn_of_seen_text(evaluation: RecordSource, train: Sequence[RecordSource], 
     if not evaluation.folder:
         return
     is_own_part = evaluation.part == HELD_OUT and any(each.name == evaluation.name for each in train)
-    if is_own_part and lineage.is_resumed and lineage.is_by_position and evaluation.folder.is_split_by_content:
+    has_no_record = lineage.is_resumed and lineage.is_by_position and not (evaluation.in_mixture and evaluation.corpus)
+    if is_own_part and has_no_record and evaluation.folder.is_split_by_content:
         warn(
             f"this run has no record of the text that it has trained on, which may include {evaluation.label}. "
             "For sound metrics, give --input_eval_files."
@@ -173,16 +174,10 @@ def learns_next_sentence(run: Request[PretrainSettings], config: BertConfig) -> 
     return run.settings.next_sentence and ("next_sentence" in run.given or learns_next_sentence_unasked(config))
 
 
-def weights_in_use(run: Request[PretrainSettings]) -> SourceWeights | None:
-    """A launch that only evaluates has no use for the run's weights if it is given other text."""
-    is_other_text = run.settings.mode == "eval" and run.new_values.keys() & {"corpus", "input_train_files"}
-    return None if is_other_text else source_weights(run.settings)
-
-
 def prepare_data(
     run: Request[PretrainSettings], source: Source | None, claim: FolderClaim
 ) -> tuple[Model, PretrainingData]:
-    settings, lineage, weights = run.settings, Lineage.of(run, source), weights_in_use(run)
+    settings, lineage, weights = run.settings, Lineage.of(run, source), source_weights(run)
     if settings.mode not in ("eval", "train"):
         Metrics(run, with_sources(objective_of(settings).metric_directions(), weights)).check()
     if settings.corpus and settings.input_train_files:

@@ -22,10 +22,10 @@ from mtf_bert.layout.backend_choice import backend_name
 from mtf_bert.messages import UserError, quote, say, suggest, warn
 from mtf_bert.objectives.registry import ALL_PRETRAIN_SETTINGS, objective_of, student_of
 from mtf_bert.pretraining import mixing
-from mtf_bert.pretraining.data import PretrainingData, RecordSource, learns_next_sentence, prepare_data, weights_in_use
+from mtf_bert.pretraining.data import PretrainingData, RecordSource, learns_next_sentence, prepare_data
 from mtf_bert.pretraining.given_texts import SendableIterator, with_texts
 from mtf_bert.pretraining.own_records import commit_to
-from mtf_bert.pretraining.source_weights import with_sources
+from mtf_bert.pretraining.source_weights import source_weights, with_sources
 from mtf_bert.run_setup import resuming
 from mtf_bert.run_setup.batch_changes import with_place_in_data
 from mtf_bert.run_setup.callbacks import Callback
@@ -61,10 +61,8 @@ def pretrain(*, texts: Iterable[Any] | None = None, callbacks: Sequence[Callback
 
 
 def _checked_recipe(run: Request[PretrainSettings]) -> Request[PretrainSettings]:
-    settings, weights = run.settings, weights_in_use(run)
+    settings, weights = run.settings, source_weights(run)
     names = list(with_sources(objective_of(settings).metric_directions(), weights))
-    if weights and settings.mode != "eval":
-        mixing.check_new_weights(run, weights)
     if settings.best_metric and settings.mode != "eval" and not settings.scorer and settings.best_metric not in names:
         raise UserError(
             f"--best_metric {quote(settings.best_metric)} is not a result of this run."
@@ -146,7 +144,7 @@ def _stored_results(run: RunPlan[PretrainSettings], data: PretrainingData) -> di
     is_evaluated = results.pop("global_step", None) == run.saved_step
     if run.settings.keeps_best or run.settings.export_after_eval:  # which come between the two records
         is_evaluated &= any(each["step"] == run.saved_step for each in logs.entries(run.folder.file(EVALUATIONS)))
-    if any(each.setting.change is Change.FREE or each.setting.name == "scorer" for each in run.changes):
+    if run.scorer or any(each.setting.change is Change.FREE for each in run.changes):
         is_evaluated = False
     return results if is_evaluated or not (data.evaluation and run.saved_step) else None
 
@@ -203,7 +201,7 @@ def _pretrain(texts: Iterable[Any] | None, run: Request[PretrainSettings], claim
             return run.result(results)
     elif data.train:
         _keep_ratios(run, ratios)
-        commit_to(run, [each.name for each in data.train])
+        commit_to(run, [each.name for each in data.train], data.weights.sources if data.weights else {})
 
     from mtf_bert.pretraining.training import train_and_evaluate
 

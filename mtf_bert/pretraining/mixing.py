@@ -7,9 +7,8 @@ from typing import Any
 from mtf_bert.config.pretraining import PretrainSettings
 from mtf_bert.data.mixture import Mixture, Stage, continued
 from mtf_bert.data.records import RecordSet
-from mtf_bert.messages import UserError, aligned, say, warn
+from mtf_bert.messages import aligned, say, warn
 from mtf_bert.pretraining.source_weights import SourceWeights
-from mtf_bert.run_setup.request import Request
 from mtf_bert.run_setup.run_plan import RunPlan
 
 _KEY = "mixture"
@@ -19,15 +18,6 @@ _HARMLESS_EPOCHS = 4  # up to here, repeated text is nearly as good as new text 
 def row_at(run: RunPlan[PretrainSettings], step: int) -> int:
     """Returns the number of the mixture's rows that come before the batch after `step`."""
     return (step + run.skipped_batches) * run.settings.train_batch_size
-
-
-def check_new_weights(run: Request[PretrainSettings], weights: SourceWeights) -> None:
-    passed = [step for step in weights.stages if 0 < step <= run.first_step]
-    if passed and "corpus_weights" in run.new_values and "corpus_stages" not in run.new_values:
-        raise UserError(
-            f"changing --corpus_weights has no effect: --corpus_stages has decided since step {passed[-1]:,}. "
-            "Change that stage, or pass --corpus_stages none."
-        )
 
 
 def planned_mixture(

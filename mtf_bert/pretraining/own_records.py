@@ -15,6 +15,7 @@ from mtf_bert.data.seen import HELD_OUT, SeenTexts
 from mtf_bert.evaluation.scoring import digest_of
 from mtf_bert.messages import UserError, say
 from mtf_bert.pretraining.given_texts import remove_earlier_texts
+from mtf_bert.pretraining.source_weights import SOURCES
 from mtf_bert.run_setup.claim import FolderClaim
 from mtf_bert.run_setup.lineage import BY_CONTENT, BY_POSITION, Lineage
 from mtf_bert.run_setup.request import Request
@@ -196,12 +197,22 @@ def _corpora(run: Request[PretrainSettings], entries: Mapping[str, str]) -> dict
     return corpora
 
 
+def _spare_for(run: Request[PretrainSettings], name: str, place: str) -> str:
+    """Returns where a source's new records go, while those at `place` are still the run's."""
+    if not run.saved_step:
+        return ""
+    if run.settings.mode == "eval":
+        return run.folder.file(f"{_FOR_EVALUATION}/{name}")
+    return place.removesuffix("-2") if place.endswith("-2") else f"{place}-2"
+
+
 @world.on_first
 def build_sources(
     run: Request[PretrainSettings], model: Model, claim: FolderClaim, has_evaluation: bool, entries: Mapping[str, str]
 ) -> list[str]:
     """Returns a folder of records for each source of a mixture. None holds out a text that another trains on."""
-    lineage, places = Lineage.of(run, model.source), {name: run.folder.file(f"{_MIXTURE}/{name}") for name in entries}
+    lineage, stored = Lineage.of(run, model.source), run.description.get(SOURCES, {})
+    places = {name: run.folder.file(stored.get(name, {}).get("records", f"{_MIXTURE}/{name}")) for name in entries}
     built = {name: there for name, place in places.items() if (there := RecordFolder.find(place))}
     lacking = dict(entries)
     if run.saved_step and _asks_for_the_same(run):
@@ -215,7 +226,9 @@ def build_sources(
     vocabulary = _vocabulary(
         run, model, Corpus(replace(run.settings, corpus=tuple(lacking.values())), [run.settings.vocab_file])
     )
-    if lineage.is_by_position and len(set(entries.values()) & set(lineage.settings.get("corpus", ()))) > 1:
+    is_from_a_mixture = _in_use(lineage.description) == _MIXTURE
+    shared = set(entries.values()).intersection(lineage.settings.get("corpus", ()))
+    if lineage.is_by_position and not is_from_a_mixture and len(shared) > 1:
         raise UserError(
             "these weights are from an earlier release, which held out one text for all of its corpora and kept no "
             "record of the rest. To mix them, build each with build_pretraining_dataset, and give --input_eval_files."
@@ -223,17 +236,22 @@ def build_sources(
     claim.make_folder(run)
     for name, corpus in corpora.items():
         settings = replace(run.settings, corpus=(entries[name],))
-        earlier = _earlier(settings, replace(lineage, is_resumed=False), vocabulary, corpus)
+        if not (is_from_a_mixture and lineage.is_by_position):
+            earlier = _earlier(settings, replace(lineage, is_resumed=False), vocabulary, corpus)
+        else:  # only the source that an earlier release began with is split so
+            earlier = (
+                ByPosition(built[name]) if name in built and not built[name].is_split_by_content else lineage.seen()
+            )
         if isinstance(earlier, SeenTexts):
             earlier = SeenTexts.joined([earlier, *(each.texts() for other, each in built.items() if other != name)])
-        spare = run.folder.file(f"{_FOR_EVALUATION}/{name}") if run.settings.mode == "eval" else ""
+        spare = _spare_for(run, name, places[name])
         settings = _with_fraction(settings, corpus, has_evaluation)
         built[name] = build_records(corpus, vocabulary, model.max_seq_length, places[name], settings, spare, earlier)
     return [built[name].path for name in entries]
 
 
 @world.on_first
-def commit_to(run: RunPlan[PretrainSettings], trained_on: Sequence[str]) -> None:
+def commit_to(run: RunPlan[PretrainSettings], trained_on: Sequence[str], entries: Mapping[str, str]) -> None:
     """Describes the run, and only then removes the records that it built for an earlier launch."""
     earlier, own = _in_use(run.folder.description() or {}), trained_on[0].removeprefix(run.folder.file(""))
     own = _MIXTURE if own.startswith(f"{_MIXTURE}/") else own
@@ -242,10 +260,14 @@ def commit_to(run: RunPlan[PretrainSettings], trained_on: Sequence[str]) -> None
     for records in folders:
         records.texts().copy_to(run.folder)
     split = BY_CONTENT if folders and all(records.is_split_by_content for records in folders) else BY_POSITION
+    sources = {name: {"entry": entry} for name, entry in entries.items()}
+    more = {SOURCES: sources} if sources else {}
     if run.settings.input_train_files:
-        run.write(split=split)
+        run.write(split=split, **more)
         return
-    run.write(records=own, split=split)
+    for source, place in zip(sources.values(), trained_on, strict=False):
+        source["records"] = place.removeprefix(run.folder.file(""))
+    run.write(records=own, split=split, **more)
     remove_earlier_texts(run)
     for name in {earlier or own, *_SPARES}:
         if _is_free(run, name, own) and (outdated := RecordFolder.find(run.folder.file(name))):

@@ -1,5 +1,6 @@
 """Reads --corpus_weights and --corpus_stages, and names the sources that they weigh."""
 
+import itertools
 import math
 import re
 from collections import Counter
@@ -9,9 +10,14 @@ from dataclasses import dataclass
 from mtf_bert.config.limits import MAX_STEPS
 from mtf_bert.config.pretraining import NONE, PretrainSettings
 from mtf_bert.messages import UserError, quote
+from mtf_bert.run_setup.request import Request
 
 MAX_SOURCES = 256
+SOURCES = "sources"
+"""The key of run.json that has each source's `entry`, and the folder of its `records`."""
+_FLAGS = ("corpus_weights", "corpus_stages")
 _ON = "_on_"
+_EXTENSION = re.compile(r"\.[A-Za-z]+(\.(gz|bz2|xz|zst))?$")
 
 
 @dataclass(frozen=True)
@@ -35,22 +41,22 @@ def with_sources(directions: Mapping[str, str], weights: SourceWeights | None) -
     return {**directions, **{on_source(metric, name): way for name in names for metric, way in directions.items()}}
 
 
-def source_names(entries: Sequence[str]) -> list[str]:
-    """Names each by the end of its path, with as many folders as tell it from the others."""
+def source_names(entries: Sequence[str], known: Mapping[str, str]) -> list[str]:
+    """Names each by the end of its path, with as many folders as tell it from the others. `known` ones keep theirs."""
 
     def words(entry: str) -> list[str]:
-        *folders, last = entry.rstrip("/").split("/")
-        parts = (re.sub(r"\W+", "_", part, flags=re.ASCII).strip("_") for part in (*folders, last.partition(".")[0]))
-        return [part for part in parts if part]
+        parts = _EXTENSION.sub("", entry.rstrip("/")).split("/")
+        return [word for part in parts if (word := re.sub(r"\W+", "_", part, flags=re.ASCII).strip("_"))]
 
-    paths, names = list(map(words, entries)), []
-    for number, own in enumerate(paths):
-        others = paths[:number] + paths[number + 1 :]
+    paths, names = {entry: words(entry) for entry in entries}, {x: known[x] for x in entries if x in known}
+    for entry in (entry for entry in entries if entry not in known):
+        own, others = paths[entry], [path for other, path in paths.items() if other != entry]
         tails = (own[-count:] for count in range(1, len(own) + 1))
         tail = next((tail for tail in tails if all(other[-len(tail) :] != tail for other in others)), own[-1:])
-        names.append("_".join(tail) or "corpus")
-    counts = Counter(names)
-    return [name if counts[name] == 1 else f"{name}_{number}" for number, name in enumerate(names, 1)]
+        name = "_".join(tail) or "corpus"
+        numbered = (f"{name}_{number}" for number in itertools.count(2))
+        names[entry] = next(each for each in itertools.chain([name], numbered) if each not in names.values())
+    return [names[entry] for entry in entries]
 
 
 def _shares(texts: Sequence[str], names: Sequence[str], flag: str, sources_flag: str) -> dict[str, float]:
@@ -76,8 +82,7 @@ def _given(values: tuple[str, ...]) -> tuple[str, ...]:
     return () if [each.lower() for each in values] == [NONE] else values
 
 
-def source_weights(settings: PretrainSettings) -> SourceWeights | None:
-    """Returns None for a run that is no mixture."""
+def read_weights(settings: PretrainSettings, known: Mapping[str, str]) -> SourceWeights | None:
     if not _given(settings.corpus_weights):
         return None
     entries = settings.corpus or settings.input_train_files
@@ -90,7 +95,7 @@ def source_weights(settings: PretrainSettings) -> SourceWeights | None:
         raise UserError(f"{flag} names {repeated[0]} twice. Name it once, with the sum of its weights.")
     if settings.single_pass:
         raise UserError("a --single_pass reads every example once, so it can't follow --corpus_weights. Leave one out.")
-    names = source_names(entries)
+    names = source_names(entries, known)
     stages = {0: _shares(settings.corpus_weights, names, "--corpus_weights", flag)}
     for text in _given(settings.corpus_stages):
         found = re.fullmatch(r"([0-9_]{1,15})\s*=(.+)", text)
@@ -101,3 +106,26 @@ def source_weights(settings: PretrainSettings) -> SourceWeights | None:
             raise UserError(f"--corpus_stages has two stages at step {step:,}. Keep one.")
         stages[step] = _shares(found[2].split("/"), names, f"the stage {quote(text)} of --corpus_stages", flag)
     return SourceWeights(dict(zip(names, entries, strict=True)), dict(sorted(stages.items())))
+
+
+def _check_changes(run: Request[PretrainSettings]) -> None:
+    """Weights go by position, so remembered ones would pass to other sources."""
+    remembered = [f"--{name}" for name in _FLAGS if _given(getattr(run.settings, name)) and name not in run.chosen]
+    if remembered and _given(run.settings.corpus_weights) and run.new_values.keys() & {"corpus", "input_train_files"}:
+        raise UserError(f"the run's sources have changed, so give {' and '.join(remembered)} again, or as none.")
+
+
+def source_weights(run: Request[PretrainSettings]) -> SourceWeights | None:
+    """Returns None for a run that is no mixture, and for a launch that only evaluates on other text."""
+    if run.settings.mode == "eval" and run.new_values.keys() & {"corpus", "input_train_files"}:
+        return None
+    _check_changes(run)
+    known = {each["entry"]: name for name, each in run.description.get(SOURCES, {}).items()}
+    weights = read_weights(run.settings, known)
+    passed = [step for step in weights.stages if 0 < step <= run.first_step] if weights else []
+    if passed and run.new_values.keys() & _FLAGS == {"corpus_weights"}:
+        raise UserError(
+            f"changing --corpus_weights has no effect: --corpus_stages has decided since step {passed[-1]:,}. "
+            "Change that stage, or pass --corpus_stages none."
+        )
+    return weights

@@ -1,21 +1,17 @@
 """What a run's weights have seen: in its earlier launches, or in the run that they came from."""
 
-import os
-import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from mtf_bert.data.seen import SeenTexts
 from mtf_bert.run_setup.earlier import from_json
 from mtf_bert.run_setup.request import Request
-from mtf_bert.storage import files, run_folder
 from mtf_bert.storage.run_folder import RunFolder
 from mtf_bert.weights.source import Source
 
 BY_CONTENT, BY_POSITION = "content", "position"
 _JOBS_WITH_LABELS = {"finetuning", "distillation"}
-_CHECKPOINT = re.compile(rf"({run_folder.CHECKPOINT_STEM}|{run_folder.BEST_STEM})-\d+")
 
 
 @dataclass(frozen=True)
@@ -25,17 +21,18 @@ class Lineage:
     folder: RunFolder | None = None
     description: Mapping[str, Any] = field(default_factory=dict)
     is_resumed: bool = False
+    also_trained: Sequence[str] = ()
+    """Files of the digests of what a teacher was trained on."""
 
     @classmethod
     def of(cls, run: Request[Any], source: Source | None) -> "Lineage":
         if run.saved_step:
             return cls(run.folder, run.description, True)
-        path, name = os.path.split(source.name if source else "")
-        if not (_CHECKPOINT.fullmatch(name) and files.exists(files.join(path, run_folder.DESCRIPTION))):
+        if not (source and (folder := RunFolder.of_checkpoint(source.name))):
             return cls()
-        description = RunFolder(path).description() or {}
+        description = folder.description() or {}
         jobs = {description.get("task"), run.job}
-        return cls(RunFolder(path), description) if jobs == {run.job} or jobs <= _JOBS_WITH_LABELS else cls()
+        return cls(folder, description) if jobs == {run.job} or jobs <= _JOBS_WITH_LABELS else cls()
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -47,7 +44,9 @@ class Lineage:
         return self.folder is not None and self.description.get("split") != BY_CONTENT
 
     def seen(self) -> SeenTexts:
-        return SeenTexts.of(self.folder) if self.folder else SeenTexts()
+        return SeenTexts.joined(
+            [SeenTexts.of(self.folder) if self.folder else SeenTexts(), SeenTexts(self.also_trained)]
+        )
 
     def pass_on(self, folder: RunFolder) -> None:
         """Starts a new run's record of texts, with those that its first weights were trained on."""

@@ -42,9 +42,9 @@ class RunResult:
     """Rank of the process. Only process 0 writes files and gets the `predictions`."""
     comparison: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
     """After distillation, the scores, sizes and speeds of the `teacher` and of the `student`."""
-    history: Sequence[Mapping[str, Any]] = field(default=(), repr=False)
+    history: Sequence[Mapping[str, Any]] = field(default_factory=list, repr=False)
     """The lines of the run's `metrics.jsonl`, from all its launches."""
-    evaluations: Sequence[Mapping[str, Any]] = field(default=(), repr=False)
+    evaluations: Sequence[Mapping[str, Any]] = field(default_factory=list, repr=False)
     """The lines of its `evaluations.jsonl`."""
 
 

@@ -16,6 +16,7 @@ from mtf_bert.run_setup import resuming
 from mtf_bert.run_setup.request import Request, S
 from mtf_bert.run_setup.resolution import Model
 from mtf_bert.storage import checkpoints, files, logs, run_folder
+from mtf_bert.storage.run_folder import RunFolder
 from mtf_bert.tokenization.vocabulary import Vocabulary
 from mtf_bert.tokenization.vocabulary_files import TOKENIZER, read_tokens, stored_form
 from mtf_bert.weights import adapters
@@ -103,6 +104,8 @@ class RunPlan(Request[S]):
             more["thresholds"] = fitted
         if source and source.commit:
             more["source"] = {"name": source.name, "commit": source.commit}
+        elif source and (earlier := RunFolder.of_checkpoint(source.name)):
+            more |= {key: value for key, value in (earlier.description() or {}).items() if key == "source"}
         if self.saved_step:
             more |= {key: self.description[key] for key in ("source", "lora") if key in self.description}
         elif self.lora and source and source.adapter:

@@ -1,6 +1,7 @@
 """A model's scores on a data set, with their intervals, and their differences from another model's."""
 
 import functools
+import zlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ import numpy as np
 from mtf_bert.messages import UserError
 from mtf_bert.tasks.problem import Problem
 from mtf_bert.tasks.unit_scores import UnitScores
+from mtf_bert.text.memory import InMemory
 
 SAMPLES, SEED, LEVEL = 1000, 0, 0.95
 FEWEST_UNITS = 10
@@ -29,6 +31,13 @@ class Difference(NamedTuple):
     """Whether that interval leaves out 0, and the difference shows in four decimals. None if there is no interval."""
 
 
+def _name_of(data: str) -> str:
+    """All rows in memory have one name, so a checksum tells them apart."""
+    if not isinstance(data, InMemory):
+        return data
+    return f"{data} ({zlib.crc32(ascii([sorted(row.cells.items()) for row in data.rows]).encode()):08x})"
+
+
 @dataclass(frozen=True)
 class Scored:
     """What was scored, as far as two models' scores must agree in it to be compared."""
@@ -40,7 +49,7 @@ class Scored:
 
     @classmethod
     def of(cls, problem: Problem) -> "Scored":
-        data, head = "; ".join(problem.data_names.evaluations.values()), problem.head
+        data, head = "; ".join(map(_name_of, problem.data_names.evaluations.values())), problem.head
         if not (head and head.kind == "classification" and len(head.labels) == 2):
             return cls(data, head.kind if head else "")
         return cls(data, head.kind, [each.label for own in problem.evaluations.values() for each in own])
@@ -74,7 +83,7 @@ class Evaluation(dict[str, float]):
         self.count = sum(each.count for each in sets.values())
 
     @functools.cached_property
-    def samples(self) -> Mapping[str, np.ndarray]:
+    def _samples(self) -> Mapping[str, np.ndarray]:
         """Each metric on each sample. The draws depend only on the count of units, so all models share them."""
         samples: dict[str, np.ndarray] = defaultdict(lambda: np.full(SAMPLES, np.nan))
         for prefix, scores in self.sets.items():
@@ -86,7 +95,7 @@ class Evaluation(dict[str, float]):
 
     def intervals(self) -> dict[str, tuple[float, float]]:
         """Returns the 95% interval of each metric that has one, from a seeded bootstrap."""
-        return {name: interval for name in self if (interval := _interval(self.samples[name]))}
+        return {name: interval for name in self if (interval := _interval(self._samples[name]))}
 
     def differences(self, baseline: "Evaluation") -> dict[str, Difference]:
         """Compares each metric with another model's on the same data, by a paired bootstrap."""
@@ -99,7 +108,8 @@ class Evaluation(dict[str, float]):
         for name in filter(baseline.__contains__, self):
             if "eval_loss" in name and self.scored.head_kind != baseline.scored.head_kind:
                 continue  # each kind of head has a loss of its own
-            value, interval = self[name] - baseline[name], _interval(self.samples[name] - baseline.samples[name])
+            value = self[name] - baseline[name]
+            interval = _interval(self._samples[name] - baseline._samples[name])  # noqa: SLF001
             is_real = interval and not interval[0] <= 0 <= interval[1] and abs(value) >= _SMALLEST_DIFFERENCE
             found[name] = Difference(value, interval, is_real)
         return found

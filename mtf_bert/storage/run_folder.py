@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import os
 import re
 import time
 from collections.abc import Collection, Iterator, Mapping
@@ -67,6 +68,13 @@ class RunFolder:
             number += 1
             name = f"mtf-bert-run-{number}"
         return cls(files.absolute(name))
+
+    @classmethod
+    def of_checkpoint(cls, prefix: str) -> "RunFolder | None":
+        """Returns the run that a source's name lies in, if it is a run's checkpoint."""
+        path, name = os.path.split(prefix)
+        is_checkpoint = re.fullmatch(rf"({CHECKPOINT_STEM}|{BEST_STEM})-\d+", name)
+        return cls(path) if is_checkpoint and files.exists(files.join(path, DESCRIPTION)) else None
 
     def file(self, name: str) -> str:
         return files.join(self.path, name)

@@ -74,6 +74,10 @@ def balanced_weights(problem: Problem) -> np.ndarray | None:
     """
     assert problem.head
     kind, labels, train = problem.head.kind, problem.head.labels, problem.train
+    if kind in ("classification", "multilabel"):  # a student's examples may have no labels
+        train = [each for each in train if each.label is not None]
+    if not train:
+        return None
     if kind == "classification":
         return balanced(np.bincount([each.label for each in train], minlength=len(labels)))
     if kind == "tagging":

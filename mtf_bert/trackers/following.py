@@ -7,6 +7,7 @@ step twice, and a tracker that was down misses none.
 import contextlib
 import importlib
 import importlib.util
+import math
 import queue
 import threading
 from collections.abc import Callable, Iterator
@@ -43,7 +44,7 @@ class Sender:
         self._last_steps: dict[str, int] = {}
         self._ended, self._is_complete = threading.Event(), False
         self._error: BaseException | None = None
-        self._fault = ""
+        self._fault, self._is_training = "", False
         self._thread = threading.Thread(target=self._keep_sending, name=f"mtf-bert to {name}", daemon=True)
 
     @property
@@ -51,7 +52,8 @@ class Sender:
         return self._thread.ident is not None
 
     def __call__(self, entry: dict[str, Any]) -> bool:
-        self._arriving.put(Line.of(EVAL if "evaluated_on" in entry else TRAIN, entry))
+        self._arriving.put(line := Line.of(EVAL if "evaluated_on" in entry else TRAIN, entry))
+        self._is_training |= line.kind == TRAIN
         if not self.has_started:  # only now does the folder describe the run
             self._thread.start()
         return False
@@ -59,8 +61,11 @@ class Sender:
     def _connect(self) -> Tracker:
         tracker = CLASSES[self._name]()(TrackedRun.of(self._folder, self._first_step))
         self._last_steps = tracker.last_steps()
+        # Until training starts, the logs may still end with steps that an earlier launch never saved.
+        last_own_step = math.inf if self._is_training else self._first_step
         for kind, name in _LOGS.items():
-            self._unsent += [Line.of(kind, entry) for entry in logs.entries(self._folder.file(name))]
+            lines = (Line.of(kind, entry) for entry in logs.entries(self._folder.file(name)))
+            self._unsent += [line for line in lines if line.step <= last_own_step]
         return tracker
 
     def _send(self) -> Tracker:

@@ -66,8 +66,7 @@ def for_lora(source: Source, lora: Lora) -> Source:
     if source.adapter:
         name, own, whole = source.adapter.base_name, _continued(source, source.adapter, lora), source.adapter.base()
     else:
-        name = f"{source.name.partition('@')[0]}@{source.commit}" if source.commit else source.name
-        own, whole = {}, source.tensors()
+        name, own, whole = source.pinned_name, {}, source.tensors()
     pooler = {name for name, each in weights.items() if each.place.part is Part.POOLER}
     lora = replace(lora, freezes_pooler=pooler <= whole.keys() - own.keys())
     base = {name: whole[name] for name, each in weights.items() if lora.freezes(each) and name in whole}

@@ -80,6 +80,11 @@ class Source:
     adapter: Adapter | None = None
     """Its `tensors` have the adapter merged in, unless a run is to go on training it."""
 
+    @property
+    def pinned_name(self) -> str:
+        """Its name, with the commit if it came from the hub."""
+        return f"{self.name.partition('@')[0]}@{self.commit}" if self.commit else self.name
+
     def required_embedder(self) -> Embedder:
         """Returns its own way of embedding, or else the mean. In a causal model only the last token sees all."""
         if self.embedder_fault:

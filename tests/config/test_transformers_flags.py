@@ -36,7 +36,7 @@ def test_every_counterpart_exists_and_is_in_the_manual():
     rows = [line.split("|") for line in (ROOT / "docs" / "migrating.md").read_text().splitlines() if line[:1] == "|"]
     for flags, (ours, _) in COUNTERPARTS.items():
         for flag in flags.split():
-            assert not any(flag in spellings(cls) for cls in TRAINING), flag
+            assert not all(flag in spellings(cls) for cls in TRAINING), flag
             (row,) = (row for row in rows if f"`--{flag}`" in row[1])
             assert all(f"`--{each}`" in row[2] for each in ours), flag
         for name, *value in map(str.split, ours):

@@ -10,7 +10,7 @@ from mtf_bert import UserError
 from mtf_bert.config.declare import make_settings
 from mtf_bert.config.pretraining import PretrainSettings
 from mtf_bert.data.mixture import Mixture, Stage, continued
-from mtf_bert.pretraining.source_weights import source_names, source_weights
+from mtf_bert.pretraining.source_weights import read_weights, source_names
 
 weights = st.lists(st.floats(0.01, 100), min_size=1, max_size=5).map(lambda x: dict(zip("abcde", x, strict=False)))
 
@@ -32,6 +32,12 @@ def test_positions_are_those_of_reading_every_row(first, second, change, row):
     assert Counter(Mixture(dict.fromkeys("abcde"), stages).positions(row)) == Counter(read[:row])
 
 
+def test_skipped_batches_are_those_that_were_read():
+    first, second = Stage.of(0, 0, {"a": 1}), Stage.of(3, 24, {"b": 1})
+    stages = continued([first, second], [Stage.of(3, 48, {"b": 1})])
+    assert Mixture(dict.fromkeys("ab"), stages).positions(48) == {"a": 24, "b": 24}
+
+
 def test_a_resume_starts_a_stage_only_for_other_weights():
     first, later = Stage.of(0, 0, {"a": 7, "b": 3}), Stage.of(9, 72, {"a": 1, "b": 0})
     same, other = Stage.of(5, 40, {"a": 70, "b": 30}), Stage.of(5, 40, {"a": 1, "b": 1})
@@ -40,19 +46,24 @@ def test_a_resume_starts_a_stage_only_for_other_weights():
     assert continued([first, later], [Stage.of(12, 96, {"a": 2, "b": 0})]) == [first, later]
 
 
-@given(st.lists(st.text("ab/._*é", max_size=8), min_size=1, max_size=6, unique=True))
+@given(st.lists(st.text("ab/._2*é", max_size=8), min_size=1, max_size=6, unique=True))
 def test_sources_get_plain_names_of_their_own(entries):
-    names = source_names(entries)
+    names = source_names(entries, {})
     assert len(set(names)) == len(entries) and all(f"x_{name}".isidentifier() for name in names)
 
 
 def test_a_source_is_named_by_the_end_of_its_path():
     entries = ["/d/books/*.txt", "/d/web.jsonl.gz", "/d/en/train.txt", "/d/de/train.txt"]
-    assert source_names(entries) == ["books", "web", "en_train", "de_train"]
+    assert source_names(entries, {}) == ["books", "web", "en_train", "de_train"]
+    assert source_names(["/new/web.txt", "/d/wiki.en.txt", "/d/web.txt"], {"/d/web.txt": "web"}) == [
+        "new_web",
+        "wiki_en",
+        "web",
+    ]
 
 
 def parsed(**given):
-    return source_weights(make_settings(PretrainSettings, {"corpus": "a,b"} | given))
+    return read_weights(make_settings(PretrainSettings, {"corpus": "a,b"} | given), {})
 
 
 @pytest.mark.parametrize("stages", ["8000=20/80", "8_000 = 2 / 8", {8000: [20, 80]}, ["8000=20%/80%"]])

@@ -1,6 +1,7 @@
 """Following a run from Python: callbacks, the history, a scorer, and columns as data."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -73,3 +74,9 @@ def test_a_mapping_that_is_no_table_is_refused(data, message):
 def test_a_callback_stops_all_processes(inputs):
     mesh = {"platform": "cpu", "process_count": 2, "mesh_shape": "all:2", "layout": "batch:all"}
     assert 2 <= pretrain(**inputs, **mesh, callbacks=[lambda line: line["step"] == 2]).step < 6
+
+
+def test_a_finished_run_takes_another_function_as_scorer(one_device):
+    shutil.copytree(one_device.output_dir, "run")
+    assert "one" in pretrain(output_dir="run", scorer=lambda rows: {"one": 1}).metrics
+    assert "two" in pretrain(output_dir="run", scorer=lambda rows: {"two": 2}).metrics

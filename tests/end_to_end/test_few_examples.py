@@ -83,6 +83,11 @@ def test_the_usual_head_is_kept_if_asked_or_for_many_examples(embedder, monkeypa
         finetune(**settings, from_vectors=True, long_texts="windows")
 
 
+def test_a_head_over_vectors_does_not_pass_for_the_usual_one(run):
+    with pytest.raises(UserError, match="can't change the head that the source already has"):
+        few_shot(run.output_dir, from_vectors=False)
+
+
 def test_several_labels_and_class_weights_count():
     vectors = np.random.default_rng(0).normal(size=(40, 5))
     present = np.column_stack([vectors[:, 0] > 0, vectors[:, 1] > 0.8, np.zeros(40, bool)])

@@ -111,6 +111,7 @@ def test_it_resumes_exactly_without_its_flags(run):
 
 
 @needs_jax
+@pytest.mark.slow
 def test_two_processes_give_the_same_losses_and_call_back_in_the_callers(mixed, run):
     seen, mesh = [], {"platform": "cpu", "process_count": 2, "mesh_shape": "all:2", "layout": "batch:all"}
     two = pretrain(**mixed, **mesh, callbacks=[seen.append], scorer=lambda rows: {"rows": len(rows)})
@@ -166,3 +167,28 @@ def test_a_file_in_two_sources_is_refused(mixed):
     with pytest.raises(UserError, match=r"books\.txt is in both"):
         pretrain(**mixed | {"corpus": "all,all/books.txt"}, output_dir="run")
     assert not Path("run").exists()
+
+
+def test_remembered_weights_never_pass_to_other_sources(mixed, run):
+    with pytest.raises(UserError, match="give --corpus_weights again"):
+        pretrain(output_dir=copy_as_of_step_3(run, "run"), corpus=mixed["corpus"][::-1])
+
+
+def test_a_refused_launch_leaves_the_records_as_they_were(run, monkeypatch):
+    before = rows_read(monkeypatch, 5, output_dir=copy_as_of_step_3(run, "run"))
+    with pytest.raises(UserError, match="needs data to evaluate on"):
+        pretrain(output_dir="run", held_out_fraction=0, mode="train_and_eval")
+    assert np.array_equal(rows_read(monkeypatch, 5, output_dir="run"), before)
+    assert sorted(path.name for path in Path("run/records/mixture").iterdir()) == ["books", "notes"]
+
+
+def test_a_run_from_before_the_record_of_texts_becomes_a_mixture_and_resumes(mixed, monkeypatch):
+    pretrain(
+        **mixed | {"corpus": mixed["corpus"][0], "corpus_weights": None, "num_train_steps": 3},
+        mode="train",
+        output_dir="run",
+    )
+    path = Path("run/run.json")
+    path.write_text(path.read_text().replace('"split": "content"', '"split": "position"'))
+    first = rows_read(monkeypatch, 5, **mixed, output_dir="run")
+    assert np.array_equal(rows_read(monkeypatch, 5, **mixed, output_dir="run"), first)

@@ -127,7 +127,7 @@ def test_a_second_launch_writes_and_compiles_nothing_and_repeats_bit_for_bit(inp
 def test_a_second_launch_in_a_session_builds_nothing_and_repeats_bit_for_bit(inputs, monkeypatch):
     settings = inputs | {"mesh_shape": "b:2,m:2"}
     first = pretrain(**settings)
-    monkeypatch.setattr(session_step, "SessionStep", None)
+    monkeypatch.setattr(session_step, "TrainingStep", None)
     second = pretrain(**settings)
     assert_equal((saved(first), first.metrics), (saved(second), second.metrics))
     with pytest.raises(TypeError, match="NoneType"):

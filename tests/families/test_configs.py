@@ -3,11 +3,14 @@
 import pytest
 
 from mtf_bert import BertConfig, UserError
+from mtf_bert.config.heads import Head
 from mtf_bert.families.registry import config_of, read_config
 from mtf_bert.weights.finding import open_source
-from tests.support.models import MODERN, change_json, write_model
+from tests.support.models import MODERN, add_modules, change_json, write_model
 
 GLOBAL, LOCAL = "full_attention", "sliding_attention"
+RELEASED_DEBERTA = {"relative_attention": True, "share_att_key": True, "position_biased_input": False}
+RELEASED_DEBERTA |= {"norm_rel_ebd": "layer_norm", "pos_att_type": "p2c|c2p", "position_buckets": 256}
 
 
 def read(model_type, **keys):
@@ -46,6 +49,9 @@ def test_modernberts_spellings(keys, changes):
         ("modernbert", {"rope_scaling": {"rope_type": "yarn"}}, "this ModernBERT scales"),
         ("modernbert", {"classifier_activation": "mish"}, "classifier_activation must be one of"),
         ("modernbert", {"attention_dropout": "n/a"}, "attention_dropout must be a number"),
+        ("qwen3", {"rope_scaling": {"rope_type": "yarn"}}, "its rotary positions are scaled by yarn, with no factor"),
+        ("qwen3", {"attention_bias": True}, "the config: attention_bias is True.* needs a new layer"),
+        ("deberta-v2", RELEASED_DEBERTA | {"conv_groups": 2}, "the config: conv_groups is 2"),
         ("distilbert", {"n_layers": 0}, "n_layers must be at least 1"),
         ("roberta", {"pad_token_id": -1}, "pad_token_id must be at least 0"),
         ("roberta", {"max_position_embeddings": 0}, "max_position_embeddings must be above 2"),
@@ -69,3 +75,19 @@ def test_a_config_with_fewer_layers_than_the_weights(changes):
     change_json("face/config.json", num_hidden_layers=2)
     with pytest.raises(UserError, match=r"holds .*layers?\.2\..*only 2 layers"):
         open_source("face")
+
+
+def test_activations_beside_the_blocks_are_read_as_transformers_has_them():
+    assert read("deberta-v2", **RELEASED_DEBERTA, pooler_hidden_act="gelu_new").pooler_activation == "gelu_tanh"
+    assert read("gte", hidden_act="relu").transform_activation == "gelu"
+
+
+def test_no_path_in_a_config_is_carried_into_a_converted_model():
+    change_json(f"{write_model('model')}/config.json", name_or_path="mine/m", cache_dir="/home/me", top_k=3)
+    carried = open_source("model").carried_keys
+    assert carried["top_k"] == 3 and not carried.keys() & {"name_or_path", "cache_dir"}
+
+
+def test_an_embedder_that_names_a_tagger_of_one_label_is_an_embedder():
+    source = open_source(add_modules(write_model("model", {"sparse": Head("tagging", ("LABEL_0",))}), "Pooling"))
+    assert source.embedder and not source.heads

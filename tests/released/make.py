@@ -68,6 +68,7 @@ def write_inputs():
 
     write("stories.conll", map(story, range(6)))
     write("pairs.csv", ["anchor,positive", *(f"{each[0]},{' '.join(each)}" for each in sentences(8))])
+    write("notes.txt", (" ".join(each) + "?" for each in sentences(30)), "\n\n")
     for name in ("topic.csv", "entities.conll", "answers.json"):
         write(Path(name).with_suffix(".yaml"), [f"train_file: {name}"])
 
@@ -96,11 +97,23 @@ def train():
     mtf_bert.finetune(bert_config_file="config.json", output_dir="embedding", **pairs, **TRAINING)
     flags = "--corpus corpus.txt --vocab_file bpe.json --output_dir bpe_records --max_seq_length 16"
     assert command(["build_pretraining_dataset", *flags.split()]) == 0
+    mixture = {
+        "corpus": "corpus.txt,notes.txt",
+        "corpus_weights": "2,1",
+        "corpus_stages": "5=0/1",
+        "max_seq_length": 16,
+    }
+    mtf_bert.pretrain(init_checkpoint="pretraining", output_dir="mixture", held_out_fraction=0.2, **mixture, **TRAINING)
+    topic = {"train_file": "topic.csv", **TRAINING}
+    mtf_bert.finetune(init_checkpoint="google", lora_rank=2, output_dir="lora", **topic)
+    assert command(["convert", "lora", "peft", "--to", "peft"]) == 0
+    mtf_bert.distill("google", init_checkpoint="pretraining", output_dir="student", **topic)
+    mtf_bert.finetune(init_checkpoint="embedding", output_dir="from_vectors", **topic)
 
 
 def keep(folder):
     """Paths in the descriptions become relative, which is the only change to what the product wrote."""
-    shutil.copytree(".", folder, ignore=shutil.ignore_patterns("events.*", "curves.png", "config.json"))
+    shutil.copytree(".", folder, ignore=shutil.ignore_patterns("events.*", "*.png"))
     for path in [*folder.glob("*/*.json*"), *folder.glob("*/checkpoint")]:
         path.write_text(path.read_text().replace(f"{Path.cwd()}/", ""))
 
@@ -116,7 +129,12 @@ def observe():
         found["clusters"] = model.predict(read_coref("stories.conll"), cluster_ranking=True)
     with mtf_bert.load("embedding") as model:
         found["embeddings"] = model.embed(INPUTS["topic"], prompt_name="query").tolist()
-    for name, job in (("pretraining", mtf_bert.pretrain), ("finetuning", mtf_bert.finetune)):
+    found["topics"] = {}
+    for name in ("lora", "peft", "student", "from_vectors"):
+        with mtf_bert.load(name) as model:
+            found["topics"][name] = model.predict(INPUTS["topic"])
+    jobs = {"mixture": mtf_bert.pretrain, "lora": mtf_bert.finetune, "student": mtf_bert.distill}
+    for name, job in (jobs | {"pretraining": mtf_bert.pretrain, "finetuning": mtf_bert.finetune}).items():
         metrics = dict(job(output_dir=name, num_train_steps=8).metrics)
         lines = Path(name, "metrics.jsonl").read_text().splitlines()
         found[name] = {"losses": [json.loads(line)["loss"] for line in lines], "metrics": metrics}

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from numpy.testing import assert_allclose
 
-from mtf_bert import UserError, finetune, load, pretrain
+from mtf_bert import UserError, distill, finetune, load, pretrain
 from mtf_bert.cli.main import mtf_bert
 from mtf_bert.data.manifest import RecordFolder
 from mtf_bert.data.tfrecord import read_examples
@@ -97,6 +97,14 @@ def test_a_tokenizer_and_a_pooling_come_back(expected):
     )
 
 
+def test_adapters_students_and_heads_over_vectors_predict_as_they_did(expected):
+    if "topics" not in expected:
+        pytest.skip("this release had none")
+    for name, then in expected["topics"].items():
+        with load(name) as model:
+            assert model.predict(expected["inputs"]["topic"]) == close_to(then)
+
+
 @pytest.mark.slow
 def test_a_cluster_ranker_links_as_it_did(expected):
     if "clusters" not in expected:
@@ -107,9 +115,20 @@ def test_a_cluster_ranker_links_as_it_did(expected):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "job"), [("pretraining", pretrain), ("finetuning", finetune)])
+@pytest.mark.parametrize(
+    ("name", "job"),
+    [
+        ("pretraining", pretrain),
+        ("finetuning", finetune),
+        ("mixture", pretrain),
+        ("lora", finetune),
+        ("student", distill),
+    ],
+)
 @pytest.mark.parametrize("where", [{}, pytest.param({"platform": "cpu", "process_count": 2}, marks=needs_jax)], ids=str)
 def test_a_run_resumes_as_it_did(expected, name, job, where):
+    if name not in expected:
+        pytest.skip("this release had no such run")
     losses, metrics = expected[name]["losses"], expected[name]["metrics"]
     run = job(output_dir=name, num_train_steps=len(losses), **where)
     assert_allclose(logged(run), losses, atol=1e-4, rtol=0)

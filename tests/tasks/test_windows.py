@@ -60,7 +60,7 @@ def test_every_word_gets_its_own_tag_back(tagged):
     sentence, task = Sentence(*zip(*tagged, strict=True)), Tagging("t", Head("tagging", ("O", "X")), AnswerSettings())
     rows = task.encode(sentence, Tokenizer(VOCABULARY, 7))
     tags = np.array([np.pad(row["tags"], (0, 7 - len(row["tags"]))) for row in rows])
-    assert task.decode(sentence, rows, {"tags": tags})["tags"] == list(sentence.tags)
+    assert task.decode(sentence, rows, {"tags": tags, "scores": np.ones(tags.shape)})["tags"] == list(sentence.tags)
 
 
 @pytest.mark.parametrize("length", [10, 11])

@@ -55,7 +55,7 @@ def test_tags_answers_and_prompts_lie_on_their_tokens(vocabulary):
     tagger = Tagging("tags", Head("tagging", ("O", "B-pet")), TaskSettings())
     (row,) = tagger.encode(Sentence(("cat", "sat"), ("B-pet", "O")), tokenizer)
     assert row["input_ids"][row["tags"].index(1)] == cat and list(row["_words"].values()) == [0, 1]
-    outputs = {"tags": np.array([row["tags"]])}
+    outputs = {"tags": np.array([row["tags"]]), "scores": np.ones((1, len(row["tags"])))}
     assert tagger.decode(Sentence(("cat", "sat"), ()), [row], outputs)["tags"] == ["B-pet", "O"]
 
     reader = Squad("answers", Head("squad", ("start", "end")), AnswerSettings())

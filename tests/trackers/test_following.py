@@ -1,10 +1,12 @@
 """What a tracker is sent, and when, with a stand-in that can be down."""
 
 import threading
+from types import SimpleNamespace
 
 import pytest
 
 from mtf_bert import UserError, pretrain
+from mtf_bert.storage.run_folder import RunFolder
 from mtf_bert.trackers import following
 from mtf_bert.trackers.tracker import Tracker
 from tests.support.samples import copy_as_of_step_3
@@ -85,3 +87,11 @@ def test_a_missing_library_is_named_first(inputs, monkeypatch):
     monkeypatch.setattr(following, "is_installed", lambda name: False)
     with pytest.raises(UserError, match=r"needs the extra `wandb`: pip install '\.\[wandb\]'"):
         pretrain(**inputs, report_to="wandb")
+
+
+def test_steps_that_were_never_saved_are_not_sent(one_device, tracker):
+    folder = RunFolder(copy_as_of_step_3(one_device, "run"))
+    sender = following.Sender("mlflow", SimpleNamespace(folder=folder, first_step=3))
+    sender({"step": 3, "loss": 1.0, "evaluated_on": {}})
+    sender.close(None)
+    assert list(map(steps, tracker.runs.values())) == [[("train", 1), ("train", 2), ("eval", 3), ("train", 3)]]

@@ -28,6 +28,7 @@ TABLE, BIAS = "bert.embeddings.word_embeddings.weight", "bert.pooler.dense.bias"
 VALUES = np.arange(24, dtype=np.float32).reshape(6, 4)
 IDS = {token: number for number, token in enumerate([*SPECIAL_TOKENS, "a"])}
 REVISIONS = {"v2": ("second", "b" * 40), "refs/pr/3": ("converted", "c" * 40)}
+REVISIONS |= {commit: (folder, commit) for folder, commit in REVISIONS.values()}
 
 
 def write(name, value):

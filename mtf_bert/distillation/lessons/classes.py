@@ -131,6 +131,8 @@ class ClassLesson(Lesson):
             check_pairs(problem.train, self._head)
         if problem.train and not is_resumed:
             head = replace(head, is_pair=problem.train[0].pair is not None)
+            if self.teacher and not problem.settings.decision_threshold:  # it learns the same probabilities
+                head = replace(head, threshold=self.teacher.head.threshold)
         check_pairs(problem.train, head)
         if not self.teacher and (lacking := [x.place for x in problem.train if x.place not in self._known]):
             raise UserError(f"{lacking[0]} has no teacher's score. Give it one, or give a TEACHER to score such rows.")

@@ -13,6 +13,7 @@ from mtf_bert.distillation.teacher import Teacher
 from mtf_bert.graph.task import Outputs
 from mtf_bert.messages import UserError, quote, say
 from mtf_bert.run_setup.resolution import Model
+from mtf_bert.serving.label_order import LabelOrder
 from mtf_bert.tasks.head_task import HeadTask
 from mtf_bert.tasks.inspection import HeadLogits
 from mtf_bert.tasks.kind import TaskKind
@@ -68,6 +69,8 @@ class Lesson(TaskKind):
         self.has_labels = False
         self.held_out: Sequence[Any] = ()
         """Held-out examples without labels, which can only show how far the two models agree."""
+        self.label_order: LabelOrder | None = None
+        """Checks labels that were matched to the teacher's outputs by position, as `evaluate` does."""
 
     # Reading
 
@@ -114,6 +117,10 @@ class Lesson(TaskKind):
         elif unlabelled:
             say(f"{paths.train['']} has no labels, so the student learns from the teacher alone.")
         self.has_labels = bool(labelled)
+        given = {name.casefold() for name in self.kind.evaluation.labels_in(labelled)} if head.labels[1:] else set()
+        if self.teacher and not given <= (own := {name.casefold() for name in head.labels}):
+            is_guess = not (problem.settings.labels or given <= {name.removeprefix("label_") for name in own})
+            self.label_order = LabelOrder(self.teacher.source.name, head, is_guess)
         problem = replace(problem, head=head, train=labelled, evaluations=evaluations)
         problem = self.kind.training.prepare(problem, head, paths, is_resumed)
         return replace(problem, train=[*problem.train, *self.prepared(unlabelled)])

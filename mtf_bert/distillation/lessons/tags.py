@@ -71,7 +71,7 @@ class TagLesson(Lesson):
         best: dict[int, tuple[int, np.ndarray]] = {}
         for row, logits in zip(teacher_rows, outputs, strict=True):
             for place, word in row["_words"].items():
-                if (context := min(place, len(logits) - 1 - place)) > best.get(word, (0,))[0]:
+                if (context := min(place, len(logits) - 1 - place)) > best.get(word, (-1,))[0]:
                     best[word] = context, logits[place]
         targets = [np.zeros((len(row["input_ids"]), outputs[0].shape[1]), np.float32) for row in rows]
         for row, target in zip(rows, targets, strict=True):

@@ -66,7 +66,11 @@ class VectorLesson(Lesson):
         return student
 
     def prepared(self, unlabelled: Sequence[LabelledText]) -> Sequence[SearchText]:
-        return [SearchText(each.text) for each in unlabelled]
+        """A text is learned under each prompt that the flags give, since its role is unknown."""
+        settings = self.launch_settings
+        if not (settings.query_prompt or settings.document_prompt):
+            return [SearchText(each.text) for each in unlabelled]
+        return [SearchText(each.text, role) for each in unlabelled for role in ("query", "document")]
 
     def _in_teachers_space(self, own: Embedder, hidden_size: int) -> Embedder:
         assert self.teacher and self.teacher.head.embedder
@@ -90,6 +94,15 @@ class VectorLesson(Lesson):
             problem if self.has_labels else replace(problem, train=()), tokenizer
         )
         return super().with_student(cleaned if self.has_labels else replace(cleaned, train=problem.train), student)
+
+    @property
+    def teacher_head(self) -> Head:
+        """The flags' prompts go to a teacher too, unless it has its own."""
+        head, settings = super().teacher_head, self._problem.settings
+        assert head.embedder
+        asked = {"query": settings.query_prompt, "document": settings.document_prompt}
+        lacking = {role: text for role, text in asked.items() if text and not head.embedder.prompt(name=role)}
+        return replace(head, embedder=replace(head.embedder, prompts={**head.embedder.prompts, **lacking}))
 
     def output_task(self) -> HeadTask:
         return self.own_task

@@ -47,7 +47,7 @@ class Hub:
         repository, _, revision = name.partition("@")
         self._name, self._repository, self._revision = name, repository, revision or None
         self.commit: str | None = None
-        """The commit that its files came from."""
+        """The commit of its first file. The others come from there too, whatever is pushed meanwhile."""
         self._outage: BaseException | None = None
         # Without a network, each download retries for 23 seconds, and a mistyped folder looks like a hub name.
         try:
@@ -61,7 +61,7 @@ class Hub:
 
         try:
             path = huggingface_hub.hf_hub_download(
-                self._repository, name, revision=self._revision, local_files_only=bool(self._outage)
+                self._repository, name, revision=self.commit or self._revision, local_files_only=bool(self._outage)
             )
             self.commit = PurePath(path).parents[name.count("/")].name  # the cache has a folder for each commit
             return path
@@ -80,7 +80,7 @@ class Hub:
         """The hub did not give the file and the cache has no copy, which does not show that the model lacks it."""
         from huggingface_hub import try_to_load_from_cache
 
-        cached = functools.partial(try_to_load_from_cache, self._repository, revision=self._revision)
+        cached = functools.partial(try_to_load_from_cache, self._repository, revision=self.commit or self._revision)
         if _status(cause) == 404 or cached(name) is not None:
             return name != "config.json"
         # A model that was cached with only its vocab.txt opens quietly when there is no network.

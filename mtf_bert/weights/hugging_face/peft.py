@@ -154,8 +154,7 @@ def adapter_source(name: str, find: Finder, open_source: Opener) -> Source:
     length = notes.get(head_keys.TRAINED_LENGTH) or source.max_seq_length
     source = replace(source, name=name, tensors=lambda: own, max_seq_length=length, commit=None)
     source = with_sentence_model(source, open_folder(name, find), notes)
-    base_name = f"{base.name.partition('@')[0]}@{base.commit}" if base.commit else base.name
-    return with_adapter(source, lora, base_name, base.tensors)
+    return with_adapter(source, lora, base.pinned_name, base.tensors)
 
 
 def _joined_adapter(own: Tensors, kernels: list[str], width: int) -> tuple[np.ndarray, np.ndarray]:
@@ -183,7 +182,12 @@ def _whole_tensors(source: Source, family: Family, heads: Mapping[str, Head]) ->
         is_read = theirs and (reads_pooler or not name.startswith(POOLER))
         if theirs and is_read and (name in own or not theirs.startswith(family.prefix)):
             kept[name] = each
-    return naming.to_theirs(kept, weight_records(source.config, heads))
+    theirs = naming.to_theirs(kept, weight_records(source.config, heads))
+    for name, head in heads.items():
+        if head.kind == "tagging" and (kernel := naming.their_name(f"{head_scope(name)}/kernel")):
+            zeros = np.zeros(len(head.labels), np.float32)  # PEFT's tagger has a bias, even where Llama's had none
+            theirs.setdefault(kernel.removesuffix("weight") + "bias", Stored(zeros.shape, zeros.copy))
+    return theirs
 
 
 def write_adapter(source: Source, folder: str) -> list[str]:
@@ -209,6 +213,8 @@ def write_adapter(source: Source, folder: str) -> list[str]:
     repository, _, commit = (base_name, "", "") if is_local else base_name.partition("@")
     if is_local and not files.exists(files.join(base_name, "config.json")):
         warn(f"PEFT can't open the base, {base_name}. Convert it --to huggingface, and name that in {CONFIG}.")
+    elif is_local:
+        warn(f"{CONFIG} names your folder {base_name}. Before you publish it, write the base's name on the hub there.")
     other_ranks = {module: rank for module, rank in ranks.items() if rank != lora.rank}
     keys = {
         "peft_type": "LORA",

@@ -78,6 +78,10 @@ def _with_embedder(source: Source, folder: SentenceFolder) -> Source:
     settings, modules = folder.settings, folder.modules[1:]
     if settings.task != STATES:
         raise UserError(f"{source.name} has the transformer_task {settings.task}, which gives no vectors.")
+    # GTE's embedders name a tagger with one label, which is for sparse vectors, and would be exported in their place.
+    source = replace(
+        source, heads={x: head for x, head in source.heads.items() if head.kind != "tagging" or head.labels[1:]}
+    )
     lengths = _lengths(source, settings)
     longest = max(*lengths.values(), SHORTEST)
     if source.heads:  # the head goes on reading as much as it does in `transformers`

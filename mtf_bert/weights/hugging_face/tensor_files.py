@@ -96,7 +96,7 @@ def _require_torch(name: str) -> None:
         version = "0.0"
     if tuple(map(int, version.split(".")[:2])) < (2, 6):  # before that, a pickle could get past `weights_only`
         raise UserError(
-            f"{name} has no {WEIGHTS}. Reading a {_PICKLE} needs PyTorch 2.6 or later: pip install 'mtf-bert[torch]'."
+            f"{name} has no {WEIGHTS}. Its {_PICKLE} needs PyTorch 2.6 or later: pip install '.[torch]' in the clone."
         )
 
 
@@ -104,9 +104,9 @@ def read_weights(find: Finder, name: str) -> dict[str, Stored]:
     paths, read_file = _weight_files(find, name, WEIGHTS), in_safetensors
     if not paths and isinstance(find, Hub) and (converted := find.converted()):
         paths = _weight_files(converted, name, WEIGHTS)
-    if not paths:
+    if not paths and (paths := _weight_files(find, name, _PICKLE)):
         _require_torch(name)
-        paths, read_file = _weight_files(find, name, _PICKLE), _in_pickle
+        read_file = _in_pickle
     if not paths:
         raise UserError(f"{name} has no {WEIGHTS} and no {_PICKLE}. Name the folder that holds the weights.")
     stored, listed = {}, set[str]().union(*paths.values())
