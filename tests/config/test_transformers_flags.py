@@ -33,7 +33,8 @@ def test_so_does_a_keyword():
 
 
 def test_every_counterpart_exists_and_is_in_the_manual():
-    rows = [line.split("|") for line in (ROOT / "docs" / "migrating.md").read_text().splitlines() if line[:1] == "|"]
+    section = (ROOT / "docs" / "migrating.md").read_text().split("\n## ")[1]
+    rows = [line.split("|") for line in section.splitlines() if line[:1] == "|"]
     for flags, (ours, _) in COUNTERPARTS.items():
         for flag in flags.split():
             assert not all(flag in spellings(cls) for cls in TRAINING), flag

@@ -182,12 +182,12 @@ def _whole_tensors(source: Source, family: Family, heads: Mapping[str, Head]) ->
         is_read = theirs and (reads_pooler or not name.startswith(POOLER))
         if theirs and is_read and (name in own or not theirs.startswith(family.prefix)):
             kept[name] = each
-    theirs = naming.to_theirs(kept, weight_records(source.config, heads))
+    tensors = naming.to_theirs(kept, weight_records(source.config, heads))
     for name, head in heads.items():
         if head.kind == "tagging" and (kernel := naming.their_name(f"{head_scope(name)}/kernel")):
             zeros = np.zeros(len(head.labels), np.float32)  # PEFT's tagger has a bias, even where Llama's had none
-            theirs.setdefault(kernel.removesuffix("weight") + "bias", Stored(zeros.shape, zeros.copy))
-    return theirs
+            tensors.setdefault(kernel.removesuffix("weight") + "bias", Stored(zeros.shape, zeros.copy))
+    return tensors
 
 
 def write_adapter(source: Source, folder: str) -> list[str]:
