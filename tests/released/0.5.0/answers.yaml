@@ -1,0 +1,1 @@
+train_file: answers.json

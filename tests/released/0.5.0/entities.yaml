@@ -1,0 +1,1 @@
+train_file: entities.conll
