@@ -1,7 +1,8 @@
 """A fine-tuning step of each family, in turns with `transformers`, from the same folder of random weights.
 
 Each has its released model's widths and dropout, a vocabulary of 30,000, and `--blocks` blocks. Every text fills its
-row, so packing gains nothing. PyTorch has fused AdamW and oneDNN's matmuls. With `--lora_rank`, the peer is PEFT.
+row, so packing gains nothing. PyTorch has fused AdamW, and runs with MKL's matmuls and with oneDNN's, since the CPU
+decides which is quicker. With `--lora_rank`, the peer is PEFT.
 """
 
 import argparse
@@ -14,6 +15,7 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -66,9 +68,6 @@ def pytorch(model, rows, given):
     import torch
     import transformers
 
-    from benchmarks.pytorch_step import onednn_linear
-
-    torch.nn.Linear.forward = onednn_linear
     torch.set_flush_denormal(True)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(model).train()
     if given.lora_rank:
@@ -87,6 +86,13 @@ def pytorch(model, rows, given):
     return np.diff(times)[WARM_STEPS:].tolist()
 
 
+def pytorch_with_onednn(model, rows, given):
+    from benchmarks.pytorch_step import onednn_linear
+
+    with mock.patch("torch.nn.Linear.forward", onednn_linear):
+        return pytorch(model, rows, given)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("families", nargs="*", default=list(FAMILIES)[1:])
@@ -98,15 +104,18 @@ def main():
     processes = {each: ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for each in (ours, pytorch)}
     processes[ours].submit(int).result()  # it starts without the next line's settings, which are for PyTorch
     os.environ |= dict.fromkeys(("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"), str(1 << 34))
-    print("| Family | Ours (s) | PyTorch (s) | Times as fast |", "| --- " * 4 + "|", sep="\n")
+    processes[pytorch_with_onednn] = processes[pytorch]
+    print(
+        "| Family | Ours (s) | PyTorch (s) | With oneDNN (s) | Speed, over the quicker |", "| --- " * 5 + "|", sep="\n"
+    )
     for family in given.families:
         seconds = {each: [] for each in processes}
         with tempfile.TemporaryDirectory() as folder:
             processes[pytorch].submit(write_model, family, given.blocks, folder).result()
             for contestant in [*processes] * given.turns:
                 seconds[contestant] += processes[contestant].submit(contestant, folder, rows, given).result()
-        own, theirs = map(statistics.median, seconds.values())
-        print(f"| {family} | {own:.2f} | {theirs:.2f} | {theirs / own:.2f} |", flush=True)
+        own, mkl, onednn = map(statistics.median, seconds.values())
+        print(f"| {family} | {own:.2f} | {mkl:.2f} | {onednn:.2f} | {min(mkl, onednn) / own:.2f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -12,11 +12,11 @@ from mtf_bert.config.embedder import PAST_ANY_LENGTH, SMALLEST_SQUARE
 from mtf_bert.config.positions import DistanceRows, Rotary
 from mtf_bert.config.weight_record import Dim, Weight
 from mtf_bert.export.math import Math
-from mtf_bert.plain.operations import Expert, Operations, Positions, Tensor
+from mtf_bert.plain.operations import FIRST, Expert, Operations, Positions, Tensor
 
 
 class ExportOperations(Operations):
-    """The only positions that it picks are the first token's."""
+    """It picks only the first token or the last, and attends from few tokens only if that is the first."""
 
     def __init__(self, config: BertConfig, math: Math, ids: Tensor, mask: Tensor, token_types: Tensor) -> None:
         self._config, self._math, self._ids, self._token_types = config, math, ids, token_types
@@ -118,8 +118,11 @@ class ExportOperations(Operations):
     def mixture(self, x: Tensor, logits: Tensor, expert: Expert) -> Tensor:
         return self._math.mixture(x, logits, self.mask, expert)
 
+    def is_worth_picking(self, positions: Dim) -> bool:
+        return positions == FIRST
+
     def pick(self, x: Tensor, positions: Dim) -> Tensor:
-        return self._math.slice(x, 1, 0, 1)
+        return self._math.slice(x, 1, 0, 1) if positions == FIRST else self._last(x)
 
     def pool(self, states: Tensor, ranks: Tensor, mode: str) -> Tensor:
         """Returns [batch, 1, hidden]. `ranks` has each token's place, from 1, or 0 if it is not pooled."""
@@ -138,8 +141,8 @@ class ExportOperations(Operations):
     def mean(self, x: Tensor) -> Tensor:
         return self.pool(x, self.mask, "mean")
 
-    def last(self, x: Tensor, skipped_id: int | None) -> Tensor:
-        is_token = self.mask
+    def _last(self, x: Tensor) -> Tensor:
+        is_token, skipped_id = self.mask, self._config.pooling_skips_id
         if skipped_id is not None:
             is_token *= 1.0 - self.is_zero(self._math.cast(self._ids, float) - skipped_id)
         chosen = self.is_zero(self.places - self._math.reduce("max", is_token * self.places, 1))

@@ -127,19 +127,28 @@ class BertModel:
                 layers, self._embeddings.output, mask, example_ids, attention, recompute and is_training
             )
             self._sequence = self._unpacked(stack.output)
-            if config.pooling != "first":
+            if config.pooling in ("first", "last"):
+                whole = self._one_token(pooled_tokens)
+            else:
                 is_late = config.pooling == "late" and config.has_pooler
                 states = heads.pool(layers, stack.output) if is_late else stack.output
                 whole = ops.cast(self._pool(pooled_tokens, _mean, states), dtype)
-            elif packer:
-                whole = packer.by_example(stack.output_at(packer.first_positions(mesh)))
-            else:
-                whole = stack.output_at(mtf.zeros(mesh, [batch, mtf.Dimension("first", 1)], tf.int32))
-                whole = mtf.reshape(whole, [batch, self.model_dim])
             self._pooled = heads.pool(self._layers, whole) if config.has_pooler and config.pooling != "late" else whole
 
     def _unpacked(self, states: mtf.Tensor) -> mtf.Tensor:
         return self._packer.unpack(states) if self._packer else states
+
+    def _one_token(self, is_last: mtf.Tensor) -> mtf.Tensor:
+        """Returns the state of each text's first token, or of its last. The last layers run only there."""
+        packer, batch, reads_first = self._packer, is_last.shape.dims[0], self.config.pooling == "first"
+        if packer and reads_first:
+            return packer.by_example(self._stack.output_at(packer.first_positions(self._mesh)))
+        if packer:
+            places = _place_of(packer.members(self._mesh) * packer.pack(is_last))
+            return packer.by_example(self._stack.output_at(places))
+        one = [batch, mtf.Dimension("first", 1)]
+        places = mtf.zeros(self._mesh, one, tf.int32) if reads_first else mtf.reshape(_place_of(is_last), one)
+        return mtf.reshape(self._stack.output_at(places), [batch, self.model_dim])
 
     def _pool(self, weights: mtf.Tensor, pool: Pool, states: mtf.Tensor | None = None) -> mtf.Tensor:
         """Pools packed rows as they are. Unpacked, every absent text would take a whole row of states."""
@@ -262,6 +271,13 @@ def _pooled_tokens(config: BertConfig, ids: mtf.Tensor, mask: mtf.Tensor) -> mtf
         is_token *= mtf.to_float(mtf.not_equal(mtf.to_int32(ids), config.pooling_skips_id))
     places = mtf.to_float(mtf.range(ids.mesh, seq, tf.int32))
     return mtf.to_float(mtf.equal(mtf.reduce_max(is_token * places, reduced_dim=seq), places, ids.shape))
+
+
+def _place_of(is_chosen: mtf.Tensor) -> mtf.Tensor:
+    """Returns where the one 1 stands along the last dimension."""
+    seq = is_chosen.shape.dims[-1]
+    places = mtf.to_float(mtf.range(is_chosen.mesh, seq, tf.int32))
+    return mtf.to_int32(mtf.reduce_max(is_chosen * places, reduced_dim=seq))
 
 
 def _mean(states: mtf.Tensor, is_token: mtf.Tensor) -> mtf.Tensor:

@@ -12,7 +12,7 @@ from mtf_bert.config.weight_record import Dim, Part, Place, Role, Weight
 from mtf_bert.plain.attention import attend, project_keys_values
 from mtf_bert.plain.feedforward import FEEDFORWARDS
 from mtf_bert.plain.layers import PlainLayers
-from mtf_bert.plain.operations import FIRST, Operations, Tensor
+from mtf_bert.plain.operations import FIRST, LAST, Operations, Tensor
 
 
 class PlainEncoder:
@@ -103,7 +103,7 @@ class PlainEncoder:
     def whole_text(self) -> Tensor:
         """Returns the one state that stands for each row, before any pooler."""
         if self._config.pooling == "last":
-            return self._ops.last(self.states, self._config.pooling_skips_id)
+            return self.states_at(LAST)
         return self.states_at(FIRST) if self._config.pooling == "first" else self._ops.mean(self.states)
 
     def pooler(self, x: Tensor) -> Tensor:

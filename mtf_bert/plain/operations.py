@@ -13,8 +13,8 @@ Tensor = Any
 """Has + and *. Its first two dimensions are the batch and the tokens."""
 Expert = Callable[[Tensor, int | None], Tensor]
 """Applies the expert of that number, or each expert to its own tokens."""
-FIRST = ("first", 1)
-"""Stands for the position of each row's first token."""
+FIRST, LAST = ("first", 1), ("last", 1)
+"""Stand for the positions of each row's first token, and of its last."""
 
 
 class Positions(NamedTuple):
@@ -76,10 +76,6 @@ class Operations(abc.ABC):
     @abc.abstractmethod
     def mean(self, x: Tensor) -> Tensor:
         """Averages each row's tokens into one."""
-
-    @abc.abstractmethod
-    def last(self, x: Tensor, skipped_id: int | None) -> Tensor:
-        """Picks each row's last token."""
 
     @abc.abstractmethod
     def unit(self, x: Tensor) -> Tensor:

@@ -192,9 +192,6 @@ class Trace(Operations):
     def mean(self, x: Traced) -> Traced:
         return self._add("mean", (x,), (x.dims[0], FIRST, *x.dims[2:]))
 
-    def last(self, x: Traced, skipped_id: int | None) -> Traced:
-        return self.mean(x)
-
     def blocks(
         self, blocks: Sequence[Sequence[LayerSpec]], x: Traced, run: Callable[[Traced, Sequence[LayerSpec]], Traced]
     ) -> Traced:
