@@ -10,11 +10,23 @@ from mtf_bert.compat import stablehlo, tf
 from mtf_bert.hardware.this_machine import cpu_features
 
 _FEWEST_MULTIPLICATIONS = 1 << 27  # a smaller product would not win back the graph's extra nodes
+_LEAST_WIDE_SIDE = 384
 
 
 @functools.cache
 def _has_bfloat16_instructions() -> bool:
     return any("_bf16" in feature for feature in cpu_features())
+
+
+@functools.cache
+def _has_only_avx2() -> bool:
+    return "avx2" in cpu_features() and "avx512f" not in cpu_features()
+
+
+def _eigen_sums_quicker(x: tf.Tensor, y: tf.Tensor) -> bool:
+    """Eigen shares out the long sum of a weight's gradient. With AVX2, oneDNN is a tenth quicker on wide layers."""
+    is_wide = min(x.shape.as_list() + y.shape.as_list()) >= _LEAST_WIDE_SIDE
+    return x.dtype == tf.float32 and not (is_wide and _has_only_avx2())
 
 
 def multiplies_bfloat16(device: str) -> bool:
@@ -55,7 +67,7 @@ def _quickest_einsum(equation: str, *operands: tf.Tensor) -> tf.Tensor:
     rows, columns = ("".join(each for each in letters if each not in summed) for letters in (left, right))
     with _once_all_are_ready(operands):
         (x, adj_x), (y, adj_y) = _as_matrix(x, left, rows, summed), _as_matrix(y, right, summed, columns)
-    if adj_x and x.dtype == tf.float32:  # a weight's gradient. This operation goes to Eigen, which shares long sums out
+    if adj_x and _eigen_sums_quicker(x, y):  # oneDNN does not take this operation over
         result = tf.raw_ops.BatchMatMulV3(x=x, y=y, Tout=x.dtype, adj_x=True, adj_y=adj_y)
     else:
         result = tf.matmul(x, y, transpose_a=adj_x, transpose_b=adj_y)
