@@ -123,7 +123,8 @@ def sst2(given):
         )
         for flag, own in (("train_file", train), ("eval_file", dev))
     }
-    command("distill", CLASSIFIER, output_dir=given.folder / "sst2", **files)
+    epochs = {"num_train_epochs": given.epochs} if given.epochs else {}
+    command("distill", CLASSIFIER, output_dir=given.folder / "sst2", **files, **epochs)
 
 
 def int8(given):
@@ -189,6 +190,7 @@ def main():
     parser.add_argument("data", type=Path, metavar="DATA")
     parser.add_argument("folder", type=Path, metavar="FOLDER", help="where the runs are kept")
     parser.add_argument("--examples", type=int, help="train on a seeded sample of this many")
+    parser.add_argument("--epochs", type=int, help="of sst2, in place of the default")
     parser.add_argument("--seed", type=int, default=0)
     given = parser.parse_args()
     given.folder.mkdir(parents=True, exist_ok=True)

@@ -15,6 +15,7 @@ from benchmarks.split_memory import run_and_watch
 
 RUN = "--task_name embedding --platform cpu --process_count 4 --split_weights --train_batch_size 8 --num_train_steps 3"
 RUN += " --max_seq_length 16 --log_every_steps 1 --num_accumulation_steps 1 --nopack"
+RUN += " --mesh_shape b:2,m:2 --optimizer adafactor"  # so that the four fit in 23 GB
 
 
 def write_model(folder):
