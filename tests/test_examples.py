@@ -90,7 +90,7 @@ def test_small_and_fast(capsys):
     texts, dev = write_lines("texts.txt", map(" ".join, sentences(400, 2))), write_table("dev.jsonl", 40, seed=1)
     scores = example("small_and_fast.py")("large", texts, dev, "small", learning_rate=0.003)
     assert [each["eval_accuracy"] for each in scores.values()] == [1, 1, 1]
-    sizes = [Path("small", name, "model.onnx").stat().st_size for name in scores]
+    sizes = [sum(file.stat().st_size for file in Path("small", name).glob("model.onnx*")) for name in scores]
     assert sizes[0] > sizes[1] > sizes[2]
     assert "eval_accuracy 1.0000 (+0.0000, within noise)" in capsys.readouterr().out
 

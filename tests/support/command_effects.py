@@ -125,8 +125,9 @@ def _distill(call):
     check_trained(folder, int(call.flags["num_train_steps"]))
     compared = json.loads((folder / "comparison.json").read_text())
     assert all(f"{compared[who]['parameters']:,}" in call.printed for who in ("teacher", "student"))
-    for name, value in RunFolder(str(folder)).eval_results().items():
-        assert name in ("eval_loss", "global_step") or compared["student"][name] == pytest.approx(value, abs=1e-4)
+    scores = {name: value for name, value in compared["student"].items() if name.startswith("eval_")}
+    own = RunFolder(str(folder)).eval_results()
+    assert scores and scores == pytest.approx({name: own[name] for name in scores}, abs=1e-4)
 
 
 def _vocab(call):
