@@ -91,6 +91,8 @@ def at_small_size(words):
     words = [LOCAL_MODEL if HUB_NAME.match(word) else word for word in words]
     words = [CROSS_ENCODERS.get(word, word) for word in words]
     words = ["tuned" if word.startswith("distilbert/") else word for word in words]
+    if words[:2] == ["distill", LOCAL_MODEL]:
+        words[1] = "teacher"  # the student is that model, and would have nothing to learn from itself
     return with_few_steps(words) if words[0].startswith(("run_", "finetune", "distill")) else words
 
 
@@ -207,6 +209,7 @@ def test_every_command_runs(page, run_command):
         write_model("nli", {"classifier": Head("classification", ("contradiction", "entailment"))})
     if page.stem == "distilling":
         write_for_evaluating()
+        write_model("teacher", vocabulary=make_vocabulary())
         shutil.rmtree("my_run")  # a teacher needs blocks to leave out
         write_model(
             "my_run", {"classifier": Head("classification", ("0", "1"))}, vocabulary=make_vocabulary(), num_blocks=2

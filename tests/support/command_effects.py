@@ -127,7 +127,8 @@ def _distill(call):
     assert all(f"{compared[who]['parameters']:,}" in call.printed for who in ("teacher", "student"))
     scores = {name: value for name, value in compared["student"].items() if name.startswith("eval_")}
     own = RunFolder(str(folder)).eval_results()
-    assert scores and scores == pytest.approx({name: own[name] for name in scores}, abs=1e-4)
+    assert bool(scores) == ("eval_file" in call.flags)
+    assert scores == pytest.approx({name: own[name] for name in scores}, abs=1e-4)
 
 
 def _vocab(call):
