@@ -12,9 +12,8 @@ import unicodedata
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
-T = TypeVar("T")
 OUT_OF_MEMORY_FIX = "Try a smaller batch, --num_accumulation_steps or --recompute, or split the model further."
 RESUME_FIX = "Run the same command again, on every machine: it resumes from the last checkpoint."
 COMMAND_LINE: ContextVar[Sequence[str]] = ContextVar("command_line", default=())
@@ -214,13 +213,6 @@ def progress_bar(description: str, total: int, **options: Any) -> Any:
     line = "{desc} {n_fmt}/{total_fmt}, {elapsed}, {remaining} left{postfix}"
     options |= {"bar_format": line, "file": _PlainLines(), "mininterval": 10, "miniters": 1, "position": 0}
     return tqdm(desc=description, total=total, **options)
-
-
-def with_progress(values: Iterable[T], count: int, doing: str) -> Iterator[T]:
-    with progress_bar(doing, count, leave=False, delay=2) as bar:
-        for value in values:
-            yield value
-            bar.update()
 
 
 def printable(text: str, limit: int = 40) -> str:

@@ -11,7 +11,6 @@ from mtf_bert import world
 from mtf_bert.executors.executor import Executor
 from mtf_bert.finetuning.feeds import Batches, Feeds
 from mtf_bert.graph.task import Outputs, Task, in_order
-from mtf_bert.messages import with_progress
 from mtf_bert.run_setup.resolution import Model
 from mtf_bert.run_setup.run_plan import RunPlan
 from mtf_bert.storage import files
@@ -49,9 +48,7 @@ def forward(run: RunPlan[Any], model: Model, task: Task, rows: Sequence[Row], is
             task, [list(rows)], task.feature_examples(), "rows", run.settings.evaluation_batch_size
         )
         with monitor.without_warm_start_report() if monitor else contextlib.nullcontext():
-            if is_timed:
-                return timed(batches, executor, None)
-            return Pass(in_order(with_progress(batches.outputs(executor, None), len(rows), "row")))
+            return timed(batches, executor, None) if is_timed else Pass(in_order(batches.outputs(executor, None)))
 
     with contextlib.ExitStack() as stack:
         # An empty folder has no checkpoint, so the weights come from the model's source.

@@ -269,12 +269,11 @@ def _pooled_tokens(config: BertConfig, ids: mtf.Tensor, mask: mtf.Tensor) -> mtf
         return is_token
     if config.pooling_skips_id is not None:
         is_token *= mtf.to_float(mtf.not_equal(mtf.to_int32(ids), config.pooling_skips_id))
-    places = mtf.to_float(mtf.range(ids.mesh, seq, tf.int32))
-    return mtf.to_float(mtf.equal(mtf.reduce_max(is_token * places, reduced_dim=seq), places, ids.shape))
+    return mtf.to_float(mtf.equal(_place_of(is_token), mtf.range(ids.mesh, seq, tf.int32), ids.shape))
 
 
 def _place_of(is_chosen: mtf.Tensor) -> mtf.Tensor:
-    """Returns where the one 1 stands along the last dimension."""
+    """Returns where the last 1 stands along the last dimension, or 0 if there is none."""
     seq = is_chosen.shape.dims[-1]
     places = mtf.to_float(mtf.range(is_chosen.mesh, seq, tf.int32))
     return mtf.to_int32(mtf.reduce_max(is_chosen * places, reduced_dim=seq))

@@ -1,8 +1,7 @@
 """Turns a mixture's weights into stages of rows, which go on from those that the run has stored."""
 
 from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any
+from dataclasses import asdict, replace
 
 from mtf_bert.config.pretraining import PretrainSettings
 from mtf_bert.data.mixture import Mixture, Stage, continued
@@ -33,8 +32,7 @@ def planned_mixture(
 
     planned = [stage(run.saved_step), *(stage(step) for step in weights.stages if step > run.saved_step)]
     stages = continued([Stage(**each) for each in run.description.get(_KEY, [])], planned)
-    stored: list[dict[str, Any]] = [{"step": x.step, "first_row": x.first_row, "rows": x.rows} for x in stages]
-    return replace(run, to_store={**run.to_store, _KEY: stored}), Mixture(records, stages)
+    return replace(run, to_store={**run.to_store, _KEY: list(map(asdict, stages))}), Mixture(records, stages)
 
 
 def report(run: RunPlan[PretrainSettings], weights: SourceWeights, mixture: Mixture, tokens: Mapping[str, int]) -> None:

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from mtf_bert.config.limits import MAX_STEPS
 from mtf_bert.config.pretraining import NONE, PretrainSettings
 from mtf_bert.messages import UserError, quote
+from mtf_bert.reporting.scores import on_source
 from mtf_bert.run_setup.request import Request
 
 MAX_SOURCES = 256
 SOURCES = "sources"
 """The key of run.json that has each source's `entry`, and the folder of its `records`."""
 _FLAGS = ("corpus_weights", "corpus_stages")
-_ON = "_on_"
 _EXTENSION = re.compile(r"\.[A-Za-z]+(\.(gz|bz2|xz|zst))?$")
 
 
@@ -29,10 +29,6 @@ class SourceWeights:
 
     def shares_at(self, step: int) -> Mapping[str, float]:
         return self.stages[max(start for start in self.stages if start <= step)]
-
-
-def on_source(metric: str, source: str) -> str:
-    return f"{metric}{_ON}{source}"
 
 
 def with_sources(directions: Mapping[str, str], weights: SourceWeights | None) -> dict[str, str]:

@@ -26,7 +26,8 @@ from mtf_bert.objectives.registry import objective_of, student_of
 from mtf_bert.pretraining.data import PretrainingData, RecordSource
 from mtf_bert.pretraining.mixing import row_at
 from mtf_bert.pretraining.scoring import most_rows, rows_masked_together, rows_scored, scoring_of
-from mtf_bert.pretraining.source_weights import on_source, with_sources
+from mtf_bert.pretraining.source_weights import with_sources
+from mtf_bert.reporting.scores import on_source
 from mtf_bert.run_setup.run_plan import RunPlan
 from mtf_bert.trainer.execution import execute
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from mtf_bert.messages import printable
 from mtf_bert.reporting.pictures import PLAIN_TEXT, is_someone_elses, new_figure, save_figure
+from mtf_bert.reporting.scores import metric_and_source
 from mtf_bert.storage import logs, run_folder
 from mtf_bert.storage.run_folder import RunFolder
 
@@ -41,8 +42,8 @@ def panels_of(training: Mapping[str, Curve], evaluation: Mapping[str, Curve]) ->
     panels = {title: {TRAINING: smoothed(training[title])} for title in titles.values()}
     for name, curve in evaluation.items():
         prefix, _, score = name.rpartition("eval_")
-        whole, _, source = name.partition("_on_")
-        if source and whole in evaluation:  # one source of a mixture
+        whole, source = metric_and_source(name, evaluation)
+        if source:
             if whole.endswith("loss"):
                 panels.setdefault(f"{whole} by source", {})[source] = curve
         elif name.endswith("loss"):

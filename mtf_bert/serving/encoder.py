@@ -16,10 +16,10 @@ from mtf_bert.config.limits import MAX_SEQ_LENGTH
 from mtf_bert.config.using import VectorSettings
 from mtf_bert.config.variable_names import POOLER
 from mtf_bert.graph.task import Outputs, Task, decoded, in_order
-from mtf_bert.messages import UserError, each_warning_once, quote, warn, with_progress
+from mtf_bert.messages import UserError, each_warning_once, quote, warn
 from mtf_bert.serving.bootstrap import Evaluation
 from mtf_bert.serving.eval_data import EvalData, Prepared, is_reranker
-from mtf_bert.serving.evaluating import ModelScorer, pieces, reranked
+from mtf_bert.serving.evaluating import ModelScorer, pieces, reranked, with_progress
 from mtf_bert.tasks import own_task
 from mtf_bert.tasks.head_task import probabilities
 from mtf_bert.tasks.inspection import HeadLogits, MaskLogits, States, Vectors

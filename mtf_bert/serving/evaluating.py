@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from mtf_bert.graph.task import Outputs, Task, decoded, stacked
-from mtf_bert.messages import UserError, quote, with_progress
+from mtf_bert.messages import UserError, progress_bar, quote
 from mtf_bert.serving.bootstrap import Evaluation, Scored
 from mtf_bert.tasks.head_task import HeadTask
 from mtf_bert.tasks.problem import Problem
@@ -16,6 +16,7 @@ from mtf_bert.tasks.registry import kind_of_head
 from mtf_bert.tasks.unit_scores import OfSample, ScorePairs, UnitScores, by_example
 from mtf_bert.tokenization.tokenizer import LostText, Row, Tokenizer
 
+T = TypeVar("T")
 _MOST_AT_ONCE = 4096
 
 
@@ -23,6 +24,13 @@ def pieces(count: int) -> list[range]:
     """Cuts a long job evenly, since a short last piece would need graphs of its own."""
     parts = math.ceil(count / _MOST_AT_ONCE)
     return [range(count * part // parts, count * (part + 1) // parts) for part in range(parts)]
+
+
+def with_progress(values: Iterable[T], count: int, doing: str) -> Iterator[T]:
+    with progress_bar(doing, count, leave=False, delay=2) as bar:
+        for value in values:
+            yield value
+            bar.update()
 
 
 def _size(problem: Problem, prefix: str, unit: str) -> str:

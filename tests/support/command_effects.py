@@ -128,7 +128,8 @@ def _distill(call):
     scores = {name: value for name, value in compared["student"].items() if name.startswith("eval_")}
     own = RunFolder(str(folder)).eval_results()
     assert bool(scores) == ("eval_file" in call.flags)
-    assert scores == pytest.approx({name: own[name] for name in scores}, abs=1e-4)
+    not_compared = ("eval_loss", "global_step", "eval_auc", "eval_macro_f1")
+    assert scores == pytest.approx({name: x for name, x in own.items() if name not in not_compared}, abs=1e-4)
 
 
 def _vocab(call):
