@@ -18,7 +18,7 @@ class DistillationSettings:
     )
     keep_blocks: int | None = setting(
         None,
-        "The student is the teacher with this many of its blocks, evenly spaced. Default: half of them.",
+        "The student is the teacher with this many of its blocks, spread over its depth. Default: half of them.",
         at_least=1,
         change=Change.FIXED,
         needs=(_NO_OTHER_STUDENT, Need("a TEACHER", lambda facts: facts.settings.teacher)),

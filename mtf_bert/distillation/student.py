@@ -18,9 +18,16 @@ from mtf_bert.weights.source import Source
 _BLOCK = re.compile(r"(?<=/block_)\d+(?=/)")
 
 
-def spaced_blocks(count: int, total: int) -> list[int]:
-    """Returns the first block, which reads the embeddings, the last, which the head reads, and others between."""
-    return np.linspace(0, total - 1, count).astype(int).tolist()
+def kept_blocks(teacher: Teacher, count: int) -> list[int]:
+    """Returns the last block of each of `count` equal groups, or else the first, the last, and others between.
+
+    A head's student learns more from the later blocks, and an embedder's from the first. With norms before the layers,
+    nothing brings the embeddings to the later states' scale, so the first block stays.
+    """
+    config, total = teacher.source.config, teacher.source.config.num_blocks
+    if teacher.head.kind == "embedding" or config.residual_structure == "direct":
+        return np.linspace(0, total - 1, count).astype(int).tolist()
+    return [(group + 1) * total // count - 1 for group in range(count)]
 
 
 def with_blocks(source: Source, kept: list[int]) -> Source:
@@ -52,7 +59,7 @@ def _cut_teacher(teacher: Teacher, settings: Any) -> Source:
             f"the teacher has {total} block{'s' if total > 1 else ''}, so a student with {count} is no smaller. "
             "Lower --keep_blocks, or give a student with --init_checkpoint."
         )
-    kept = spaced_blocks(count, total)
+    kept = kept_blocks(teacher, count)
     say(f"The student starts from {count} of the teacher's {total} blocks: {', '.join(map(str, kept))}.")
     return with_vocabulary(with_blocks(teacher.source, kept), None, settings.do_lower_case, settings.strip_accents)
 

@@ -1,9 +1,11 @@
 """What a student starts from, what its run holds, what the run reports, and what is refused."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -14,9 +16,12 @@ from mtf_bert import UserError
 from mtf_bert.cli import main
 from mtf_bert.config.declare import declared
 from mtf_bert.config.distillation import DistillationSettings
-from mtf_bert.distillation.student import spaced_blocks, with_blocks
+from mtf_bert.config.heads import Head
+from mtf_bert.distillation.student import kept_blocks, with_blocks
+from mtf_bert.distillation.teacher import Teacher
 from mtf_bert.weights.hugging_face.write_model import write_hugging_face
 from tests.support.distillation import (
+    HEADS,
     TEXTS,
     by_characters,
     lesson_settings,
@@ -30,9 +35,21 @@ from tests.support.samples import ROOT, logged, saved
 slow = pytest.mark.slow
 
 
-def test_blocks_are_evenly_spaced_from_the_first_to_the_last():
-    found = [spaced_blocks(*each) for each in ((3, 6), (1, 12), (4, 12), (11, 12))]
-    assert found == [[0, 2, 5], [0], [0, 3, 7, 11], [*range(10), 11]]
+def blocks_kept(head, **family):
+    def of(count, total):
+        source = replace(random_source(num_blocks=total, **family), heads={"own": head})
+        return kept_blocks(Teacher(source), count)
+
+    return [of(3, 6), of(1, 12), of(4, 12), of(11, 12)]
+
+
+def test_a_heads_student_keeps_the_last_block_of_each_group():
+    assert blocks_kept(HEADS["classifier"]) == [[1, 3, 5], [11], [2, 5, 8, 11], [*range(10), 11]]
+
+
+def test_an_embedder_and_a_model_with_norms_before_its_layers_keep_their_first_block():
+    expected = [[0, 2, 5], [0], [0, 3, 7, 11], [*range(10), 11]]
+    assert blocks_kept(Head("embedding", ())) == blocks_kept(HEADS["classifier"], **MODERN) == expected
 
 
 @slow
@@ -78,7 +95,10 @@ def test_the_closing_table_is_what_evaluate_finds_and_the_run_needs_no_teacher(l
     stored = json.loads(Path("run/comparison.json").read_text())
     for who, own in run.comparison.items():
         scores = {name: value for name, value in own.items() if name.startswith("eval_")}
-        assert len(scores) > 1 and scores == pytest.approx({name: expected[who][name] for name in scores}, abs=1e-5)
+        wanted = {name: value for name, value in expected[who].items() if not re.search("^eval_loss|threshold$", name)}
+        if lesson == "reranker_to_embedder" and who == "teacher":  # it sees only the best 10
+            wanted = {name: value for name, value in wanted.items() if not name.endswith("_100")}
+        assert scores == pytest.approx(wanted, abs=1e-5)
         assert own == stored[who] and own["inputs_per_second"] > 0
     weights = [x for name, x in saved(run).items() if f"{name}/adam_m" in saved(run)]
     assert run.comparison["student"]["parameters"] == sum(x.size for x in weights)

@@ -39,7 +39,12 @@ def scores_in(cells: Sequence[Any], place: str) -> np.ndarray:
 
 
 def scores_of(task: HeadTask, examples: Sequence[Any], predictions: Sequence[Any]) -> Mapping[str, float]:
-    return task.score(examples, list(map(task.verdict, examples, predictions)))
+    scores = task.score(examples, list(map(task.verdict, examples, predictions)))
+    if not (breakdown := task.breakdown(examples)):
+        return scores
+    for number, prediction in enumerate(predictions):
+        breakdown.add(number, prediction)
+    return {**scores, **breakdown.scores()}
 
 
 class _Training(TrainingRules):
