@@ -202,7 +202,7 @@ class _PlainLines:
             print(line, file=sys.stderr, flush=True)
 
 
-def progress_bar(description: str, total: int, **options: Any) -> Any:
+def progress_bar(description: str, total: int | None, **options: Any) -> Any:
     """Returns a `tqdm` bar on standard error. In a pipe or a file, it writes a plain line every ten seconds."""
     from tqdm import tqdm
 

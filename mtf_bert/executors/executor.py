@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from tqdm import tqdm
 
 from mtf_bert.data.stream import IS_REAL
 from mtf_bert.executors.checkpointer import Checkpointer
@@ -13,7 +12,7 @@ from mtf_bert.executors.errors import not_in_checkpoint
 from mtf_bert.executors.feed import Feed
 from mtf_bert.executors.program import Program
 from mtf_bert.graph.task import Outputs
-from mtf_bert.messages import shows_progress
+from mtf_bert.messages import progress_bar
 from mtf_bert.weights.bundle import Part
 from mtf_bert.weights.checkpoint import Checkpoint, Region
 
@@ -63,8 +62,7 @@ class Executor(abc.ABC):
     def real_outputs(self, feed: Feed, batch_count: int | None, checkpoint: str | None) -> Iterator[Outputs]:
         """Yields each batch's outputs, without its padding rows. The default checkpoint is the latest."""
         computed = self.outputs(feed, checkpoint or self.program.folder.latest_checkpoint())
-        hidden = None if shows_progress() else True  # None hides it from all but a terminal
-        for batch in tqdm(computed, "predicting", batch_count, leave=False, unit="batch", delay=5, disable=hidden):
+        for batch in progress_bar("predicting", batch_count, iterable=computed, leave=False, unit="batch", delay=5):
             yield {name: rows[batch[IS_REAL] > 0] for name, rows in batch.items() if name != IS_REAL}
 
     @property
