@@ -13,7 +13,7 @@ from mtf_bert.data.builder import ByPosition, Earlier, build_records
 from mtf_bert.data.manifest import RecordFolder
 from mtf_bert.data.seen import HELD_OUT, SeenTexts
 from mtf_bert.evaluation.scoring import digest_of
-from mtf_bert.messages import UserError, say
+from mtf_bert.messages import UserError, say, warn
 from mtf_bert.pretraining.given_texts import remove_earlier_texts
 from mtf_bert.pretraining.source_weights import SOURCES
 from mtf_bert.run_setup.claim import FolderClaim
@@ -107,6 +107,11 @@ def _earlier(settings: PretrainSettings, lineage: Lineage, vocabulary: Vocabular
     shares_a_corpus = not set(settings.corpus).isdisjoint(before.get("corpus", ()))
     if not (lineage.is_by_position and _in_use(lineage.description) and (lineage.is_resumed or shares_a_corpus)):
         seen = lineage.seen()
+        if seen.trained and shares_a_corpus and fraction is not None and fraction > was:
+            warn(
+                f"--held_out_fraction {fraction:g} applies only to new text: these weights were trained with {was:g}, "
+                "and what they trained on can't be held out. To evaluate on more, give --input_eval_files."
+            )
         return SeenTexts(seen.trained) if fraction is not None and fraction < was else seen
     if fraction == 0:
         return ByPosition(None)

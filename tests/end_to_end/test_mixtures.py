@@ -182,6 +182,13 @@ def test_a_refused_launch_leaves_the_records_as_they_were(run, monkeypatch):
     assert sorted(path.name for path in Path("run/records/mixture").iterdir()) == ["books", "notes"]
 
 
+def test_a_larger_held_out_share_of_text_that_was_trained_on_is_named(run, monkeypatch, capsys):
+    rows_read(monkeypatch, 1, output_dir=copy_as_of_step_3(run, "same"), held_out_fraction=0.1)
+    assert "applies only to new text" not in capsys.readouterr().err
+    rows_read(monkeypatch, 1, output_dir=copy_as_of_step_3(run, "more"), held_out_fraction=0.3)
+    assert capsys.readouterr().err.count("--held_out_fraction 0.3 applies only to new text") == 1
+
+
 def test_a_run_from_before_the_record_of_texts_becomes_a_mixture_and_resumes(mixed, monkeypatch):
     pretrain(
         **mixed | {"corpus": mixed["corpus"][0], "corpus_weights": None, "num_train_steps": 3},
