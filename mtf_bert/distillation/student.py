@@ -19,13 +19,13 @@ _BLOCK = re.compile(r"(?<=/block_)\d+(?=/)")
 
 
 def kept_blocks(teacher: Teacher, count: int) -> list[int]:
-    """Returns the last block of each of `count` equal groups, or else the first, the last, and others between.
+    """Returns the last block of each of `count` equal groups, or else blocks evenly spaced from the first.
 
     A head's student learns more from the later blocks, and an embedder's from the first. With norms before the layers,
-    nothing brings the embeddings to the later states' scale, so the first block stays.
+    nothing brings the embeddings to the later states' scale, so the first block stays. So does one with a convolution.
     """
     config, total = teacher.source.config, teacher.source.config.num_blocks
-    if teacher.head.kind == "embedding" or config.residual_structure == "direct":
+    if teacher.head.kind == "embedding" or config.residual_structure == "direct" or config.convolution_size:
         return np.linspace(0, total - 1, count).astype(int).tolist()
     return [(group + 1) * total // count - 1 for group in range(count)]
 

@@ -29,7 +29,7 @@ from tests.support.distillation import (
     write_teacher,
 )
 from tests.support.finetuning import from_nothing, sentences, write_squad, write_table
-from tests.support.models import MODERN, random_source, write_model
+from tests.support.models import DEBERTA, MODERN, random_source, write_model
 from tests.support.samples import ROOT, logged, saved
 
 slow = pytest.mark.slow
@@ -50,6 +50,10 @@ def test_a_heads_student_keeps_the_last_block_of_each_group():
 def test_an_embedder_and_a_model_with_norms_before_its_layers_keep_their_first_block():
     expected = [[0, 2, 5], [0], [0, 3, 7, 11], [*range(10), 11]]
     assert blocks_kept(Head("embedding", ())) == blocks_kept(HEADS["classifier"], **MODERN) == expected
+
+
+def test_a_student_keeps_the_block_with_the_convolution():
+    assert blocks_kept(HEADS["classifier"], **DEBERTA, convolution_size=3)[0] == [0, 2, 5]
 
 
 @slow

@@ -5,9 +5,9 @@ import pytest
 import mtf_bert
 from mtf_bert import UserError
 from mtf_bert.config.heads import Head
-from tests.support.distillation import write_teacher
+from tests.support.distillation import NO_DROPOUT, write_teacher
 from tests.support.finetuning import from_nothing, sentences
-from tests.support.models import write_model
+from tests.support.models import change_json, write_model
 from tests.support.retrieval import triplets
 from tests.support.samples import make_vocabulary
 
@@ -21,6 +21,19 @@ def test_the_threshold_is_kept_and_a_class_that_is_never_predicted_is_reported(c
     run = mtf_bert.distill("teacher", TEXTS, dev, **AS_A_COPY)
     assert run.comparison["student"]["same_as_teacher"] == 1 and run.metrics["eval_threshold"] == 1e-6
     assert "never predicts 'no'" in capsys.readouterr().err
+
+
+def test_a_teachers_sigmoid_is_kept_and_its_own_scores_cost_nothing_as_labels_or_in_a_table():
+    write_teacher("regression", **NO_DROPOUT)
+    change_json("teacher/config.json", sentence_transformers={"activation_fn": "torch.nn.modules.activation.Sigmoid"})
+    with mtf_bert.load("teacher") as teacher:
+        scores = [each["score"] for each in teacher.predict(TEXTS)]
+    rows = {"text": TEXTS, "label": scores, "known": [*scores[:20], *[None] * 20]}
+    with pytest.raises(UserError, match=r"scores lie from 0 to 1.*--label_weight 0"):
+        mtf_bert.distill("teacher", {"text": TEXTS, "label": [5 * x for x in scores]}, **AS_A_COPY)
+    run = mtf_bert.distill("teacher", rows, teacher_column="known", **AS_A_COPY | {"train_batch_size": 40})
+    assert run.history[0]["loss"] == pytest.approx(0, abs=1e-6)
+    assert run.comparison["student"]["distance_from_teacher"] == pytest.approx(0, abs=1e-5)
 
 
 @pytest.mark.slow

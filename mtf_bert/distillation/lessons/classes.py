@@ -40,15 +40,30 @@ class _Splitting(SplitRules):
 
 def _as_logits(scores: np.ndarray, head: Head, path: str) -> np.ndarray:
     """Takes a table's scores as probabilities if all of them can be, and otherwise as logits."""
-    if head.kind == "regression":
+    if head.kind == "regression" and head.activation == "linear":
         return scores
+    if head.activation == "tanh":
+        return np.arctanh(scores.clip(_LEAST_PROBABILITY - 1, 1 - _LEAST_PROBABILITY))
     are_probabilities = scores.min() >= 0 and scores.max() <= 1
     note(f"{path}: the teacher's scores are read as {'probabilities' if are_probabilities else 'logits'}.")
     if are_probabilities:
         logits = np.log(np.maximum(scores, _LEAST_PROBABILITY))
-        is_binary = head.kind == "multilabel" or scores.shape[1] == 1
+        is_binary = head.kind == "multilabel" or head.activation == "sigmoid" or scores.shape[1] == 1
         scores = logits - np.log(np.maximum(1 - scores, _LEAST_PROBABILITY)) if is_binary else logits
     return np.pad(scores, [(0, 0), (len(head.labels) - scores.shape[1], 0)])  # one score is that of the second class
+
+
+def _check_range(examples: Sequence[LabelledText], activation: str) -> None:
+    """A label that the teacher's activation can't reach would pull the student's scores to one end."""
+    if activation == "linear":
+        return
+    least = -1 if activation == "tanh" else 0
+    for each in examples:
+        if each.label is not None and not all(least <= value <= 1 for value in each.label):
+            raise UserError(
+                f"the teacher's scores lie from {least} to 1, and the label of {each.place} does not. "
+                "Scale the labels to that range, or pass --label_weight 0."
+            )
 
 
 class ClassLesson(Lesson):
@@ -137,7 +152,10 @@ class ClassLesson(Lesson):
         if not self.teacher and (lacking := [x.place for x in problem.train if x.place not in self._known]):
             raise UserError(f"{lacking[0]} has no teacher's score. Give it one, or give a TEACHER to score such rows.")
         self.uses_temperature = head.kind != "regression"
-        return super().prepare(problem, head, paths, is_resumed)
+        problem = super().prepare(problem, head, paths, is_resumed)
+        if problem.head and head.kind == "regression" and self.launch_settings.label_weight:
+            _check_range(problem.train, problem.head.activation)
+        return problem
 
     def with_student(self, problem: Problem, student: Model) -> Problem:
         assert problem.head

@@ -128,6 +128,8 @@ class Lesson(TaskKind):
             self.label_order = LabelOrder(self.teacher.source.name, head, is_guess)
         problem = replace(problem, head=head, train=labelled, evaluations=evaluations)
         problem = self.kind.training.prepare(problem, head, paths, is_resumed)
+        if problem.head and self.teacher and not (is_resumed or problem.head.embedder):  # it learns the same logits
+            problem = replace(problem, head=replace(problem.head, activation=self.teacher.head.activation))
         return replace(problem, train=[*problem.train, *self.prepared(unlabelled)])
 
     def refuse_idle(self, given: Collection[str]) -> None:

@@ -87,8 +87,7 @@ class RerankerLesson(Lesson):
             self._known.update({(query, text): score[None] for text, score in zip(passages, scores, strict=True)})
 
     def head_for(self, problem: Problem) -> Head | None:
-        head = self.kind.head_for(problem)
-        return replace(head, activation=self.teacher.head.activation) if head and self.teacher else head
+        return self.kind.head_for(problem)
 
     def adapted(self, student: Source) -> Source:
         return student

@@ -52,7 +52,9 @@ class Classification(HeadTask):
                 losses = class_weights.weighted(losses, weights, inputs["is_real"], context)
             losses = mtf.reduce_mean(losses, reduced_dim=labels)
         else:
-            losses = mtf.reduce_mean(mtf.square(logits - truth), reduced_dim=labels)
+            activations = {"sigmoid": mtf.sigmoid, "tanh": mtf.tanh, "softmax": lambda x: mtf.softmax(x, labels)}
+            scores = logits if self.head.activation == "linear" else activations[self.head.activation](logits)
+            losses = mtf.reduce_mean(mtf.square(scores - truth), reduced_dim=labels)
         return TaskOutput({f"{self.name}_loss": Loss.of(losses, inputs["is_real"])}, {"logits": logits, "loss": losses})
 
     def exported(self, logits: Any, input_mask: Any) -> dict[str, Any]:
