@@ -100,6 +100,10 @@ def _corpus(run: Request[PretrainSettings], claim: FolderClaim) -> tuple[Pretrai
     return settings, Corpus(settings, without=[settings.vocab_file])
 
 
+def _default_fraction(corpus: Corpus) -> float:
+    return min(_HELD_OUT_FRACTION, _MOST_HELD_OUT_BYTES / max(corpus.total_bytes, 1))
+
+
 def _earlier(settings: PretrainSettings, lineage: Lineage, vocabulary: Vocabulary, corpus: Corpus) -> Earlier:
     """Returns what the weights have seen, which decides what may be held out."""
     before, fraction = lineage.settings, settings.held_out_fraction
@@ -107,10 +111,11 @@ def _earlier(settings: PretrainSettings, lineage: Lineage, vocabulary: Vocabular
     shares_a_corpus = not set(settings.corpus).isdisjoint(before.get("corpus", ()))
     if not (lineage.is_by_position and _in_use(lineage.description) and (lineage.is_resumed or shares_a_corpus)):
         seen = lineage.seen()
-        if seen.trained and shares_a_corpus and fraction is not None and fraction > was:
+        usual = 0 if before.get("input_eval_files") else _default_fraction(corpus)
+        if seen.trained and shares_a_corpus and (fraction or 0) > before.get("held_out_fraction", usual):
             warn(
-                f"--held_out_fraction {fraction:g} applies only to new text: these weights were trained with {was:g}, "
-                "and what they trained on can't be held out. To evaluate on more, give --input_eval_files."
+                f"--held_out_fraction {fraction:g} applies only to new text, since what these weights were trained on "
+                "can't be held out. To evaluate on more, give --input_eval_files."
             )
         return SeenTexts(seen.trained) if fraction is not None and fraction < was else seen
     if fraction == 0:
@@ -160,7 +165,7 @@ def _vocabulary(run: Request[PretrainSettings], model: Model, corpus: Corpus) ->
 def _with_fraction(settings: PretrainSettings, corpus: Corpus, has_evaluation: bool) -> PretrainSettings:
     if settings.held_out_fraction is not None or has_evaluation:
         return settings
-    return replace(settings, held_out_fraction=min(_HELD_OUT_FRACTION, _MOST_HELD_OUT_BYTES / corpus.total_bytes))
+    return replace(settings, held_out_fraction=_default_fraction(corpus))
 
 
 @world.on_first

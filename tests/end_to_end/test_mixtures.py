@@ -14,7 +14,7 @@ from mtf_bert.commands.preparation import build_dataset
 from mtf_bert.compat import tf
 from mtf_bert.data.manifest import RecordFolder
 from mtf_bert.data.seen import read_digests
-from mtf_bert.pretraining import training
+from mtf_bert.pretraining import own_records, training
 from tests.support.processes import needs_jax
 from tests.support.samples import copy_as_of_step_3, logged, make_vocabulary, write_config
 
@@ -187,6 +187,14 @@ def test_a_larger_held_out_share_of_text_that_was_trained_on_is_named(run, monke
     assert "applies only to new text" not in capsys.readouterr().err
     rows_read(monkeypatch, 1, output_dir=copy_as_of_step_3(run, "more"), held_out_fraction=0.3)
     assert capsys.readouterr().err.count("--held_out_fraction 0.3 applies only to new text") == 1
+
+
+def test_the_default_share_of_a_large_corpus_counts_as_the_earlier_one(mixed, monkeypatch, capsys):
+    monkeypatch.setattr(own_records, "_MOST_HELD_OUT_BYTES", 0.02 * mixed["corpus"][0].stat().st_size)
+    one = {"corpus": mixed["corpus"][0], "corpus_weights": None, "held_out_fraction": None, "num_train_steps": 1}
+    pretrain(**mixed | one, output_dir="run")
+    pretrain(output_dir="run", held_out_fraction=0.04, num_train_steps=2)
+    assert "--held_out_fraction 0.04 applies only to new text" in capsys.readouterr().err
 
 
 def test_a_run_from_before_the_record_of_texts_becomes_a_mixture_and_resumes(mixed, monkeypatch):
