@@ -211,6 +211,8 @@ def progress_bar(description: str, total: int | None, **options: Any) -> Any:
     if sys.stderr.isatty():
         return tqdm(desc=description, total=total, file=sys.stderr, mininterval=0.5, **options)
     line = "{desc} {n_fmt}/{total_fmt}, {elapsed}, {remaining} left{postfix}"
+    if total is None:
+        line = "{desc} {n_fmt}, {elapsed}"
     options |= {"bar_format": line, "file": _PlainLines(), "mininterval": 10, "miniters": 1, "position": 0}
     return tqdm(desc=description, total=total, **options)
 

@@ -1,6 +1,7 @@
 """What the training loop asks of a backend: to take steps, compute outputs, save and restore."""
 
 import abc
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -62,7 +63,9 @@ class Executor(abc.ABC):
     def real_outputs(self, feed: Feed, batch_count: int | None, checkpoint: str | None) -> Iterator[Outputs]:
         """Yields each batch's outputs, without its padding rows. The default checkpoint is the latest."""
         computed = self.outputs(feed, checkpoint or self.program.folder.latest_checkpoint())
-        for batch in progress_bar("predicting", batch_count, iterable=computed, leave=False, unit="batch", delay=5):
+        first = list(itertools.islice(computed, 1))  # it waits for the model, which must not count as its time
+        batches = itertools.chain(first, computed)
+        for batch in progress_bar("batch", batch_count, iterable=batches, leave=False, unit="batch", delay=5):
             yield {name: rows[batch[IS_REAL] > 0] for name, rows in batch.items() if name != IS_REAL}
 
     @property

@@ -193,7 +193,8 @@ class EvalData:
                 "Give other data, or name the task with --task_name."
             )
         if kind is _EMBEDDING and not (source.embedder or any(head.embedder for head in source.heads.values())):
-            note(f"{source.name} is no embedding model. Its vectors here are the means of its tokens' states.")
+            pooled = "its last token's states" if source.config.causal_attention else "the means of its tokens' states"
+            note(f"{source.name} is no embedding model. Its vectors here are {pooled}.")
         if len(heads) == 1:
             return heads.popitem()
         name = self.asked.head or self._settings.task_name[0]

@@ -66,6 +66,11 @@ def test_piped_progress_is_plain_lines(capsys):
     assert [line.partition(",")[0] for line in screen.err.split("\n")] == ["step 0/3", "step 3/3", ""]
 
 
+def test_progress_without_a_total_promises_no_end(capsys):
+    list(progress_bar("batch", None, iterable=iter("ab")))
+    assert capsys.readouterr().err.split("\n")[-2].startswith("batch 2, ")
+
+
 def test_help_lists_and_mistakes_load_no_tensorflow(inputs):
     script = f"""
 import sys, mtf_bert
