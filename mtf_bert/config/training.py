@@ -113,7 +113,8 @@ class OptimizerSettings:
     )
     freeze: tuple[str, ...] = setting(
         (),
-        "Leave variables untrained, by whole parts of their names, with wildcards: embeddings, block_[0-5].",
+        "Leave variables untrained, by whole parts of their names, with wildcards: embeddings, block_[0-5]. "
+        "Default: none, but word_embeddings where distill cuts a student from a teacher that is no embedder.",
         change=Change.FIXED,
         needs=(TRAINING,),
     )
@@ -145,7 +146,7 @@ class OptimizerSettings:
 
     def check_frozen(self, weights: Collection[Weight]) -> None:
         for pattern in self.freeze:
-            if not any(weight.is_named_by(pattern) for weight in weights):
+            if pattern != "none" and not any(weight.is_named_by(pattern) for weight in weights):
                 parts = {part for weight in weights for part in weight.name.split("/")}
                 raise UserError(
                     f"--freeze {quote(pattern)} matches no variable.{suggest(pattern, parts)} "

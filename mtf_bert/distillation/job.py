@@ -10,7 +10,7 @@ from mtf_bert.cluster.processes import run_job, without_functions
 from mtf_bert.config.declare import parsed_apart
 from mtf_bert.config.distillation import DistillSettings
 from mtf_bert.distillation.lessons.choice import choose_lesson, student_task
-from mtf_bert.distillation.student import open_student
+from mtf_bert.distillation.student import open_student, with_word_table_frozen
 from mtf_bert.distillation.teacher import lineage_of, open_teacher, with_same_teacher
 from mtf_bert.finetuning.job import checked_tasks, for_lora, resolved
 from mtf_bert.finetuning.reading import read_problems, tables_in_memory, tasks_asked
@@ -63,6 +63,7 @@ def _distill(tables: Mapping[str, InMemory], run: Request[Any], claim: FolderCla
         teacher = teacher.with_labels(settings)
         plan_for(settings).check_model(teacher.source.config, whose="the teacher's")
     student = open_student(run, teacher)
+    run = with_word_table_frozen(run, teacher)
     run = run.with_defaults(task_name=(student_task(settings, teacher, student),))
     ((task, kind),) = tasks_asked(run, tables)
     lesson = choose_lesson(kind, run.settings, teacher)

@@ -64,11 +64,23 @@ def _cut_teacher(teacher: Teacher, settings: Any) -> Source:
     return with_vocabulary(with_blocks(teacher.source, kept), None, settings.do_lower_case, settings.strip_accents)
 
 
+def _is_cut(settings: Any) -> bool:
+    return not (settings.init_checkpoint or (settings.bert_config_file and not settings.keep_blocks))
+
+
+def with_word_table_frozen(run: Request[Any], teacher: Teacher | None) -> Request[Any]:
+    """A head's student that is cut from its teacher comes nearer to it so, and its steps are quicker."""
+    if run.saved_step or not teacher or teacher.head.kind == "embedding" or not _is_cut(run.settings):
+        return run
+    if "freeze" not in run.given:
+        say("The student keeps the teacher's word embeddings as they are. --freeze none trains them too.")
+    return run.with_defaults(freeze=("word_embeddings",))
+
+
 def open_student(run: Request[Any], teacher: Teacher | None) -> Source | None:
     """Returns None for a student that has only a config and a vocabulary."""
     settings = run.settings
     if run.saved_step:
         return open_weights(run)
-    is_other_model = settings.init_checkpoint or (settings.bert_config_file and not settings.keep_blocks)
-    source = _cut_teacher(teacher, settings) if teacher and not is_other_model else open_weights(run)
+    source = _cut_teacher(teacher, settings) if teacher and _is_cut(settings) else open_weights(run)
     return with_asked_length(source, settings.max_seq_length) if source else None

@@ -19,12 +19,14 @@ from mtf_bert.config.distillation import DistillationSettings
 from mtf_bert.config.heads import Head
 from mtf_bert.distillation.student import kept_blocks, with_blocks
 from mtf_bert.distillation.teacher import Teacher
+from mtf_bert.weights.finding import open_source
 from mtf_bert.weights.hugging_face.write_model import write_hugging_face
 from tests.support.distillation import (
     HEADS,
     TEXTS,
     by_characters,
     lesson_settings,
+    write_lines,
     write_student,
     write_teacher,
 )
@@ -33,6 +35,7 @@ from tests.support.models import DEBERTA, MODERN, random_source, write_model
 from tests.support.samples import ROOT, logged, saved
 
 slow = pytest.mark.slow
+WORDS = "bert/embeddings/word_embeddings"
 
 
 def blocks_kept(head, **family):
@@ -50,6 +53,17 @@ def test_a_heads_student_keeps_the_last_block_of_each_group():
 def test_an_embedder_and_a_model_with_norms_before_its_layers_keep_their_first_block():
     expected = [[0, 2, 5], [0], [0, 3, 7, 11], [*range(10), 11]]
     assert blocks_kept(Head("embedding", ())) == blocks_kept(HEADS["classifier"], **MODERN) == expected
+
+
+@pytest.mark.parametrize(
+    ("flags", "is_frozen"), [([], True), pytest.param(["--freeze", "none"], False, marks=slow)], ids=["default", "none"]
+)
+def test_a_cut_students_word_table_stays_the_teachers_through_a_resume(flags, is_frozen):
+    command = ["distill", write_teacher("classifier"), "--train_file", write_lines("a.txt", TEXTS), "--output_dir=run"]
+    assert main.mtf_bert([*command, *flags, "--num_train_steps=2"]) == 0
+    weights = saved(mtf_bert.distill(output_dir="run", num_train_steps=3))
+    table = open_source("teacher").tensors()[WORDS].read()
+    assert (weights[WORDS] == table).all() == is_frozen == (f"{WORDS}/adam_m" not in weights)
 
 
 def test_a_student_keeps_the_block_with_the_convolution():
@@ -104,7 +118,7 @@ def test_the_closing_table_is_what_evaluate_finds_and_the_run_needs_no_teacher(l
             wanted = {name: value for name, value in wanted.items() if not name.endswith("_100")}
         assert scores == pytest.approx(wanted, abs=1e-5)
         assert own == stored[who] and own["inputs_per_second"] > 0
-    weights = [x for name, x in saved(run).items() if f"{name}/adam_m" in saved(run)]
+    weights = [x for name, x in saved(run).items() if f"{name}/adam_m" in saved(run) or name == WORDS]
     assert run.comparison["student"]["parameters"] == sum(x.size for x in weights)
 
     shutil.rmtree("teacher")
