@@ -128,7 +128,7 @@ def _distill(call):
     scores = {name: value for name, value in compared["student"].items() if name.startswith("eval_")}
     own = RunFolder(str(folder)).eval_results()
     assert bool(scores) == ("eval_file" in call.flags)
-    not_compared = ("eval_loss", "global_step", "eval_auc", "eval_macro_f1")
+    not_compared = ("eval_loss", "global_step")
     assert scores == pytest.approx({name: x for name, x in own.items() if name not in not_compared}, abs=1e-4)
 
 
